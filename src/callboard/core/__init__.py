@@ -1,0 +1,1 @@
+"""The runtime: nodes, their context, and the journal that makes them durable."""

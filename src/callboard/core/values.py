@@ -1,0 +1,128 @@
+"""Values as the journal holds them: JSON, restored through type annotations."""
+
+import dataclasses
+import hashlib
+import json
+import math
+from functools import lru_cache
+from typing import Any
+
+from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
+
+from callboard.core.errors import CallboardError
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+
+
+def dumps(value: Any) -> str:
+    """The one serializer for all that is stored or shown to a model. It keeps Chinese as it is."""
+    text = _ENCODER.encode(value)
+    # A lone surrogate has no UTF-8 form, but it has a JSON escape.
+    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else dumps(value)
+
+
+def clip(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def adapter(annotation: Any) -> TypeAdapter[Any]:
+    try:
+        hash(annotation)
+    except TypeError:
+        return TypeAdapter(annotation)
+    # The repr is part of the key because `int | str` equals `str | int`.
+    return _cached_adapter(annotation, repr(annotation))
+
+
+@lru_cache(maxsize=1024)
+def _cached_adapter(annotation: Any, _spelling: str) -> TypeAdapter[Any]:
+    return TypeAdapter(annotation)
+
+
+def encode(value: Any, annotation: Any, what: str) -> Any:
+    """The JSON form of `value`, provided that `decode` gives the very same value back."""
+    try:
+        if annotation is Any:
+            stored = restored = json.loads(dumps(value))
+        else:
+            text = adapter(annotation).dump_json(value, warnings="error", round_trip=True, by_alias=True)
+            stored, restored = json.loads(text), adapter(annotation).validate_json(text)
+        if same(value, restored):
+            return stored
+    except (TypeError, ValueError, RecursionError, PydanticUserError):
+        pass
+    raise CallboardError(
+        f"{what} cannot be stored, because it would not come back the same: {clip(repr(value), 120)}. "
+        "Use plain JSON values (dict, list, str, number, bool, None), or a value that matches a precise "
+        "type annotation, such as a Pydantic model."
+    )
+
+
+def decode(stored: Any, annotation: Any) -> Any:
+    """Always a fresh copy, so that a caller who changes it cannot change the journal."""
+    text = dumps(stored)
+    return json.loads(text) if annotation is Any else adapter(annotation).validate_json(text)
+
+
+def jsonable(value: Any, what: str) -> Any:
+    """The JSON form of a value that is only ever read as JSON, by a model or a person."""
+    try:
+        return json.loads(json.dumps(to_jsonable_python(value)), parse_constant=str)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise CallboardError(f"{what} has no JSON form ({error}). Use JSON values or a model.") from error
+
+
+def same(a: Any, b: Any) -> bool:
+    """Equal, and of the same types all the way down; only an int may come back as a float."""
+    if type(a) is not type(b):
+        return type(a) is int and type(b) is float and a == b
+    if isinstance(a, dict):
+        return same(list(a), list(b)) and all(same(a[key], b[key]) for key in a)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, BaseModel):
+        return all(same(value, getattr(b, name, None)) for name, value in a)
+    if dataclasses.is_dataclass(a):
+        return all(same(getattr(a, f.name), getattr(b, f.name)) for f in dataclasses.fields(a))
+    return bool(a == b)
+
+
+def canonical(value: Any) -> Any:
+    """A JSON picture of any value that is the same in every process. It need not be reversible."""
+    if value is None or type(value) in (str, int, bool):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, dict):
+        return {str(key): canonical(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [canonical(item) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted(map(canonical, value), key=dumps)
+    if isinstance(value, BaseModel):
+        # Defaults are left out: a new optional field, or a default of "now", is not a changed argument.
+        return {name: canonical(item) for name, item in value if name in value.model_fields_set}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {f.name: canonical(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if hasattr(value, "__next__"):  # reading an iterator would use it up
+        return "<iterator>"
+    return to_jsonable_python(value, bytes_mode="hex", fallback=lambda other: f"<{type(other).__name__}>")
+
+
+def digest(*parts: Any, length: int = 16) -> str:
+    """A short, stable hash of JSON values, whatever the order of their keys."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:length]
+
+
+def explain(error: ValidationError) -> str:
+    """A validation error on one line, for a model or a person to act on."""
+    problems = []
+    for problem in error.errors(include_url=False)[:8]:
+        place = ".".join(map(str, problem["loc"]))
+        problems.append(f"{place}: {problem['msg']}" if place else problem["msg"])
+    return "; ".join(problems)
