@@ -1,1 +1,34 @@
-"""Language models."""
+"""Language models: `load_model` turns a string into one."""
+
+from callboard.models.base import Model
+from callboard.models.errors import (
+    AuthenticationError,
+    ContextLengthError,
+    ModelError,
+    QuotaError,
+    RateLimitError,
+    RefusalError,
+    TruncationError,
+    UnavailableError,
+)
+from callboard.models.loading import load_model
+from callboard.models.messages import File, Message, Prompt, Reply, ToolCall, ToolSpec
+
+__all__ = [
+    "AuthenticationError",
+    "ContextLengthError",
+    "File",
+    "Message",
+    "Model",
+    "ModelError",
+    "Prompt",
+    "QuotaError",
+    "RateLimitError",
+    "RefusalError",
+    "Reply",
+    "ToolCall",
+    "ToolSpec",
+    "TruncationError",
+    "UnavailableError",
+    "load_model",
+]

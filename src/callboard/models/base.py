@@ -1,11 +1,21 @@
 """The one seam between Callboard and a language model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar, overload
 
-from callboard.models.messages import Prompt, Reply
+from pydantic import PydanticUserError, ValidationError
+
+from callboard.core.errors import CallboardError
+from callboard.core.values import adapter, clip, explain
+from callboard.models.errors import ModelError, TruncationError
+from callboard.models.messages import File, Message, Prompt, Reply
 
 OnText = Callable[[str], None]
+T = TypeVar("T")
+
+_OUTPUT_ATTEMPTS = 3
 
 
 class Model(ABC):
@@ -24,3 +34,73 @@ class Model(ABC):
     def system_text(self, prompt: Prompt) -> str:
         """The system message as it is really sent, with whatever this model adds to it."""
         return prompt.system
+
+    @property
+    def priced(self) -> bool:
+        """Whether replies say what they cost."""
+        return False
+
+    @property
+    def context_window(self) -> int | None:
+        """How many tokens a prompt and its reply may hold together, if that is known."""
+        return None
+
+    @overload
+    async def generate(self, text: str, *, instruction: str = "", files: Sequence[File] = ()) -> str: ...
+
+    @overload
+    async def generate(
+        self, text: str, *, output_schema: type[T], instruction: str = "", files: Sequence[File] = ()
+    ) -> T: ...
+
+    @overload
+    async def generate(
+        self, text: str, *, output_schema: Any, instruction: str = "", files: Sequence[File] = ()
+    ) -> Any: ...
+
+    async def generate(
+        self, text: str, *, output_schema: Any = str, instruction: str = "", files: Sequence[File] = ()
+    ) -> Any:
+        """Ask one question, with no agent. The answer is text, or a valid value of `output_schema`."""
+        if not isinstance(text, str):
+            raise CallboardError(f"generate() takes its question as a str, not {type(text).__name__}.")
+        if not isinstance(files, Sequence) or not all(isinstance(file, File) for file in files):
+            raise CallboardError("`files` must be a list of File. Make one with File.from_path(path).")
+        question = Message("user", text, files=tuple(files))
+        prompt = Prompt(instruction, (question,), output_schema=_json_schema(output_schema))
+        for _ in range(_OUTPUT_ATTEMPTS):
+            reply = await self.complete(prompt)
+            if reply.truncated:
+                raise TruncationError(
+                    f"{self.name} reached its output limit before it finished. "
+                    "Raise max_tokens in load_model, or ask for less."
+                )
+            if output_schema is str:
+                return reply.message.text
+            try:
+                return adapter(output_schema).validate_json(reply.message.text)
+            except ValidationError as error:
+                problem = explain(error)
+            correction = Message("user", f"That answer is not valid ({problem}). Give it again, corrected.")
+            prompt = replace(prompt, messages=(*prompt.messages, reply.message, correction))
+        raise ModelError(
+            f"{self.name} gave no valid answer in {_OUTPUT_ATTEMPTS} tries ({problem}). It last wrote "
+            f"{clip(reply.message.text, 200)!r}. Simplify the output type, or use a stronger model."
+        )
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {getattr(self, 'name', '')}>"
+
+
+def _json_schema(annotation: Any) -> dict[str, Any] | None:
+    if annotation is str:
+        return None
+    try:
+        if not isinstance(annotation, dict | str):
+            return adapter(annotation).json_schema()
+    except PydanticUserError:
+        pass
+    raise CallboardError(
+        f"output_schema must be a type that Pydantic can check, such as a BaseModel or list[int], "
+        f"not {clip(repr(annotation), 80)}."
+    )

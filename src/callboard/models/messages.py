@@ -3,10 +3,21 @@
 A `Message` is stored in the journal as JSON, so a new field needs a default.
 """
 
+import base64
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
+from callboard.core.errors import CallboardError
 from callboard.core.usage import Usage
+
+_MEDIA_TYPES = {
+    b"%PDF": "application/pdf",
+    b"\x89PNG": "image/png",
+    b"\xff\xd8\xff": "image/jpeg",
+    b"GIF8": "image/gif",
+    b"WEBP": "image/webp",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,8 +35,27 @@ class File:
     """An image or a PDF."""
 
     media_type: str
-    data: str  # base64
+    data: str = field(repr=False)  # base64
     name: str = ""
+
+    @classmethod
+    def from_bytes(cls, content: bytes, name: str = "") -> "File":
+        """The media type comes from the content, because providers refuse a file whose type is wrong."""
+        start = content[8:12] if content.startswith(b"RIFF") else content[:4]
+        for mark, media_type in _MEDIA_TYPES.items():
+            if start.startswith(mark):
+                return cls(media_type, base64.b64encode(content).decode(), name)
+        raise CallboardError(
+            f"{name or 'The content'} is not a PDF, PNG, JPEG, GIF or WebP file. "
+            "Convert it, or put its text in the message."
+        )
+
+    @classmethod
+    def from_path(cls, path: str | Path) -> "File":
+        try:
+            return cls.from_bytes(Path(path).read_bytes(), Path(path).name)
+        except OSError as error:
+            raise CallboardError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,85 @@
+"""A response's bytes as JSON values, whether they are server-sent events or one document.
+
+The content decides which, because servers answer a streamed request with plain JSON, and the reverse.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from callboard.models.errors import ModelError, UnavailableError
+from callboard.models.hosted.failures import Failure
+
+DONE = object()
+_MOST_BYTES = 128 * 2**20
+_EVENT_FIELDS = (b"data:", b"event:", b"id:", b"retry:")
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self.is_stream = False
+        self._size = 0
+        self._buffer = bytearray()
+        self._in_document = False
+        self._data = b""
+
+    def feed(self, chunk: bytes) -> Iterator[Any]:
+        """The events that `chunk` completes."""
+        self._size += len(chunk)
+        if self._size > _MOST_BYTES:
+            raise Failure(ModelError, f"The reply is larger than {_MOST_BYTES >> 20} MB")
+        self._buffer += chunk
+        if self._in_document or not (b"\n" in chunk or b"\r" in chunk):
+            return
+        lines = self._buffer.splitlines(keepends=True)
+        # A final CR may be half of a CRLF.
+        self._buffer = bytearray() if lines[-1].endswith(b"\n") else lines.pop()
+        for index, raw in enumerate(lines):
+            line = bytes(raw).removeprefix(b"\xef\xbb\xbf").strip()
+            self.is_stream = self.is_stream or line.startswith(_EVENT_FIELDS)
+            if self.is_stream:
+                yield from self._read_line(line)
+            elif line and not line.startswith(b":"):
+                self._in_document = True
+                self._buffer = bytearray().join([*lines[index:], self._buffer])
+                return
+
+    def finish(self) -> Iterator[Any]:
+        """The last event, or the document."""
+        yield from self.feed(b"\n\n")
+        if not self.is_stream:
+            yield _parse(bytes(self._buffer).strip())
+
+    def _read_line(self, line: bytes) -> Iterator[Any]:
+        if line.startswith(b"data:"):
+            starts_event = not self._data
+            self._data += line[5:].strip()
+            if self._data == b"[DONE]":
+                self._data = b""
+                yield DONE
+            elif starts_event and self._data.endswith(b"}"):
+                # Not waiting for the blank line, which some servers leave out.
+                try:
+                    event = json.loads(self._data.decode(errors="replace"))
+                except (ValueError, RecursionError):
+                    return
+                self._data = b""
+                yield event
+        elif line.startswith((b"{", b"[")) or self._data and line:
+            if not line.startswith((b":", *_EVENT_FIELDS)):
+                self._data += line  # an error, written into the stream as bare JSON
+        elif not line and self._data:
+            data, self._data = self._data, b""
+            yield _parse(data)
+
+
+def _parse(data: bytes) -> Any:
+    text = data.decode("utf-8-sig", errors="replace")
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        if not text or text[0] in "{[":
+            raise Failure(UnavailableError, "The reply broke off before its end") from None
+        raise Failure(
+            ModelError, f"The reply is not JSON, so is the address right? {text[:4000]!r}"
+        ) from None

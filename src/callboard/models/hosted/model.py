@@ -1,0 +1,109 @@
+"""A model behind an HTTP API: the one place where a request is limited, sent and retried."""
+
+import asyncio
+import logging
+import random
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+from callboard.core.values import clip
+from callboard.models.base import Model, OnText
+from callboard.models.errors import AuthenticationError, ModelError, RateLimitError
+from callboard.models.fallback import Delivery
+from callboard.models.hosted import history, prices
+from callboard.models.hosted.endpoint import Endpoint
+from callboard.models.hosted.failures import ADVICE, Failure
+from callboard.models.hosted.limits import Limiter, limiter_for
+from callboard.models.hosted.options import checked
+from callboard.models.hosted.output import Shaping
+from callboard.models.hosted.parts import pack
+from callboard.models.hosted.protocols import PROTOCOLS
+from callboard.models.hosted.protocols.base import Exchange
+from callboard.models.messages import Prompt, Reply
+
+_FIRST_DELAY = 0.25
+_LONGEST_DELAY = 30.0
+_LONGEST_RETRY_AFTER = 120.0
+
+log = logging.getLogger("callboard.models")
+
+
+class HostedModel(Model):
+    def __init__(self, prefix: str, model: str, options: Mapping[str, Any]) -> None:
+        self.name = f"{prefix}:{model}"
+        self._prefix, self._model, self._given = prefix, model, checked(options)
+
+    @cached_property
+    def _endpoint(self) -> Endpoint:
+        """Made late, so that the environment may be set after an agent is defined."""
+        return Endpoint(self._prefix, self._model, self._given)
+
+    @cached_property
+    def _limiter(self) -> Limiter:
+        limiter = limiter_for(self._endpoint.host, self._model)
+        limiter.tighten(self._endpoint.options.concurrency, self._endpoint.options.requests_per_minute)
+        return limiter
+
+    @property
+    def priced(self) -> bool:
+        return self._endpoint.options.prices is not None or prices.listing(self._endpoint) is not None
+
+    @property
+    def context_window(self) -> int | None:
+        if window := self._endpoint.options.context_window:
+            return window
+        listing = prices.listing(self._endpoint)
+        return listing[1].context_window if listing else None
+
+    def system_text(self, prompt: Prompt) -> str:
+        return prompt.system if prompt.output_schema is None else Shaping(prompt, self._endpoint).system
+
+    async def complete(self, prompt: Prompt, on_text: OnText | None = None) -> Reply:
+        endpoint = self._endpoint
+        shaping = Shaping(prompt, endpoint)
+        turns = history.turns(prompt.messages, endpoint)
+        stream = {"auto": on_text is not None, "always": True, "never": False}[endpoint.options.stream]
+        # A typed answer is tidied at its end, so it cannot be passed on in pieces.
+        delivery = Delivery(None if shaping.typed else on_text)
+        protocol = PROTOCOLS[endpoint.protocol]
+        exchange = await self._with_retries(
+            lambda: protocol(endpoint, shaping, turns, prompt.stop, stream, delivery), delivery
+        )
+        message = pack(shaping.finish(exchange.parts), endpoint.issuer)
+        if shaping.typed and on_text and message.text:
+            on_text(message.text)
+        return Reply(message, prices.usage(exchange.tokens, endpoint), exchange.truncated, self.name)
+
+    async def _with_retries(self, new_exchange: Callable[[], Exchange], delivery: Delivery) -> Exchange:
+        retries, spent = self._endpoint.options.retries, 0.0
+        while True:
+            async with self._limiter.slot() as slot:
+                exchange = new_exchange()
+                try:
+                    await exchange.run()
+                except Failure as error:
+                    failure = error
+                    crowded = error.kind is RateLimitError and self._limiter.throttled(slot)
+                else:
+                    self._limiter.succeeded()
+                    return exchange
+            hopeless = not failure.transient or failure.wait > _LONGEST_RETRY_AFTER
+            if hopeless or delivery.started or spent >= retries:
+                raise self._error(failure)
+            delay = min(_FIRST_DELAY * 2**spent, _LONGEST_DELAY) * random.uniform(0.5, 1)
+            delay = (
+                failure.wait + delay if failure.wait else delay * (2 if failure.kind is RateLimitError else 1)
+            )
+            log.info("Retrying in %.1f s. %s", delay, self._error(failure))
+            await asyncio.sleep(delay)
+            # Finding the provider's limit takes a large fan-out several rounds, which should not fail it.
+            spent += 0.25 if crowded else 1
+
+    def _error(self, failure: Failure) -> ModelError:
+        endpoint = self._endpoint
+        cause = clip(endpoint.redact(str(failure)), 400).rstrip(".")
+        if failure.wait:
+            cause += f". It asks for a wait of {failure.wait:.3g} s"
+        advice = endpoint.key_advice() if failure.kind is AuthenticationError else ADVICE[failure.kind]
+        return failure.kind(f"{self.name} at {endpoint.host}: {cause}. {advice}")

@@ -1,0 +1,94 @@
+"""Typed output: asks by the best means that the endpoint has, and leaves the JSON in the reply's text."""
+
+import json
+import re
+from dataclasses import replace
+
+from callboard.core.values import as_text, dumps
+from callboard.models.hosted import schemas
+from callboard.models.hosted.endpoint import Endpoint
+from callboard.models.hosted.parts import Json, Part
+from callboard.models.messages import Prompt, ToolSpec
+
+_WRAPPER = "result"
+_FENCED = re.compile(r"```[A-Za-z]*\s(.*)```", re.DOTALL)
+
+
+class Shaping:
+    """One prompt's system message, tools and response format, as the endpoint is to get them."""
+
+    def __init__(self, prompt: Prompt, endpoint: Endpoint) -> None:
+        self._dialect = endpoint.options.schemas
+        self.system = prompt.system
+        self.tools = [self._fitted(tool) for tool in prompt.tools]
+        self.schema: Json | None = None  # for the endpoint to enforce
+        self.strict = False
+        self.json_mode = False
+        self.typed = prompt.output_schema is not None
+        self.described = False  # the prompt alone is enough to get the answer
+        self._answer_tool = ""
+        self._wrapped = False
+        if prompt.output_schema is not None:
+            self._ask_for(prompt.output_schema, endpoint)
+
+    def finish(self, parts: list[Part]) -> list[Part]:
+        if not self.typed:
+            return parts
+        answers = [part for part in parts if part.kind == "call" and part.name == self._answer_tool != ""]
+        parts = [part for part in parts if part not in answers]
+        if any(part.kind == "call" for part in parts):
+            return parts  # an answer given before the tools' results is only a guess
+        texts = [part for part in parts if part.kind == "text"]
+        # Some models say what they are about to do before they answer.
+        final = [part for part in texts if part.native.get("phase") != "commentary"]
+        text = as_text(answers[0].arguments) if answers else "".join(part.text for part in final)
+        answer = Part("text", self._json_in(text), texts[-1].native if texts else {})
+        return [*(part for part in parts if part.kind == "block"), answer]
+
+    def _ask_for(self, schema: Json, endpoint: Endpoint) -> None:
+        schema = schemas.open_root(schema)
+        self._wrapped = schema.get("type") != "object"
+        if self._wrapped:
+            schema = schemas.wrap(schema, _WRAPPER)
+        options = endpoint.options
+        means: str = options.output_with_tools if self.tools else options.output
+        if means.startswith("schema"):
+            is_claude = endpoint.protocol == "anthropic"
+            closed = None if self._dialect == "gemini" else schemas.strict(schema, recursion=not is_claude)
+            if is_claude and closed is None:
+                means = "tool"
+            else:
+                self.schema = closed or schemas.for_endpoint(schema, self._dialect)
+                self.strict = closed is not None
+        self.json_mode = means == "json"
+        if means == "tool":
+            self._answer_tool = "final_answer"
+            while any(tool.name == self._answer_tool for tool in self.tools):
+                self._answer_tool += "_"
+            self.tools.append(self._fitted(ToolSpec(self._answer_tool, "Give the final answer.", schema)))
+            self._instruct(f"When you have the final answer, give it by calling {self._answer_tool}.")
+        elif means != "schema":
+            self.described = True
+            self._instruct(
+                f"Give your final answer as json only, with no other text, matching this JSON Schema:\n{dumps(schema)}"
+            )
+
+    def _fitted(self, tool: ToolSpec) -> ToolSpec:
+        return replace(tool, parameters=schemas.for_endpoint(tool.parameters, self._dialect))
+
+    def _instruct(self, text: str) -> None:
+        self.system = f"{self.system}\n\n{text}" if self.system else text
+
+    def _json_in(self, text: str) -> str:
+        """The JSON in a reply, without its code fence or the words around it; else the reply as it is."""
+        fenced = _FENCED.search(text)
+        braced = text[text.find("{") : text.rfind("}") + 1]
+        for candidate in (text, fenced[1] if fenced else "", braced):
+            try:
+                value = json.loads(candidate)
+                if self._wrapped and isinstance(value, dict) and list(value) == [_WRAPPER]:
+                    return dumps(value[_WRAPPER])
+            except (ValueError, RecursionError):
+                continue
+            return candidate.strip()
+        return text

@@ -1,0 +1,108 @@
+"""An assistant's message as ordered parts, and how those are stored in a `Message` and got back.
+
+`Message.native` records each part's kind and whatever its provider wants returned. Text, reasoning and
+arguments are in the message already, so it only points at them.
+"""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal, NoReturn
+
+from callboard.core.values import as_text
+from callboard.models.messages import Message, ToolCall
+
+Json = dict[str, Any]
+
+_SPAN = "$span"
+_SHORTEST_SPAN = 24  # a shorter string takes less room than a pointer to it
+
+
+@dataclass(slots=True)
+class Part:
+    kind: Literal["text", "call", "block"]  # a block is reasoning, or anything else only its issuer reads
+    text: str = ""  # for a block, what is readable in it
+    native: Json = field(default_factory=dict)
+    name: str = ""
+    id: str = ""
+    arguments: Any = ""  # an object, or its JSON text as far as it has arrived
+
+
+def pack(parts: list[Part], issuer: str) -> Message:
+    parts = [part for part in parts if part.kind == "call" or part.text or part.native]
+    text = "".join(part.text for part in parts if part.kind == "text")
+    reasoning = "\n\n".join(part.text for part in parts if part.kind == "block" and part.text)
+    calls = tuple(_tool_call(part) for part in parts if part.kind == "call")
+    native = None
+    if any(part.native for part in parts):
+        layout = [
+            [len(part.text) if part.kind == "text" else part.kind, _point_into(reasoning, part.native)]
+            for part in parts
+        ]
+        native = {"by": issuer, "reasoning": len(reasoning), "parts": layout}
+    return Message("assistant", text, calls, reasoning=reasoning, native=native)
+
+
+def unpack(message: Message, issuer: str) -> list[Part]:
+    """The message's own text and calls always win, because its holder may have changed them."""
+    calls = [Part("call", "", {}, call.name, call.id, call.arguments) for call in message.calls]
+    native = message.native
+    if not native or native.get("by") != issuer or native.get("reasoning") != len(message.reasoning):
+        return [Part("text", message.text), *calls] if message.text.strip() else calls
+
+    parts: list[Part] = []
+    rest = message.text
+    for slot, stored in native["parts"]:
+        extra = _follow_into(message.reasoning, stored)
+        if slot == "block":
+            parts.append(Part("block", native=extra))
+        elif slot != "call":
+            parts.append(Part("text", rest[:slot], extra))
+            rest = rest[slot:]
+        elif calls:
+            calls[0].native = extra
+            parts.append(calls.pop(0))
+    texts = [part for part in parts if part.kind == "text"]
+    if texts:
+        texts[-1].text += rest
+    elif rest:
+        first_call = next((i for i, part in enumerate(parts) if part.kind == "call"), len(parts))
+        parts.insert(first_call, Part("text", rest))
+    return parts + calls
+
+
+def _tool_call(part: Part) -> ToolCall:
+    """Arguments are never repaired: a guess at what a cut-off call meant could do harm."""
+    text = "" if part.arguments is None else as_text(part.arguments)
+    try:
+        arguments = json.loads(text.strip() or "null", parse_constant=_refuse, parse_float=_finite)
+    except (ValueError, RecursionError):
+        arguments = text
+    if arguments is None or isinstance(arguments, dict):
+        return ToolCall(part.name, arguments or {}, part.id)
+    return ToolCall(part.name, {}, part.id, malformed=text)
+
+
+def _refuse(number: str) -> NoReturn:
+    raise ValueError(f"{number} is not a JSON number")
+
+
+def _finite(number: str) -> float:
+    return value if abs(value := float(number)) < float("inf") else _refuse(number)
+
+
+def _point_into(reasoning: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _point_into(reasoning, item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_point_into(reasoning, item) for item in value]
+    if isinstance(value, str) and len(value) >= _SHORTEST_SPAN and (start := reasoning.find(value)) >= 0:
+        return {_SPAN: [start, start + len(value)]}
+    return value
+
+
+def _follow_into(reasoning: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        if _SPAN in value:
+            return reasoning[slice(*value[_SPAN])]
+        return {key: _follow_into(reasoning, item) for key, item in value.items()}
+    return [_follow_into(reasoning, item) for item in value] if isinstance(value, list) else value

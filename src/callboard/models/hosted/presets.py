@@ -1,0 +1,125 @@
+"""What each provider's endpoint can do, as data. Every entry is an option that a user can override."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Preset:
+    protocol: str
+    url: str
+    url_variable: str
+    key_variables: tuple[str, ...]
+    domains: tuple[str, ...]  # the provider's own, which alone are sent a key from the environment
+    price_list: str = ""  # its id in genai-prices
+    # Options by a pattern that the start of the model's name matches; later entries win.
+    options: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+
+_NATIVE_OUTPUT = {"output": "schema", "output_with_tools": "schema"}
+_OPENAI = ("https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_KEY",), ("openai.com",), "openai")
+_OLD_GPT = {r"gpt-(3|4$|4-|4o-2024-05)": {"output": "tool", "output_with_tools": "tool"}}
+_JSON_MODE_ONLY = {"output": "json", "pdfs": False}
+
+PRESETS = {
+    "openai": Preset("responses", *_OPENAI, {"": _NATIVE_OUTPUT, **_OLD_GPT}),
+    "openai-chat": Preset(
+        "chat",
+        *_OPENAI,
+        {
+            "": {**_NATIVE_OUTPUT, "max_tokens_field": "max_completion_tokens"},
+            r"o\d|gpt-[5-9]": {"max_stops": 0},
+            **_OLD_GPT,
+        },
+    ),
+    "anthropic": Preset(
+        "anthropic",
+        "https://api.anthropic.com",
+        "ANTHROPIC_BASE_URL",
+        ("ANTHROPIC_API_KEY",),
+        ("anthropic.com",),
+        "anthropic",
+        {
+            "": {"output": "tool", "max_tokens": 8192},
+            r"claude-[a-z]+-(4-[5-9]|[5-9])": {**_NATIVE_OUTPUT, "max_tokens": 16384},
+            r"claude-3-[a-z]": {"max_tokens": 4096},
+        },
+    ),
+    "google": Preset(
+        "gemini",
+        "https://generativelanguage.googleapis.com",
+        "GOOGLE_GEMINI_BASE_URL",
+        ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+        ("googleapis.com",),
+        "google",
+        {"": {"output": "schema", "schemas": "gemini", "max_stops": 5}, r"gemini-[3-9]": _NATIVE_OUTPUT},
+    ),
+    "deepseek": Preset(
+        "chat",
+        "https://api.deepseek.com",
+        "DEEPSEEK_BASE_URL",
+        ("DEEPSEEK_API_KEY",),
+        ("deepseek.com",),
+        "deepseek",
+        {"": {**_JSON_MODE_ONLY, "images": False, "needs_reasoning": True}},
+    ),
+    "qwen": Preset(
+        "chat",
+        "https://dashscope.aliyuncs.com/compatible-mode/v1",
+        "DASHSCOPE_BASE_URL",
+        ("DASHSCOPE_API_KEY",),
+        ("dashscope.aliyuncs.com", "dashscope-intl.aliyuncs.com", "dashscope-us.aliyuncs.com"),
+        # Its thinking models refuse plain requests and JSON mode.
+        options={"": {"output": "tool", "schemas": "inline", "stream": "always", "pdfs": False}},
+    ),
+    "kimi": Preset(
+        "chat",
+        "https://api.moonshot.cn/v1",
+        "MOONSHOT_BASE_URL",
+        ("MOONSHOT_API_KEY",),
+        ("moonshot.cn", "moonshot.ai"),
+        "moonshotai",
+        {"": {**_JSON_MODE_ONLY, "schemas": "kimi", "needs_reasoning": True, "call_ids": r"[\w.:-]+"}},
+    ),
+    "glm": Preset(
+        "chat",
+        "https://open.bigmodel.cn/api/paas/v4",
+        "ZAI_BASE_URL",
+        ("ZAI_API_KEY", "ZHIPUAI_API_KEY"),
+        ("bigmodel.cn", "z.ai"),
+        "zhipuai",
+        {
+            "": {**_JSON_MODE_ONLY, "images": False, "max_stops": 1},
+            r"glm-[\d.]+v": {"images": True, "output": "prompt"},
+        },
+    ),
+    "openrouter": Preset(
+        "chat",
+        "https://openrouter.ai/api/v1",
+        "OPENROUTER_BASE_URL",
+        ("OPENROUTER_API_KEY",),
+        ("openrouter.ai",),
+        "openrouter",
+        {
+            "google/": {"schemas": "gemini"},
+            "qwen/": {"schemas": "inline"},
+            "moonshotai/": {"schemas": "kimi"},
+        },
+    ),
+    "ollama": Preset(
+        "chat",
+        "http://127.0.0.1:11434/v1",
+        "OLLAMA_BASE_URL",
+        ("OLLAMA_API_KEY",),
+        ("ollama.com",),
+        options={"": {"schemas": "inline", "pdfs": False}},
+    ),
+    "vllm": Preset(
+        "chat",
+        "http://127.0.0.1:8000/v1",
+        "VLLM_BASE_URL",
+        ("VLLM_API_KEY",),
+        (),
+        options={"": {"pdfs": False}},
+    ),
+}

@@ -1,0 +1,77 @@
+"""What a call cost, from the user's own prices or the list that ships in genai-prices."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+from callboard.core.usage import Usage
+from callboard.models.hosted.endpoint import Endpoint
+
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, Provider
+
+
+@dataclass(slots=True)
+class Tokens:
+    """As the provider counted them. Input includes the cache's part, and output includes reasoning."""
+
+    input: int | None = None
+    output: int | None = None
+    cached: int = 0
+    cache_written: int = 0
+    reasoning: int = 0
+    charged: float | None = None  # US dollars, where the provider says
+
+
+def usage(tokens: Tokens, endpoint: Endpoint) -> Usage:
+    return Usage(
+        input_tokens=tokens.input,
+        output_tokens=tokens.output,
+        cached_tokens=tokens.cached,
+        reasoning_tokens=tokens.reasoning,
+        cost=_cost(tokens, endpoint),
+    )
+
+
+def listing(endpoint: Endpoint) -> "tuple[Provider, ModelInfo] | None":
+    # Loading the list takes a while, so a server of the user's own does not pay for it.
+    if not endpoint.price_list and endpoint.url.scheme != "https":
+        return None
+    return _look_up(endpoint.model, endpoint.price_list, f"https://{endpoint.host}{endpoint.url.path}")
+
+
+@cache
+def _look_up(model: str, price_list: str, url: str) -> "tuple[Provider, ModelInfo] | None":
+    from genai_prices.data_snapshot import get_snapshot
+
+    try:
+        return get_snapshot().find_provider_model(model.lower(), None, price_list or None, url)
+    except LookupError:
+        return None
+
+
+def _cost(tokens: Tokens, endpoint: Endpoint) -> float | None:
+    own = endpoint.options.prices
+    if own is None and tokens.charged is not None:
+        return tokens.charged
+    if tokens.input is None or tokens.output is None:
+        return None
+    if own is not None:
+        fresh = tokens.input - tokens.cached
+        cached_price = own.get("cached", own["input"])
+        return (fresh * own["input"] + tokens.cached * cached_price + tokens.output * own["output"]) / 1e6
+    if (found := listing(endpoint)) is None:
+        return None
+    from genai_prices import Usage as Counts
+
+    provider, model = found
+    try:
+        counts = Counts(
+            input_tokens=tokens.input,
+            output_tokens=tokens.output,
+            cache_read_tokens=tokens.cached,
+            cache_write_tokens=tokens.cache_written,
+        )
+        return float(model.calc_price(counts, provider).total_price)
+    except ValueError:  # the provider's counts contradict each other
+        return None

@@ -1,0 +1,141 @@
+"""What the protocols share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from callboard.models.base import OnText
+from callboard.models.errors import ModelError, UnavailableError
+from callboard.models.hosted.endpoint import Endpoint
+from callboard.models.hosted.events import DONE
+from callboard.models.hosted.failures import Failure, reported
+from callboard.models.hosted.history import Turn
+from callboard.models.hosted.output import Shaping
+from callboard.models.hosted.parts import Json, Part
+from callboard.models.hosted.prices import Tokens
+from callboard.models.messages import File
+
+
+class Exchange(ABC):
+    """One attempt: a request, and its reply as far as it has arrived."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        shaping: Shaping,
+        turns: list[Turn],
+        stop: Sequence[str],
+        stream: bool,
+        on_text: OnText,
+    ) -> None:
+        self.endpoint = endpoint
+        self.options = endpoint.options
+        self.shaping = shaping
+        self.turns = turns
+        self.stop = list(stop[: endpoint.options.max_stops])
+        self.stream = stream
+        self.parts: list[Part] = []
+        self.tokens = Tokens()
+        self.truncated = False
+        self.complete = False  # the server said that the reply is over
+        self._on_text = on_text
+        self._new_text: list[str] = []
+
+    @abstractmethod
+    def path(self) -> str: ...
+
+    @abstractmethod
+    def body(self) -> Json:
+        """Top-level fields that are None are not sent."""
+
+    @abstractmethod
+    def read_whole(self, reply: Json) -> None: ...
+
+    @abstractmethod
+    def read_event(self, event: Json) -> None: ...
+
+    def read_end(self) -> None:
+        """Settle whatever had to wait for the end of the reply."""
+        return
+
+    def headers(self, key: str) -> dict[str, str]:
+        return {"authorization": f"Bearer {key}"} if key else {}
+
+    async def run(self) -> None:
+        from callboard.models.hosted import transport  # its HTTP library is slow to import
+
+        post = transport.Post(self.path(), merged(self.body(), self.options.extra_body), self.stream)
+        try:
+            await transport.send(self.endpoint, post, self.headers(self.endpoint.key()), self._take)
+        except Failure as failure:
+            if not (self.complete and failure.transient):  # else only the token counts were lost
+                raise
+        if not self.complete:
+            raise Failure(UnavailableError, "The reply broke off before its end")
+        self.read_end()
+        self._deliver()
+
+    def write(self, part: Part, text: str) -> None:
+        """Add to a part of the text that the user sees."""
+        part.text += text
+        self._new_text.append(text)
+
+    def add(self, part: Part) -> Part:
+        self.parts.append(part)
+        return part
+
+    def _take(self, value: Any, is_event: bool) -> None:
+        if value is DONE:
+            self.complete = self.complete or self.endpoint.protocol == "chat"
+            return
+        try:
+            for each in value if isinstance(value, list) else [value]:
+                if each.get("error") or each.get("type") == "error" or each.get("object") == "error":
+                    raise reported(each)
+                if is_event:
+                    self.read_event(each)
+                else:
+                    self.read_whole(each)
+        except Failure:
+            self.complete = False
+            raise
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            cause = f"The reply is not in the {self.endpoint.protocol} protocol: {str(value)[:4000]}"
+            raise Failure(ModelError, cause) from error
+        if is_event:
+            self._deliver()
+
+    def _deliver(self) -> None:
+        """Apart from reading, so that an error in the listener is not taken for a bad reply."""
+        text = "".join(self._new_text)
+        self._new_text.clear()
+        self._on_text(text)
+
+
+def merged(body: Json, extra: Mapping[str, Any]) -> Json:
+    """`extra` joins objects and adds to `tools`; otherwise it replaces, and None removes."""
+    body = dict(body)
+    for key, value in extra.items():
+        ours = body.get(key)
+        if isinstance(ours, dict) and isinstance(value, dict):
+            body[key] = merged(ours, value)
+        else:
+            body[key] = [*ours, *value] if key == "tools" and ours and value else value
+    return {key: value for key, value in body.items() if value is not None}
+
+
+def count(usage: Any, *path: str) -> int | None:
+    for key in path:
+        usage = usage.get(key) if isinstance(usage, dict) else None
+    return int(usage) if type(usage) in (int, float) and 0 <= usage < 2**53 else None
+
+
+def string(value: Any) -> str:
+    """A text field, which servers may send as null."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    raise TypeError("expected a string")
+
+
+def data_url(file: File) -> str:
+    return f"data:{file.media_type};base64,{file.data}"
