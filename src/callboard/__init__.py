@@ -1,0 +1,31 @@
+"""Agent teams and business procedures that survive a crash and wait days for a person.
+
+The public names are these, and those of `callboard.models` and `callboard.testing`. All else is private.
+"""
+
+from callboard.agents.agent import Agent
+from callboard.core.budget import Budget
+from callboard.core.context import Context
+from callboard.core.errors import CallboardError, Rejected
+from callboard.core.orchestration import node
+from callboard.core.records import Request
+from callboard.core.results import Result, RunEvent
+from callboard.runner import Runner
+from callboard.tools.quoted import Quoted
+from callboard.tools.tool import Tool, tool
+
+__all__ = [
+    "Agent",
+    "Budget",
+    "CallboardError",
+    "Context",
+    "Quoted",
+    "Rejected",
+    "Request",
+    "Result",
+    "RunEvent",
+    "Runner",
+    "Tool",
+    "node",
+    "tool",
+]

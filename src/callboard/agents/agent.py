@@ -1,0 +1,176 @@
+"""The definition of an agent. All that changes during a run lives elsewhere."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property, lru_cache
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from callboard.agents.loop import Invocation
+from callboard.agents.shapes import Shape
+from callboard.agents.team import Team, check_tree
+from callboard.core.calling import Callback
+from callboard.core.errors import CallboardError
+from callboard.core.function import Approval, approval_rule, as_node, decide
+from callboard.core.node import Node, check_name
+from callboard.core.step import Step
+from callboard.core.values import adapter, explain, jsonable
+from callboard.models import Model, ModelError, load_model
+from callboard.tools.template import Template, Wording
+
+_MODES = ("chat", "task", "single_turn")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Agent(Node):
+    """A model with instructions, tools and, if it leads a team, sub-agents.
+
+    Args:
+        model: A model or its name. Without one, the agent uses its parent's.
+        instruction: Text, or a function of the context that is called before each turn.
+        description: What a parent's model reads when it chooses whom to delegate to.
+        mode: "chat" takes over the conversation, "task" may ask the user questions before it finishes,
+            and "single_turn" just answers.
+        reply: A format string or function that words the final reply from this agent's output.
+        approval: True, or a predicate on the input: a person must approve delegating to this agent.
+        max_turns: Model calls allowed between two messages of the user.
+    """
+
+    name: str
+    _: KW_ONLY
+    model: Model | str | Sequence[Model | str] | None = None
+    instruction: str | Callable[..., Any] = ""
+    description: str = ""
+    tools: Sequence[Node | Callable[..., Any]] = ()
+    sub_agents: Sequence[Node] = ()
+    mode: Literal["chat", "task", "single_turn"] = "chat"
+    input_schema: Any = None
+    output_schema: Any = None
+    reply: Wording | None = None
+    approval: Approval = False
+    max_turns: int | None = None
+    max_transfers: int = 8
+
+    kind = "agent"
+    is_scope = True
+
+    def __post_init__(self) -> None:
+        check_name(self.name)
+        if self.mode not in _MODES:
+            raise CallboardError(
+                f"The mode of {self.name} is {self.mode!r}; choose from {', '.join(_MODES)}."
+            )
+        for option in ("tools", "sub_agents"):
+            if not isinstance(getattr(self, option), list | tuple):
+                raise CallboardError(f"The {option} of {self.name} must be a list.")
+            vars(self)[option] = tuple(map(as_node, getattr(self, option)))
+        for option, limit in (("max_turns", self.max_turns), ("max_transfers", self.max_transfers)):
+            if limit is not None and (type(limit) is not int or limit < 1):
+                raise CallboardError(f"The {option} of {self.name} must be 1 or more, not {limit!r}.")
+        if not isinstance(self.instruction, str) and not callable(self.instruction):
+            raise CallboardError(
+                f"The instruction of {self.name} must be text, or a function of the context."
+            )
+        vars(self)["output_type"] = Any if self.output_schema is None else self.output_schema
+        check_tree(self)
+        # Worked out now, so that a faulty definition is refused here and not in the middle of a run.
+        for derived in ("_model", "_input", "_output", "_instruction", "_reply", "_approval", "_team"):
+            getattr(self, derived)
+
+    def __repr__(self) -> str:
+        return f"<agent {self.name}>"
+
+    @cached_property
+    def _model(self) -> Model | None:
+        return None if self.model is None else load_model(self.model)
+
+    @cached_property
+    def _input(self) -> Shape:
+        return Shape(self.input_schema or str, "request", f"The input_schema of {self.name}")
+
+    @cached_property
+    def _output(self) -> Shape:
+        return Shape(self.output_schema or str, "result", f"The output_schema of {self.name}")
+
+    @cached_property
+    def _instruction(self) -> str | Callback:
+        given = self.instruction
+        return (
+            given if isinstance(given, str) else Callback(given, (), "ctx", f"The instruction of {self.name}")
+        )
+
+    @cached_property
+    def _reply(self) -> Template | None:
+        return None if self.reply is None else Template(self.reply, (), self.name)
+
+    @cached_property
+    def _approval(self) -> bool | Callback:
+        return approval_rule(self.approval, list(self.parameters["properties"]), self.name)
+
+    @cached_property
+    def _team(self) -> Team:
+        return Team(self)
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return self._input.schema
+
+    def parse(self, arguments: dict[str, Any], context: Any) -> Any:
+        return self._input.parse(arguments, context)
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        value = args[0] if len(args) == 1 and not kwargs else dict(kwargs) if kwargs and not args else None
+        if value is None:
+            raise CallboardError(
+                f"{self.name} needs one input: a message, or the fields of its input_schema."
+            )
+        if self.input_schema is None:
+            return jsonable(value, f"The input of {self.name}")
+        shape = adapter(self.input_schema)
+        try:
+            if isinstance(value, str) and value.lstrip().startswith("{") and self.input_schema is not str:
+                return shape.validate_json(value)
+            return shape.validate_python(value)
+        except ValidationError as error:
+            raise CallboardError(
+                f"The input does not fit the input_schema of {self.name}: {explain(error)}"
+            ) from None
+
+    def identity(self, input: Any) -> Any:
+        return input if self.approval else None  # a prompt may be edited, but not after it was approved
+
+    async def needs_approval(self, step: Step, input: Any) -> bool:
+        fields = jsonable(input, "The input") if self.approval else None
+        return await decide(self._approval, step, fields if isinstance(fields, dict) else {"request": fields})
+
+    async def execute(self, step: Step, input: Any) -> Any:
+        scope = await step.enter(agent=self.name)
+        return await Invocation(self, step, scope).run(input)
+
+    def store(self, step: Step, output: Any) -> Any:
+        # With chat sub-agents the answer may be anyone's, so it need not have this agent's type.
+        return jsonable(output, "The answer") if self._team.has_chat_members else super().store(step, output)
+
+    def restore(self, stored: Any, input: Any) -> Any:
+        try:
+            return super().restore(stored, input)
+        except ValidationError:
+            if self._team.has_chat_members:
+                return stored
+            raise
+
+    def _choose_model(self, inherited: Model | None) -> Model:
+        if model := self._model or inherited:
+            return model
+        if spec := os.environ.get("CALLBOARD_MODEL"):
+            return _from_environment(spec)
+        raise ModelError(
+            f"{self.name} has no model. Give one as Agent(model=...), Runner(model=...), --model or "
+            'CALLBOARD_MODEL: for example "local:" (no key needed), "deepseek:NAME", "openai:NAME", '
+            '"anthropic:NAME", "google:NAME" or "ollama:NAME".'
+        )
+
+
+_from_environment = lru_cache(maxsize=8)(load_model)

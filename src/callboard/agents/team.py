@@ -1,0 +1,122 @@
+"""Who is in a team, and which tools each member's model is offered."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeGuard, cast
+
+from callboard.agents.handover import FinishTask, HandBack, HandOver, Transfer
+from callboard.core.errors import CallboardError
+from callboard.core.node import Node
+from callboard.core.values import digest
+from callboard.models import ToolSpec
+
+if TYPE_CHECKING:
+    from callboard.agents.agent import Agent
+
+
+class Toolset:
+    """Nodes under names that every provider accepts."""
+
+    def __init__(self, owner: str, nodes: list[Node], generated: list[Node]) -> None:
+        self._by_wire_name: dict[str, Node] = {}
+        for node in nodes:
+            if self._by_wire_name.setdefault(_wire_name(node), node) is not node or nodes.count(node) > 1:
+                raise CallboardError(f"{owner} has two tools or sub-agents named {node.name!r}. Rename one.")
+        for node in generated:
+            while node.name in self._by_wire_name:  # the user's own tool keeps the name
+                node.name += "_"
+            self._by_wire_name[node.name] = node
+        self.specs = tuple(
+            ToolSpec(name, _description(name, node), node.parameters)
+            for name, node in self._by_wire_name.items()
+        )
+
+    def find(self, name: str) -> Node | None:
+        """By the name that the model was given, or else by the node's own."""
+        nodes = self._by_wire_name
+        return nodes.get(name) or next((node for node in nodes.values() if node.name == name), None)
+
+
+@dataclass(frozen=True)
+class Member:
+    """An agent that can hold the conversation."""
+
+    agent: "Agent"
+    ancestors: tuple["Agent", ...]  # nearest first
+    tools: Toolset
+    guidance: str  # what its model is told about its place in the team
+
+
+class Team:
+    """An agent, and the chat agents below it, which take turns at one conversation."""
+
+    def __init__(self, leader: "Agent") -> None:
+        self.members = {member.agent.name: member for member in _members(leader, (), delegated=False)}
+        self.has_chat_members = len(self.members) > 1
+        # A task agent can give up only when there is a parent to take over.
+        self.delegated = next(_members(leader, (), delegated=True))
+
+
+def check_tree(agent: "Agent") -> None:
+    if agent.mode == "task" and agent.sub_agents:
+        raise CallboardError(
+            f"{agent.name} is a task agent, and a task agent cannot have sub_agents. "
+            f"Pass {agent.sub_agents[0].name} as a tool instead: tools=[{agent.sub_agents[0].name}]."
+        )
+    for child in filter(_is_chat, agent.sub_agents):
+        if agent.mode == "single_turn":
+            raise CallboardError(
+                f"{agent.name} is single_turn, so it has no conversation to hand to the chat agent "
+                f'{child.name}. Give {child.name} mode="single_turn".'
+            )
+    seen: dict[str, Node] = {}
+    for member in _tree(agent):
+        # One specialist may serve two parents, but a chat agent must know whom to go back to.
+        if member.name in seen and (seen[member.name] is not member or _is_chat(member)):
+            raise CallboardError(f"The name {member.name!r} appears twice in the team of {agent.name}.")
+        seen[member.name] = member
+
+
+def _tree(node: Node) -> Iterator[Node]:
+    yield node
+    for child in getattr(node, "sub_agents", ()):
+        yield from _tree(child)
+
+
+def _is_chat(node: Node) -> TypeGuard["Agent"]:
+    return getattr(node, "mode", None) == "chat"
+
+
+def _members(agent: "Agent", ancestors: tuple["Agent", ...], delegated: bool) -> Iterator[Member]:
+    nodes = [
+        *cast(tuple[Node, ...], agent.tools),
+        *(HandOver(a) if _is_chat(a) else a for a in agent.sub_agents),
+    ]
+    generated: list[Node] = []
+    if ancestors:
+        peers = [peer for peer in ancestors[0].sub_agents if _is_chat(peer) and peer is not agent]
+        generated.append(Transfer(ancestors, peers))
+    elif agent.mode == "task":
+        generated += [FinishTask(agent._output), HandBack()] if delegated else [FinishTask(agent._output)]
+    tools = Toolset(agent.name, nodes, generated)
+    guidance = ""
+    if agent.mode == "task":
+        guidance = f"When the task is done, call {generated[0].name}. Plain text is a question to the user."
+    yield Member(agent, ancestors, tools, guidance)
+    for child in filter(_is_chat, agent.sub_agents):
+        yield from _members(child, (agent, *ancestors), delegated=False)
+
+
+def _wire_name(node: Node) -> str:
+    if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,63}", node.name):
+        return node.name
+    # The hash keeps 退款 and 售后 apart, and does not depend on their order.
+    readable = re.sub(r"[^A-Za-z0-9]+", "_", node.name).strip("_")[:40]
+    return "_".join(
+        filter(None, ["agent" if node.kind != "tool" else "tool", readable, digest(node.name, length=6)])
+    )
+
+
+def _description(wire_name: str, node: Node) -> str:
+    return node.description if wire_name == node.name else f"{node.name}: {node.description}".rstrip(": ")

@@ -1,0 +1,54 @@
+"""Checking a person's answer before it is stored, so that a wrong one changes nothing."""
+
+from typing import Any
+
+from callboard.core.errors import CallboardError
+from callboard.core.records import Request
+from callboard.core.store import Store
+from callboard.core.values import clip, dumps
+
+
+def schema_problem(value: Any, schema: dict[str, Any]) -> str | None:
+    """What keeps a JSON value from fitting a JSON schema, if anything does."""
+    from jsonschema import Draft202012Validator, FormatChecker
+    from jsonschema.exceptions import best_match
+    from jsonschema.validators import validator_for
+    from referencing import Registry
+
+    # An empty registry: a $ref must never make us fetch a URL.
+    kind = validator_for(schema, Draft202012Validator)
+    error = best_match(kind(schema, registry=Registry(), format_checker=FormatChecker()).iter_errors(value))
+    if error is None:
+        return None
+    place = ".".join(map(str, error.absolute_path))
+    return clip(f"{place}: {error.message}" if place else error.message, 300)
+
+
+async def find_open(store: Store, request_id: str) -> Request:
+    found = await store.request(request_id)
+    if found is None:
+        raise CallboardError(f"There is no request {request_id!r}. The inbox lists the open ones.")
+    request, status = found
+    if status == "withdrawn":
+        raise CallboardError(f"Request {request_id} is no longer open: its run has ended or moved on.")
+    if status != "open":
+        raise CallboardError(f"Request {request_id} was already answered. The first answer stands.")
+    return request
+
+
+def check_answer(request: Request, value: Any) -> None:
+    if problem := schema_problem(value, request.schema):
+        raise CallboardError(
+            f"That answer does not fit request {request.id}, which is still open: {problem}. "
+            f"Expected {expected(request)}."
+        )
+
+
+def expected(request: Request) -> str:
+    """The possible answers, in words."""
+    if request.kind == "unknown_outcome":
+        return '"retry", "fail" or {"result": ...}'
+    if "enum" in request.schema:
+        return " or ".join(map(dumps, request.schema["enum"]))
+    simple = {"boolean": "true or false", "string": "text", "integer": "a whole number", "number": "a number"}
+    return simple.get(str(request.schema.get("type")), f"JSON that fits {clip(dumps(request.schema), 400)}")

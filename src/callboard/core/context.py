@@ -1,0 +1,209 @@
+"""What user code is handed: the run's facts, its state, and for orchestration the means to act."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Generator, Iterable
+from datetime import UTC, datetime, timedelta
+from typing import Any, Generic, NoReturn
+
+from typing_extensions import TypeVar
+
+from callboard.core import recovery
+from callboard.core.errors import CallboardError
+from callboard.core.execution import user_messages
+from callboard.core.node import Node, perform
+from callboard.core.parallel import Parallel
+from callboard.core.signals import Unwind
+from callboard.core.signature import BaseContext
+from callboard.core.state import State
+from callboard.core.step import Scope, Step
+from callboard.core.values import jsonable
+from callboard.core.waits import Ask, Sleep
+
+Deps = TypeVar("Deps", default=Any)
+T = TypeVar("T", default=Any)
+Target = Node | Callable[..., Any]
+
+
+class Call(Coroutine[Any, Any, T]):
+    """A step that has not been taken yet. Await it, or hand it to `ctx.parallel`."""
+
+    def __init__(self, context: "Context[Any]", node: Node, input: Any) -> None:
+        self.context, self.node, self.input = context, node, input
+        context._unused.add(self)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self.context._take(self).__await__()
+
+    # It passes for a coroutine only so that handing it to asyncio gets our explanation, not a TypeError.
+    def send(self, value: Any) -> NoReturn:
+        raise _foreign_task(self.node.name)
+
+    def throw(self, error: Any, *_: Any) -> NoReturn:
+        raise error
+
+    def close(self) -> None:
+        pass
+
+
+class Context(BaseContext, Generic[Deps]):
+    """Annotate a parameter with `Context` to receive one; `Context[MyDeps]` also types `deps`."""
+
+    def __init__(self, step: Step, scope: Scope | None = None) -> None:
+        self._step = step
+        self._scope = scope
+        self._execution = step.execution
+        self._task = asyncio.current_task()
+        self._unused: set[Call[Any]] = set()
+        self._unwinding: BaseException | None = None
+        live = self._execution.state
+        self._state = State(
+            lambda key: self._note(f"state:{key}", lambda: live.get(key)),
+            lambda: self._note("state keys", lambda: list(live)),
+        )
+
+    @property
+    def state(self) -> State:
+        """The session's state: JSON values, saved together with this step's result."""
+        return self._state
+
+    @property
+    def deps(self) -> Deps:
+        """Whatever the application gave as `Runner(deps=)`. It is never stored."""
+        return self._execution.services.deps  # type: ignore[no-any-return]
+
+    @property
+    def user(self) -> str | None:
+        return self._execution.run.user
+
+    @property
+    def session(self) -> str:
+        return self._execution.run.session
+
+    @property
+    def run_id(self) -> str:
+        return self._execution.run.id
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same on every attempt at this step, and on no other. Give it to the service that you call."""
+        return self._step.idempotency_key
+
+    @property
+    def user_messages(self) -> tuple[str, ...]:
+        """What the user has said to the session's agents, oldest first."""
+        messages = user_messages(self._execution.conversation)
+        return messages[: self._note("user messages", lambda: len(messages))]
+
+    def now(self) -> datetime:
+        """The time in UTC. A replay gets the time that the first pass got."""
+        return datetime.fromtimestamp(self._note("now", self._execution.now), UTC)
+
+    def call(self, target: Target, /, *args: Any, **kwargs: Any) -> Call:
+        """Run a function, tool, agent or other node as one step."""
+        self._orchestrating("call")
+        node = _as_node(target)
+        return Call(self, node, node.bind(args, kwargs))
+
+    def parallel(self, *calls: Call[Any]) -> Call[list[Any]]:
+        """Take several steps at once, as in `ctx.parallel(ctx.call(a), ctx.call(b))`. Results keep order."""
+        self._orchestrating("parallel")
+        for call in calls:
+            if not isinstance(call, Call):
+                raise CallboardError(f"ctx.parallel takes calls such as ctx.call(f, x), not {call!r}.")
+            self._use(call)
+        return Call(self, Parallel("parallel", None), [(call.node, call.input) for call in calls])
+
+    def map(self, target: Target, items: Iterable[Any], *, concurrency: int = 100) -> Call[list[Any]]:
+        """Run one node on each item, at most `concurrency` at a time. Results keep the items' order."""
+        self._orchestrating("map")
+        if type(concurrency) is not int or concurrency < 1:
+            raise CallboardError(f"ctx.map needs a concurrency of 1 or more, not {concurrency!r}.")
+        if isinstance(items, set | frozenset):
+            raise CallboardError(
+                "ctx.map needs items in a fixed order, and a set has none. Use sorted(items)."
+            )
+        node = _as_node(target)
+        branches = [(node, node.bind((item,), {})) for item in items]
+        return Call(self, Parallel(f"map:{node.name}", concurrency), branches)
+
+    def ask(self, title: str, answer_type: Any = str, *, payload: Any = None, for_user: bool = False) -> Call:
+        """Wait for a person's answer of the given type; `bool` makes it an approval.
+
+        The request goes to the inbox. With `for_user`, the session's next message answers it too.
+        """
+        self._orchestrating("ask")
+        if for_user and answer_type is not str:
+            raise CallboardError("A user's message is text, so ctx.ask(for_user=True) can only ask for str.")
+        return Call(self, Ask(str(title), answer_type, for_user), jsonable(payload, "The payload of ctx.ask"))
+
+    def sleep(self, duration: float | timedelta) -> Call[None]:
+        """Wait, in seconds. The run parks, and goes on when some process next serves the store."""
+        self._orchestrating("sleep")
+        seconds = duration.total_seconds() if isinstance(duration, timedelta) else float(duration)
+        return Call(self, Sleep(), seconds)
+
+    def _orchestrating(self, method: str) -> Scope:
+        if self._scope is None:
+            raise CallboardError(
+                f"ctx.{method} cannot be used in {self._step.name!r}: a plain function is a single effect, "
+                "which cannot wait or call other nodes. Make it an async function marked @node."
+            )
+        if asyncio.current_task() is not self._task:
+            raise _foreign_task(f"ctx.{method}")
+        return self._scope
+
+    def _note(self, name: str, read: Callable[[], T]) -> T:
+        return read() if self._scope is None else self._scope.note(name, read)
+
+    def _use(self, call: Call[Any]) -> None:
+        if call not in self._unused:
+            raise CallboardError(f"This call to {call.node.name} was already made. Make a new ctx.call.")
+        self._unused.remove(call)
+
+    async def _take(self, call: Call[T]) -> T:
+        scope = self._orchestrating("call")
+        self._raise_if_unwinding()
+        self._use(call)
+        self._save_state()
+        step = scope.step(scope.unique(call.node.name), call.node.kind)
+        try:
+            result: T = await perform(call.node, step, call.input, lambda: recovery.check_skipped(scope))
+        except (Unwind, asyncio.CancelledError) as signal:
+            self._unwinding = signal
+            raise
+        return result
+
+    def _raise_if_unwinding(self) -> None:
+        # A `finally` block or a bare `except` must not act, or end the node, merely because the run parks.
+        if self._unwinding is not None:
+            raise self._unwinding
+
+    def _save_state(self) -> None:
+        if self._state._is_dirty():
+            self._note(
+                "state write", lambda: self._execution.write_state(self._state._merge(self._execution.state))
+            )
+        self._state._mark_saved()
+
+    def _close(self) -> None:
+        """Called when orchestration returns."""
+        self._raise_if_unwinding()
+        if self._unused:
+            raise CallboardError(
+                f"The call to {self._unused.pop().node.name} was never awaited, so it did not run."
+            )
+        recovery.check_skipped(self._orchestrating("call"), remaining=set())
+        self._save_state()
+
+
+def _as_node(target: Target) -> Node:
+    from callboard.core.function import as_node  # functions receive a Context, so that module imports this
+
+    return as_node(target)
+
+
+def _foreign_task(what: str) -> CallboardError:
+    return CallboardError(
+        f"{what} was used from another asyncio task (gather, create_task, wait_for or a TaskGroup), where a "
+        "replay could not follow it. Use ctx.parallel or ctx.map, and a tool's timeout= for time limits."
+    )

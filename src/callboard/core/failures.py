@@ -1,0 +1,66 @@
+"""Exceptions in the journal. A step raises the same thing live and on replay, so `except` is repeatable."""
+
+import contextlib
+import sys
+import traceback
+from functools import reduce
+from typing import Any
+
+from callboard.core.errors import CallboardError, StepError
+from callboard.core.values import encode
+
+_ORIGIN = "_callboard_origin"
+
+
+def record(error: Exception, path: str) -> dict[str, Any]:
+    """Describe an exception that ended the step at `path`."""
+    kind = type(error)
+    failure: dict[str, Any] = {
+        "class": f"{kind.__module__}:{kind.__qualname__}",
+        "message": str(error),
+        "text": str(error) if isinstance(error, CallboardError) else f"{kind.__name__}: {error}".rstrip(": "),
+        "origin": _origin(error) or path,
+    }
+    with contextlib.suppress(CallboardError):
+        failure["args"] = encode(list(error.args), Any, "")
+    for name, value in vars(error).items():
+        if not name.startswith("_") and isinstance(value, str | int | bool):
+            failure.setdefault("attributes", {})[name] = value
+    if failure["origin"] == path and not isinstance(error, CallboardError):
+        for frame in traceback.extract_tb(error.__traceback__)[-1:]:
+            failure["where"] = f"{frame.filename}:{frame.lineno}"
+    return failure
+
+
+def rebuild(failure: dict[str, Any]) -> Exception:
+    """The original kind of exception where it can be made again, or else a `StepError`."""
+    error = _original(failure) or StepError(failure["text"])
+    vars(error)[_ORIGIN] = failure["origin"]
+    return error
+
+
+def _original(failure: dict[str, Any]) -> Exception | None:
+    module, _, name = failure["class"].partition(":")
+    try:
+        # Only classes that are already loaded: what a store holds must never cause an import.
+        kind: Any = reduce(getattr, name.split("."), sys.modules[module])
+        if not issubclass(kind, Exception):
+            return None
+        # Constructors differ too much to be called, so the state is put back directly.
+        for args in (failure.get("args", []), [failure["message"]]):
+            error: Exception = kind.__new__(kind)
+            error.args = tuple(args)
+            vars(error).update(failure.get("attributes", {}))
+            if str(error) == failure["message"]:
+                return error
+    except Exception:
+        return None
+    return None
+
+
+def _origin(error: BaseException | None) -> str | None:
+    for _ in range(20):
+        if error is None or _ORIGIN in vars(error):
+            break
+        error = error.__cause__
+    return getattr(error, _ORIGIN, None)

@@ -1,0 +1,135 @@
+"""A plain function as a node: one effect, which is never replayed once it has finished."""
+
+import asyncio
+import inspect
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from pydantic import PydanticUserError, ValidationError
+
+from callboard.core import recovery
+from callboard.core.calling import Callback, call
+from callboard.core.context import Context
+from callboard.core.errors import CallboardError
+from callboard.core.node import Node, check_name, preview
+from callboard.core.signature import Signature
+from callboard.core.step import Step
+from callboard.core.values import adapter, decode
+
+Approval = bool | Callable[..., Any]
+
+
+class FromFunction(Node):
+    """A node whose name, description and types are read from a Python function."""
+
+    def __init__(self, function: Callable[..., Any], name: str | None, description: str | None) -> None:
+        if isinstance(function, Node) or not callable(function):
+            raise CallboardError(f"Expected a function, but got {function!r}.")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise CallboardError(f"{function.__name__} is a generator. Return its values as a list instead.")
+        self._function = function
+        self._signature = Signature(function)
+        self._description = description
+        self.name = check_name(self._signature.name if name is None else name)
+        self.output_type = self._signature.returns
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name}>"
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        return self._signature.description if self._description is None else self._description
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return self._signature.schema
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return self._signature.bind(args, kwargs)
+
+    def parse(self, arguments: dict[str, Any], context: Any) -> dict[str, Any]:
+        return self._signature.validate(arguments, context)
+
+
+class Function(FromFunction):
+    kind = "tool"
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        approval: Approval = False,
+        repeatable: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        super().__init__(function, name, description)
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise CallboardError(f"The timeout of {self.name} must be a positive number of seconds.")
+        self.repeatable = repeatable
+        self._timeout = timeout
+        self._approval = approval_rule(approval, self._argument_names(), self.name)
+
+    def _argument_names(self) -> list[str]:
+        return self._signature.names
+
+    async def needs_approval(self, step: Step, input: dict[str, Any]) -> bool:
+        return await decide(self._approval, step, self._signature.with_defaults(input))
+
+    async def execute(self, step: Step, input: dict[str, Any]) -> Any:
+        if step.started is not None and not self.repeatable:
+            answer = recovery.unknown_outcome(step, self.name, preview(input), self._result_schema())
+            if answer != "retry":
+                try:
+                    result = decode(answer["result"], self.output_type)
+                except (ValidationError, PydanticUserError):
+                    result = answer["result"]
+                return await self._conclude(step, input, result, Context(step))
+            step.write("retry")
+        step.start(input=preview(input))
+        await step.execution.journal.committed()
+        context = Context(step)
+        try:
+            async with asyncio.timeout(self._timeout) as limit:
+                result = await call(self._signature.apply(self._function, input, context))
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            doubt = "" if self.repeatable else " It may still have taken effect, so do not simply repeat it."
+            raise TimeoutError(f"{self.name} timed out after {self._timeout:g} s.{doubt}") from None
+        return await self._conclude(step, input, result, context)
+
+    async def _conclude(self, step: Step, input: dict[str, Any], result: Any, context: Context[Any]) -> Any:
+        step.save_state = context._save_state
+        return result
+
+    def _result_schema(self) -> dict[str, Any]:
+        try:
+            return adapter(self.output_type).json_schema()
+        except PydanticUserError:
+            return {}
+
+
+def approval_rule(approval: Approval, names: list[str], owner: str) -> bool | Callback:
+    if isinstance(approval, bool):
+        return approval
+    if not callable(approval):
+        raise CallboardError(f"The approval of {owner} must be True, False or a function of its arguments.")
+    return Callback(approval, names, "arguments", f"The approval rule of {owner}")
+
+
+async def decide(rule: bool | Callback, step: Step, arguments: dict[str, Any]) -> bool:
+    if isinstance(rule, bool):
+        return rule
+    return bool(await rule(arguments, ctx=Context(step), arguments=arguments))
+
+
+def as_node(target: Node | Callable[..., Any]) -> Node:
+    if isinstance(target, Node):
+        return target
+    return _wrap(target) if inspect.isroutine(target) else Function(target)
+
+
+_wrap = lru_cache(maxsize=1024)(Function)

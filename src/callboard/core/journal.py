@@ -1,0 +1,99 @@
+"""The writing end of one run's journal: it numbers entries, and commits them in groups."""
+
+import asyncio
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from callboard.core.errors import LeaseLost, StoreError
+from callboard.core.records import Changes, Entry, Lease, Run
+from callboard.core.signals import Interrupted
+from callboard.core.store import Store
+
+_RETRY_SECONDS = 0.2
+
+
+class Journal:
+    """Writing never waits. Whoever is about to act on the outside world first awaits `committed`."""
+
+    def __init__(self, store: Store, lease: Lease, run: Run, on_commit: Callable[[Entry], None]) -> None:
+        self.run = run
+        self.error: StoreError | None = None
+        self._store = store
+        self._lease = lease
+        self._on_commit = on_commit
+        self._changes: Changes | None = None
+        self._waiters: list[asyncio.Future[None]] = []
+        self._writer: asyncio.Task[None] | None = None
+
+    @property
+    def changes(self) -> Changes:
+        """The next transaction. Whatever is added before the next `await` commits together."""
+        if self._changes is None:
+            self._changes = Changes()
+        if self._writer is None and self.error is None:
+            self._writer = asyncio.create_task(self._write_all())
+        return self._changes
+
+    def append(
+        self, scope: str, name: str, kind: str, at: float, data: dict[str, Any], position: int | None
+    ) -> Entry:
+        self.run.seq += 1
+        self.run.updated_at = at
+        entry = Entry(self.run.id, self.run.seq, scope, name, kind, at, data, position)
+        self.changes.entries.append(entry)
+        return entry
+
+    async def committed(self) -> None:
+        """Return once all that was written so far is on disk."""
+        if self._writer is not None:
+            waiter = asyncio.get_running_loop().create_future()
+            self._waiters.append(waiter)
+            await waiter
+        if self.error is not None:
+            raise Interrupted
+
+    async def rest(self, run: Run, waits_for: frozenset[str]) -> bool:
+        """Commit the run as waiting or ended. False if it may not wait, because something has arrived."""
+        if self._changes is None or run.status == "waiting":
+            await self.committed()
+        # An ending rides with the last entries when the writer has not picked them up yet.
+        changes, self._changes = self._changes or Changes(), None
+        await self.committed()
+        changes.waits_for = waits_for
+        return await self._commit(run, changes)
+
+    async def _write_all(self) -> None:
+        try:
+            while self._changes is not None or self._waiters:
+                # Let branches that are ready to run add their intents to this transaction.
+                await asyncio.sleep(0)
+                changes, self._changes = self._changes, None
+                included = len(self._waiters)
+                if changes is not None:
+                    await self._commit(dataclasses.replace(self.run), changes)
+                self._wake(included)
+        except Exception as error:
+            self.error = error if isinstance(error, StoreError) else StoreError(f"Cannot store: {error!r}")
+        finally:
+            self._writer = None
+        self._wake(len(self._waiters))
+
+    def _wake(self, count: int) -> None:
+        for waiter in self._waiters[:count]:
+            if not waiter.done():
+                waiter.set_result(None)
+        del self._waiters[:count]
+
+    async def _commit(self, run: Run, changes: Changes) -> bool:
+        try:
+            written = await self._store.commit(self._lease, run, changes)
+        except LeaseLost:
+            raise
+        except StoreError:
+            # Giving up would turn a known result into an unknown outcome, so it is worth one more try.
+            await asyncio.sleep(_RETRY_SECONDS)
+            written = await self._store.commit(self._lease, run, changes)
+        for entry in changes.entries:
+            self._on_commit(entry)
+        return written

@@ -1,0 +1,162 @@
+"""Nodes, and the one routine that runs any of them or replays it."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from callboard.core import failures, recovery
+from callboard.core.errors import CallboardError, Rejected
+from callboard.core.signals import Interrupted
+from callboard.core.step import Step
+from callboard.core.values import canonical, clip, decode, digest, dumps, encode, explain, jsonable
+
+log = logging.getLogger("callboard")
+_PREVIEW_LENGTH = 2000
+
+
+class Node(ABC):
+    """An immutable definition of something that runs: it takes an input and gives an output."""
+
+    name: str
+    description: str = ""
+    output_type: Any = Any
+    kind: str  # what traces and events call its steps
+    repeatable: bool = False  # doing it twice does no harm
+    is_scope: bool = False  # it acts only through steps of its own, so it can always be entered again
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        """Validate the arguments of a call made by code, and return them as this node's input."""
+        raise NotImplementedError
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The JSON schema of a call made by a model."""
+        raise NotImplementedError
+
+    def parse(self, arguments: dict[str, Any], context: Any) -> Any:
+        """Validate the arguments of a call made by a model, and return them as this node's input."""
+        raise NotImplementedError
+
+    def identity(self, input: Any) -> Any:
+        """The part of the input that must not change between a run and its replay; None if nothing."""
+        return input
+
+    async def needs_approval(self, step: Step, input: Any) -> bool:
+        return False
+
+    @abstractmethod
+    async def execute(self, step: Step, input: Any) -> Any:
+        """Do the work. Only called for a step that has no outcome yet."""
+
+    def store(self, step: Step, output: Any) -> Any:
+        what = f"{self.name} ran, but its result"
+        return jsonable(output, what) if step.by_model else encode(output, self.output_type, what)
+
+    def restore(self, stored: Any, input: Any) -> Any:
+        return decode(stored, self.output_type)
+
+
+def check_name(name: str) -> str:
+    if not isinstance(name, str) or not name.strip() or not name.isprintable() or set(name) & set("/#"):
+        raise CallboardError(f"{name!r} cannot name a node: use printable text without '/' or '#'.")
+    return name
+
+
+def preview(input: Any) -> Any:
+    """An input as traces show it. A replay computes inputs afresh, so a large one need not be kept."""
+    picture = canonical(input)
+    text = dumps(picture)
+    return picture if len(text) <= _PREVIEW_LENGTH else clip(text, _PREVIEW_LENGTH)
+
+
+async def perform(node: Node, step: Step, input: Any, before: Callable[[], None] | None = None) -> Any:
+    """Return the step's recorded outcome, running the node first if there is none."""
+    identity = None if step.by_model else node.identity(input)  # a model's arguments are recorded already
+    if identity is not None:
+        step.fingerprint = digest(canonical(identity))
+    if step.entries:
+        _reconcile(node, step, input)
+    cause = None
+    while True:
+        if step.outcome is None:
+            if step.execution.closing:
+                raise Interrupted
+            if before is not None:
+                before()
+            cause = await attempt(step, lambda: _approve_and_execute(node, step, input))
+        stored = outcome_of(step, cause)
+        try:
+            return stored if step.by_model else node.restore(stored, input)
+        except ValidationError as error:
+            problem = f"The recorded result of {step.path} no longer fits its type ({explain(error)})."
+            if node.kind != "parallel":  # its branches can speak for themselves
+                recovery.diverged(step, problem, {"retry": "run it again"}, None, "output")
+            step.write("retry")
+
+
+async def attempt(step: Step, work: Callable[[], Awaitable[Any]]) -> Exception | None:
+    """Record what `work` returns or raises as the step's outcome."""
+    try:
+        output = await work()
+        if step.save_state is not None:
+            step.save_state()
+    except Exception as error:
+        log.debug("%s failed", step.path, exc_info=True)
+        step.end("failed", error=failures.record(error, step.path))
+        return error
+    step.end("finished", output=output)
+    return None
+
+
+def outcome_of(step: Step, cause: Exception | None = None) -> Any:
+    outcome = step.outcome
+    assert outcome is not None
+    if outcome.kind == "failed":
+        raise failures.rebuild(outcome.data["error"]) from cause
+    return outcome.data["output"]
+
+
+def reopen_failure(step: Step) -> None:
+    """When a failed run is resumed, forget the failures on the way from its root to the fault."""
+    execution, outcome = step.execution, step.outcome
+    on_the_way = f"{execution.fault_path}/".startswith(f"{step.path}/")
+    if on_the_way and outcome and outcome.kind == "failed" and outcome.seq <= execution.reopen_before:
+        step.write("retry")
+
+
+async def is_gated(node: Node, step: Step, input: Any) -> bool:
+    """Whether the call needs approval. Once a person has been asked, a change of code cannot undo that."""
+    return step.was_gated or (step.started is None and await node.needs_approval(step, input))
+
+
+def approve(name: str, step: Step, input: Any) -> None:
+    arguments = canonical(input)
+    shown = (
+        ", ".join(f"{k}={dumps(v)}" for k, v in arguments.items()) if isinstance(arguments, dict) else None
+    )
+    title = f"Approve {name}({clip(dumps(arguments) if shown is None else shown, 200)})?"
+    payload = {"tool": name, "arguments": arguments}
+    answer = step.ask("approval", title, {"type": "boolean"}, payload, key=step.fingerprint)
+    if not answer.value:
+        reason = f" Their reason: {answer.reason}" if answer.reason else ""
+        raise Rejected(f"A person rejected this call to {name}, so it was not made.{reason}")
+
+
+def _reconcile(node: Node, step: Step, input: Any) -> None:
+    if node.repeatable or node.is_scope:
+        reopen_failure(step)
+    if step.fingerprint is None:
+        return
+    if not node.is_scope:
+        recovery.check_arguments(step, preview(input))
+    elif step.started and step.started.data.get("fingerprint") != step.fingerprint:
+        step.write("retry")  # enter it again: each step inside checks its own arguments
+
+
+async def _approve_and_execute(node: Node, step: Step, input: Any) -> Any:
+    if step.gated if step.gated is not None else await is_gated(node, step, input):
+        approve(node.name, step, input)
+    return node.store(step, await node.execute(step, input))

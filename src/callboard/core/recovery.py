@@ -1,0 +1,91 @@
+"""The requests that a run opens when only a person can tell how it should go on."""
+
+from typing import Any
+
+from callboard.core.errors import RunFault, StepError
+from callboard.core.step import Scope, Step
+from callboard.core.values import digest
+
+
+def unknown_outcome(step: Step, name: str, arguments: Any, result_schema: dict[str, Any]) -> Any:
+    """For a function that a crash caught in flight: "retry", or {"result": ...}. "fail" raises."""
+    schema: dict[str, Any] = {"$defs": result_schema.pop("$defs")} if "$defs" in result_schema else {}
+    supplied = {
+        "properties": {"result": result_schema},
+        "required": ["result"],
+        "additionalProperties": False,
+    }
+    schema["anyOf"] = [{"enum": ["retry", "fail"]}, {"type": "object", **supplied}]
+    answer = step.ask(
+        "unknown_outcome",
+        f"{name} was interrupted, and may or may not have taken effect. "
+        'Answer "retry" to run it again, {"result": ...} if it did finish, or "fail".',
+        schema,
+        {"tool": name, "arguments": arguments, "idempotency_key": step.idempotency_key},
+        key=step.count("retry"),
+    )
+    if answer.value == "fail":
+        raise StepError(
+            f"{name} was interrupted, and a person marked it as failed. {answer.reason or ''}".strip()
+        )
+    return answer.value
+
+
+def diverged(step: Step, problem: str, choices: dict[str, str], payload: Any, key: Any) -> str:
+    """Ask what to do where the code no longer matches the journal. "fail" raises."""
+    options = ", ".join(f'"{choice}" to {meaning}' for choice, meaning in choices.items())
+    # The request is about the old arguments as much as the new, so it must not record the new as the step's.
+    fingerprint, step.fingerprint = step.fingerprint, None
+    try:
+        answer = step.ask(
+            "diverged",
+            f'{problem} Put the old code back and resume, or answer {options}, or "fail".',
+            {"enum": [*choices, "fail"]},
+            payload,
+            key=[key, step.count("retry")],
+        )
+    finally:
+        step.fingerprint = fingerprint
+    if answer.value == "fail":
+        raise RunFault(problem)
+    return str(answer.value)
+
+
+def check_arguments(step: Step, arguments: Any) -> None:
+    """Before a step is replayed or run: were its recorded entries made for these same arguments?"""
+    marked = [entry for entry in step.entries if "fingerprint" in entry.data]
+    if not marked or marked[-1].data["fingerprint"] == step.fingerprint:
+        return
+    choices = {"retry": "run it with the new ones"}
+    if step.outcome is not None:
+        choices = {"keep": "use the recorded result", **choices}
+    recorded = marked[-1].data.get("input", marked[-1].data.get("payload"))
+    problem = f"{step.path} is now called with other arguments than the journal records."
+    if (
+        diverged(step, problem, choices, {"recorded": recorded, "now": arguments}, step.fingerprint)
+        == "retry"
+    ):
+        step.write("retry")
+
+
+def check_skipped(scope: Scope, remaining: set[str] | None = None) -> None:
+    """Has the code passed over a step that the journal records?
+
+    `remaining` names all the steps still to come, where that is known. Otherwise a step counts as skipped
+    once the replay has reached a later one.
+    """
+    skipped = [
+        name
+        for name, (first, *_) in scope.unvisited.items()
+        if first.kind != "note"
+        and first.data["type"] not in ("sleep", "check")
+        and (first.seq < scope.furthest if remaining is None else name not in remaining)
+    ]
+    if not skipped:
+        return
+    name = "skipped:" + digest(skipped, length=8)
+    step = Step(scope, name, "check", scope.unvisited.get(name, []))
+    problem = f"{scope.path} no longer takes these steps, which the journal records: {', '.join(skipped)}."
+    diverged(step, problem, {"skip": "go on without them"}, {"steps": skipped}, None)
+    for name in skipped:
+        del scope.unvisited[name]

@@ -1,0 +1,139 @@
+"""Session state as one step sees it. Its writes commit together with the step's result."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from callboard.core.errors import CallboardError, RunFault
+from callboard.core.values import dumps, encode
+
+RESERVED = "callboard:"
+_ABSENT: Any = object()
+
+
+class StateConflict(RunFault):
+    """Two steps that ran at once changed one value in ways that do not combine."""
+
+
+@dataclass(slots=True)
+class _Slot:
+    """One key that the step has touched."""
+
+    value: Any
+    base: str | None  # the JSON that it started from
+    was_read: bool = True  # a write that depends on no read cannot lose an update
+    fresh: bool = True
+    updates: list[Callable[[Any], Any]] = field(default_factory=list)
+
+
+class State(MutableMapping[str, Any]):
+    """A dict of JSON values that lasts as long as the session."""
+
+    def __init__(self, read: Callable[[str], str | None], keys: Callable[[], list[str]]) -> None:
+        self._read = read
+        self._keys = keys
+        self._slots: dict[str, _Slot] = {}
+
+    def __getitem__(self, key: str) -> Any:
+        value = self._slot(key).value
+        if value is _ABSENT:
+            raise KeyError(key)
+        return value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if not isinstance(key, str):
+            raise CallboardError(f"State keys must be text, not {key!r}.")
+        _text(key, value)
+        slot = self._slots.get(key)
+        if slot is None or not slot.fresh:
+            self._slots[key] = _Slot(value, None, was_read=False)
+        else:
+            slot.value, slot.updates = value, []
+
+    def __delitem__(self, key: str) -> None:
+        self[key]
+        self._slots[key].value, self._slots[key].updates = _ABSENT, []
+
+    def __iter__(self) -> Iterator[str]:
+        keys = dict.fromkeys([*self._keys(), *self._slots])
+        return iter([key for key in keys if not key.startswith(RESERVED) and key in self])
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+    def apply(self, key: str, function: Callable[[Any], Any], default: Any = None) -> None:
+        """Replace a value with `function(value)`, without losing what a parallel step did to it.
+
+        The function is called again, on the newer value, if another step changes the key first.
+        """
+        slot = self._slot(key)
+        start = _text(key, default)
+
+        def update(value: Any) -> Any:
+            return function(_value(start) if value is _ABSENT else value)
+
+        if slot.updates or (slot.was_read and _text(key, slot.value) == slot.base):
+            slot.updates.append(update)
+        slot.value = update(slot.value)
+
+    def _slot(self, key: str) -> _Slot:
+        slot = self._slots.get(key)
+        if slot is None or not (slot.fresh or _text(key, slot.value) != slot.base):
+            text = self._read(key)
+            slot = self._slots[key] = _Slot(_value(text), text)
+        return slot
+
+    def _is_dirty(self) -> bool:
+        return any(not s.was_read or _text(key, s.value) != s.base for key, s in self._slots.items())
+
+    def _merge(self, current: Mapping[str, str]) -> dict[str, str | None]:
+        """The writes that bring this step's changes into the state as it now stands."""
+        changes = {}
+        for key, slot in self._slots.items():
+            text = _text(key, slot.value)
+            if slot.was_read and text == slot.base:
+                continue
+            if slot.was_read and current.get(key) != slot.base:
+                base, theirs = _value(slot.base), _value(current.get(key))
+                for update in slot.updates:
+                    base, theirs = update(base), update(theirs)
+                text = _text(key, _combine(key, base, slot.value, theirs))
+            changes[key] = text
+        return changes
+
+    def _mark_saved(self) -> None:
+        # Slots are kept, so that a list handed out earlier is still watched for changes.
+        for key, slot in self._slots.items():
+            self._slots[key] = _Slot(slot.value, _text(key, slot.value), fresh=False)
+
+
+def _combine(key: str, base: Any, ours: Any, theirs: Any) -> Any:
+    """Three-way merge: appends to a list and changes to different keys of a dict all survive."""
+    if ours == base or theirs == base:
+        return theirs if ours == base else ours
+    if isinstance(ours, list) and isinstance(theirs, list):
+        start = base if isinstance(base, list) else []
+        if ours[: len(start)] == start:
+            return theirs + ours[len(start) :]
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        sides = (base if isinstance(base, dict) else {}, ours, theirs)
+        merged = {k: _combine(key, *(side.get(k, _ABSENT) for side in sides)) for k in theirs | ours}
+        return {k: value for k, value in merged.items() if value is not _ABSENT}
+    if ours == theirs and (isinstance(ours, str | bool) or ours is None or ours is _ABSENT):
+        return ours  # but two counters that both went from 1 to 2 have lost an update
+    raise StateConflict(
+        f"Two steps changed state[{key!r}] at the same time, and one update would be lost. "
+        f"Use ctx.state.apply({key!r}, function, default) for a value that parallel steps share."
+    )
+
+
+def _text(key: str, value: Any) -> str | None:
+    return None if value is _ABSENT else dumps(encode(value, Any, f"state[{key!r}]"))
+
+
+def _value(text: str | None) -> Any:
+    return _ABSENT if text is None else json.loads(text)

@@ -1,0 +1,148 @@
+"""Scopes and steps: the structure by which a replay finds its own past in the journal."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from callboard.core.execution import Execution
+from callboard.core.records import Answer, Entry, Request
+from callboard.core.signals import Parked
+from callboard.core.usage import Usage
+from callboard.core.values import digest
+
+
+class Scope:
+    """The steps that one node takes directly. Only an unfinished scope is ever read back."""
+
+    def __init__(self, execution: Execution, path: str, entries: list[Entry], model: Any) -> None:
+        self.execution = execution
+        self.path = path
+        self.model = model  # what agents below inherit
+        self.on_write: Callable[[Entry], None] | None = None
+        self.unvisited: dict[str, list[Entry]] = {}
+        self.furthest = 0  # the latest recorded step that the replay has reached
+        self._uses: dict[str, int] = {}
+        for entry in entries:
+            self.unvisited.setdefault(entry.name, []).append(entry)
+
+    def unique(self, name: str) -> str:
+        """Counting each name by itself means that adding another step shifts no path."""
+        count = self._uses[name] = self._uses.get(name, 0) + 1
+        return name if count == 1 else f"{name}#{count}"
+
+    def step(self, name: str, kind: str) -> "Step":
+        entries = self.unvisited.pop(name, [])
+        if entries and entries[0].kind != "note":
+            self.furthest = max(self.furthest, entries[0].seq)
+        return Step(self, name, kind, entries)
+
+    def note(self, name: str, make: Callable[[], Any]) -> Any:
+        """A value that is read once and then replayed. Code may add and drop these freely."""
+        step = self.step(self.unique(name), "value")
+        entry = step.entries[0] if step.entries else step.write("note", output=make())
+        return entry.data["output"]
+
+
+class Step:
+    """One call at one path, with the entries written for it so far."""
+
+    def __init__(self, scope: Scope, name: str, kind: str, entries: list[Entry]) -> None:
+        self.scope = scope
+        self.execution = scope.execution
+        self.name = name
+        self.kind = kind
+        self.entries = entries
+        self.path = f"{scope.path}/{name}" if scope.path else name
+        self.fingerprint: str | None = None
+        self.extra: dict[str, Any] = {}  # goes into the outcome's entry
+        self.shared = False  # the outcome joins the session's conversation
+        self.save_state: Callable[[], None] | None = None  # called as the step finishes
+        self.caller: Any = None  # the agent whose model made this call
+        self.gated: bool | None = None  # whether it needs approval, if the caller has found that out
+
+    @property
+    def by_model(self) -> bool:
+        """Whether a model made this call, and so is the one who reads its result."""
+        return self.caller is not None
+
+    @property
+    def outcome(self) -> Entry | None:
+        return self._latest("finished", "failed")
+
+    @property
+    def started(self) -> Entry | None:
+        return self._latest("started")
+
+    @property
+    def was_gated(self) -> bool:
+        asked = (entry.data["kind"] for entry in self.entries if entry.kind == "request")
+        return self.kind != "ask" and "approval" in asked
+
+    @property
+    def idempotency_key(self) -> str:
+        return digest(self.execution.run.id, self.path, self.fingerprint, length=32)
+
+    def count(self, kind: str) -> int:
+        return sum(entry.kind == kind for entry in self.entries)
+
+    def _latest(self, *kinds: str) -> Entry | None:
+        for entry in reversed(self.entries):
+            if entry.kind in kinds:
+                return entry
+            if entry.kind == "retry":  # it wipes the slate
+                break
+        return None
+
+    def write(self, kind: str, /, *, shared: bool = False, **data: Any) -> Entry:
+        if self.fingerprint is not None and kind in ("started", "request", "retry"):
+            data["fingerprint"] = self.fingerprint
+        entry = self.execution.write(self.scope.path, self.name, kind, {"type": self.kind, **data}, shared)
+        self.entries.append(entry)
+        if self.scope.on_write is not None:
+            self.scope.on_write(entry)
+        return entry
+
+    def start(self, **data: Any) -> None:
+        if self.by_model and not self.count("started"):
+            self.execution.run.usage += Usage(tool_calls=1)
+        self.write("started", **data)
+
+    def end(self, kind: str, **data: Any) -> Entry:
+        return self.write(kind, shared=self.shared, **data, **self.extra)
+
+    async def enter(self, **data: Any) -> Scope:
+        """Open this step as a scope for steps of its own."""
+        entries = []
+        if self.count("started"):
+            await self.execution.journal.committed()
+            entries = await self.execution.store.entries(self.execution.run.id, self.path)
+        if self.started is None:
+            self.start(**data)
+        return Scope(self.execution, self.path, entries, self.scope.model)
+
+    def ask(
+        self,
+        kind: str,
+        title: str,
+        schema: dict[str, Any],
+        payload: Any = None,
+        *,
+        key: Any = None,
+        for_user: bool = False,
+    ) -> Answer:
+        """The answer to a request, or else park on it. `key` tells a step's requests of one kind apart."""
+        execution = self.execution
+        request_id = "req_" + digest(execution.run.id, self.path, kind, key, length=14)
+        for entry in self.entries:
+            if entry.kind == "answer" and entry.data["id"] == request_id:
+                return Answer(entry.data["value"], entry.data["at"], entry.data["by"], entry.data["reason"])
+        if answer := execution.take_answer(request_id):
+            self.write("answer", id=request_id, **dataclasses.asdict(answer))
+            return answer
+        if request_id not in execution.open_requests:
+            execution.open_requests.add(request_id)
+            entry = self.write("request", id=request_id, kind=kind, title=title, payload=payload)
+            execution.journal.changes.opened.append(
+                Request(request_id, kind, title, payload, schema, entry.run_id, self.path, entry.at, for_user)
+            )
+        raise Parked([request_id])

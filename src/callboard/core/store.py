@@ -1,0 +1,90 @@
+"""What the runtime needs from a database. Each method is one transaction."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from callboard.core.records import Answer, Changes, Entry, Lease, Request, Run
+
+
+class Store(ABC):
+    """Journals, and the indexes over them. Usable from any thread and loop; failures are `StoreError`."""
+
+    @abstractmethod
+    async def create(self, run: Run, first: Entry, key: str | None = None) -> str:
+        """Add a run and return its id; or the id of the app's run that already has this key."""
+
+    @abstractmethod
+    async def keyed(self, app: str, key: str) -> str | None:
+        """The id of the run that a key started or continued."""
+
+    @abstractmethod
+    async def run(self, run_id: str) -> Run | None: ...
+
+    @abstractmethod
+    async def runs(
+        self, *, app: str | None = None, session: str | None = None, status: str | None = None, limit: int
+    ) -> list[Run]:
+        """Newest first."""
+
+    @abstractmethod
+    async def due(self, app: str, now: float) -> dict[str, list[str]]:
+        """The ids of runs that need a driver, by session, oldest first."""
+
+    @abstractmethod
+    async def acquire(
+        self, app: str, session: str, owner: str, seconds: float, is_dead: Callable[[str], bool]
+    ) -> Lease | None:
+        """Take a session's lease if it is free or expired, or its owner is dead."""
+
+    @abstractmethod
+    async def renew(self, lease: Lease, seconds: float) -> None:
+        """Raises `LeaseLost` if the lease has passed on."""
+
+    @abstractmethod
+    async def release(self, lease: Lease) -> None: ...
+
+    @abstractmethod
+    async def commit(self, lease: Lease, run: Run, changes: Changes) -> bool:
+        """Write `changes` and the run's summary, or raise `LeaseLost`.
+
+        A run may not go to `waiting` if the stored inbox counter has passed `run.inbox`: then nothing is
+        written, and the result is False.
+        """
+
+    @abstractmethod
+    async def entries(self, run_id: str, scope: str | None = None) -> list[Entry]:
+        """A run's journal in order: all of it, or only the steps taken directly in one scope."""
+
+    @abstractmethod
+    async def conversation(self, app: str, session: str) -> list[Entry]:
+        """The session's entries that have a position, in that order."""
+
+    @abstractmethod
+    async def state(self, app: str, session: str) -> dict[str, str]:
+        """The session's state, each value as JSON text."""
+
+    @abstractmethod
+    async def request(self, request_id: str) -> tuple[Request, str] | None:
+        """A request and its status: "open", "answered", "taken" or "withdrawn"."""
+
+    @abstractmethod
+    async def inbox(
+        self, *, app: str | None = None, session: str | None = None, run_id: str | None = None
+    ) -> list[Request]:
+        """Open requests, oldest first."""
+
+    @abstractmethod
+    async def answer(self, request_id: str, answer: Answer, key: str | None = None) -> bool:
+        """Answer a request if it is still open, count it in its run's inbox, and make the run due."""
+
+    @abstractmethod
+    async def answers(self, run_id: str) -> dict[str, Answer]:
+        """Answers that the run has not taken yet, by request id."""
+
+    @abstractmethod
+    async def cancel(self, run_id: str) -> None:
+        """Unless the run has ended, mark it as cancelling, withdraw its requests, and make it due."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Let go of connections. A later call opens them again."""

@@ -1,0 +1,55 @@
+"""Nodes that wait: for a person, and for a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
+
+from callboard.core.node import Node
+from callboard.core.signals import Parked
+from callboard.core.step import Step
+from callboard.core.values import adapter, decode, explain
+
+
+@dataclass
+class Ask(Node):
+    """Its input is the request's payload."""
+
+    title: str
+    output_type: Any = str
+    for_user: bool = False
+    name = "ask"
+    kind = "ask"
+
+    def identity(self, input: Any) -> Any:
+        return [input]  # the title is a prompt, and may be reworded
+
+    async def execute(self, step: Step, input: Any) -> Any:
+        kind = "approval" if self.output_type is bool else "question"
+        schema, title, refused = adapter(self.output_type).json_schema(), self.title, 0
+        while True:
+            key = [step.fingerprint, step.count("retry"), refused]
+            answer = step.ask(kind, title, schema, input, key=key, for_user=self.for_user)
+            try:
+                return decode(answer.value, self.output_type)
+            except ValidationError as error:
+                # A validator can refuse what the schema allowed; asking again keeps the run from wedging.
+                title, refused = f"{self.title} (The last answer was refused: {explain(error)})", refused + 1
+
+
+class Sleep(Node):
+    """Its input is a number of seconds."""
+
+    name = "sleep"
+    kind = "sleep"
+
+    def identity(self, input: Any) -> None:
+        return None  # a timer that is already running keeps its time
+
+    async def execute(self, step: Step, input: float) -> None:
+        now = step.execution.now()
+        until = step.started.data["until"] if step.started else now + input
+        if step.started is None:
+            step.start(until=until)
+        if now < until:
+            raise Parked(wake_at=until)

@@ -1,0 +1,1 @@
+"""Drivers decide which process advances a run, and when."""

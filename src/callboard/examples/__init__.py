@@ -1,0 +1,1 @@
+"""Bundled apps, which the command line runs by name."""

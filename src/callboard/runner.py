@@ -1,0 +1,211 @@
+"""The front door: a root node joined to a store and a driver."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any, Self
+
+from pydantic import PydanticUserError, ValidationError
+
+from callboard.agents.agent import Agent
+from callboard.core import answers
+from callboard.core.budget import Budget
+from callboard.core.errors import CallboardError
+from callboard.core.execution import Services
+from callboard.core.function import as_node
+from callboard.core.node import Node
+from callboard.core.records import Answer, Entry, Request, Run
+from callboard.core.results import Result, RunEvent, find_run, result_of
+from callboard.core.sync import wait_for
+from callboard.core.values import decode, jsonable, same
+from callboard.drivers.embedded import EmbeddedDriver, report_failure
+from callboard.models import Model, load_model
+from callboard.stores import DEFAULT_STORE, Location, open_store
+
+
+class Runner:
+    """Starts, continues and reads the runs of one app. Safe to share between users, threads and loops."""
+
+    def __init__(
+        self,
+        root: Node | Callable[..., Any],
+        *,
+        store: Location = DEFAULT_STORE,
+        budget: Budget | None = None,
+        app: str | None = None,
+        deps: Any = None,
+        model: Model | str | None = None,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._root = as_node(root)
+        self.app = app or self._root.name
+        self._budget = budget or Budget()
+        self._store = open_store(store)
+        self._services = Services(self._store, deps, None if model is None else load_model(model), clock)
+        self._driver = EmbeddedDriver(self._services, self._root)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Let go of the store. Runs still going are left for `resume`, `run_due` or `serve`."""
+        await self._driver.close()
+        await self._store.close()
+
+    async def run(
+        self,
+        input: Any = None,
+        *,
+        session: str | None = None,
+        user: str | None = None,
+        key: str | None = None,
+    ) -> Result:
+        """Send one input, and return when the run ends or waits.
+
+        If the session has an open question for the user, the input answers it and that run goes on.
+        Repeating a `key` returns the run that it first started.
+        """
+        return await self._advance(await self._submit(input, session, user, key))
+
+    def run_sync(
+        self,
+        input: Any = None,
+        *,
+        session: str | None = None,
+        user: str | None = None,
+        key: str | None = None,
+    ) -> Result:
+        """`run` for code that is not async. It also works inside a running loop, such as a notebook's."""
+        return wait_for(self.run(input, session=session, user=user, key=key))
+
+    async def start(
+        self,
+        input: Any = None,
+        *,
+        session: str | None = None,
+        user: str | None = None,
+        key: str | None = None,
+    ) -> str:
+        """Like `run`, but return the run's id as soon as it is stored, and go on in the background."""
+        run = await self._submit(input, session, user, key)
+        self._driver.advance(run).add_done_callback(report_failure)
+        return run.id
+
+    async def stream(
+        self,
+        input: Any = None,
+        *,
+        session: str | None = None,
+        user: str | None = None,
+        key: str | None = None,
+    ) -> AsyncIterator[RunEvent]:
+        """Like `run`, but yield events as they happen. Leaving the loop early does not end the run."""
+        run = await self._submit(input, session, user, key)
+        events: asyncio.Queue[RunEvent | None] = asyncio.Queue()
+        task = self._driver.advance(run, listener=events.put_nowait)
+        task.add_done_callback(lambda _: events.put_nowait(None))
+        task.add_done_callback(report_failure)
+        while event := await events.get():
+            yield event
+        task.remove_done_callback(report_failure)
+        await task
+        run = await find_run(self._store, run.id)
+        yield RunEvent("result", run.root, run.seq, {"status": run.status}, run.id, await self._result(run))
+
+    async def answer(
+        self, request_id: str, value: Any, *, by: str | None = None, reason: str | None = None
+    ) -> Result:
+        """Answer an open request, and advance its run. `True` approves and `False` rejects."""
+        request = await answers.find_open(self._store, request_id)
+        run = await self._own(request.run_id)
+        answer = Answer(jsonable(value, "The answer"), self._services.clock(), by, reason)
+        answers.check_answer(request, answer.value)
+        while not await self._store.answer(request_id, answer):
+            await answers.find_open(self._store, request_id)  # raises, saying who got there first
+        return await self._advance(run)
+
+    async def resume(self, run_id: str, *, budget: Budget | None = None) -> Result:
+        """Go on with a run that crashed, stopped, or failed at a step that is safe to repeat."""
+        return await self._advance(await self._own(run_id), resume=True, budget=budget)
+
+    async def run_due(self) -> list[Result]:
+        """Advance, once, each run of this app that crashed or whose timer is due."""
+        return [await self.get(run_id) for run_id in await self._driver.run_due(self.app)]
+
+    async def serve(self) -> None:
+        """Keep doing what `run_due` does, until cancelled."""
+        await self._driver.serve(self.app)
+
+    async def get(self, run_id: str) -> Result:
+        """Where a run stands. This only reads."""
+        return await self._result(await find_run(self._store, run_id))
+
+    async def inbox(self) -> list[Request]:
+        """This app's open requests, oldest first."""
+        return await self._store.inbox(app=self.app)
+
+    async def cancel(self, run_id: str) -> Result:
+        """End a run, whichever process has it. What it has already done stays done."""
+        await self._driver.cancel(await self._own(run_id))
+        return await self.get(run_id)
+
+    async def _submit(self, input: Any, session: str | None, user: str | None, key: str | None) -> Run:
+        for name, value in (("session", session), ("user", user), ("key", key)):
+            if value is not None and not (isinstance(value, str) and value):
+                raise CallboardError(f"The {name} must be text that is not empty, not {value!r}.")
+        now = self._services.clock()
+        while True:
+            if key is not None and (run_id := await self._store.keyed(self.app, key)):
+                return await find_run(self._store, run_id)
+            question = await self._open_question(session) if isinstance(input, str) else None
+            if question is None:
+                break
+            if await self._store.answer(question.id, Answer(input, now, user), key):
+                return await find_run(self._store, question.run_id)
+        if isinstance(self._root, Agent):
+            self._root._choose_model(self._services.model)  # a missing model is the caller's mistake
+        run_id = f"run_{secrets.token_hex(7)}"
+        session = session or f"ses_{secrets.token_hex(7)}"
+        run = Run(run_id, self.app, session, self._root.name, now, now, user, budget=self._budget)
+        first = Entry(run_id, 1, "", "", "input", now, {"input": self._storable(input)})
+        stored_id = await self._store.create(run, first, key)
+        return run if stored_id == run_id else await find_run(self._store, stored_id)
+
+    async def _open_question(self, session: str | None) -> Request | None:
+        """The one that the user was shown last: the first that the latest asking run put."""
+        requests = await self._store.inbox(app=self.app, session=session) if session else []
+        questions = [request for request in requests if request.for_user]
+        return next((q for q in questions if q.run_id == questions[-1].run_id), None)
+
+    def _storable(self, input: Any) -> Any:
+        bound = self._root.bind((input,), {})
+        stored = jsonable(input, "The input")
+        with contextlib.suppress(CallboardError):
+            if same(bound, self._root.bind((stored,), {})):
+                return stored
+        raise CallboardError(
+            f"The input cannot be stored, because it would not come back the same. Use plain JSON values, "
+            f"or give {self._root.name} a precise type for it, such as a Pydantic model."
+        )
+
+    async def _own(self, run_id: str) -> Run:
+        run = await find_run(self._store, run_id)
+        if run.app != self.app:
+            raise CallboardError(f"Run {run_id} belongs to the app {run.app!r}, and this is {self.app!r}.")
+        return run
+
+    async def _advance(self, run: Run, *, resume: bool = False, budget: Budget | None = None) -> Result:
+        await self._driver.advance(run, resume=resume, budget=budget)
+        return await self.get(run.id)
+
+    async def _result(self, run: Run) -> Result:
+        if run.status == "done" and run.app == self.app:
+            # If the type has changed since the run ended, its output is still there as plain JSON.
+            with contextlib.suppress(ValidationError, PydanticUserError):
+                run.output = decode(run.output, self._root.output_type)
+        return await result_of(self._store, run)

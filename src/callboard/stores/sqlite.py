@@ -1,0 +1,277 @@
+"""The store on SQLite: a file, or a database in memory that follows the same rules."""
+
+import dataclasses
+import json
+import time
+import weakref
+from collections.abc import Callable
+from sqlite3 import Connection
+from typing import Any, TypeVar
+
+from callboard.core.budget import Budget
+from callboard.core.errors import LeaseLost
+from callboard.core.records import Answer, Changes, Entry, Lease, Request, Run
+from callboard.core.store import Store
+from callboard.core.usage import Usage
+from callboard.core.values import dumps
+from callboard.stores.sqlite_worker import Worker
+
+T = TypeVar("T")
+_RUN_COLUMNS = "id app session user root status due_at inbox cancelling created_at updated_at".split()  # noqa: SIM905
+_RUN = ", ".join([*_RUN_COLUMNS, "summary"])
+_ENTRY = "run_id, seq, scope, name, kind, at, data, position"
+_WAKE = "UPDATE runs SET inbox = inbox + 1, due_at = 0"
+
+
+class SQLiteStore(Store):
+    def __init__(self, path: str | None, create: bool = True) -> None:
+        self._worker = Worker(path, create)
+        weakref.finalize(self, self._worker.stop)
+
+    async def _write(self, work: Callable[[Connection], T]) -> T:
+        return await self._worker.submit(work, "write")  # type: ignore[no-any-return]
+
+    async def _select(self, sql: str, *values: Any, make: Callable[..., T]) -> list[T]:
+        def work(db: Connection) -> list[T]:
+            return [make(*row) for row in db.execute(sql, values)]
+
+        return await self._worker.submit(work, "read")  # type: ignore[no-any-return]
+
+    async def create(self, run: Run, first: Entry, key: str | None = None) -> str:
+        def work(db: Connection) -> str:
+            if earlier := _claim_key(db, run.app, key, run.id):
+                return earlier
+            values = [*(getattr(run, column) for column in _RUN_COLUMNS), _summary(run)]
+            db.execute(f"INSERT INTO runs ({_RUN}) VALUES ({', '.join('?' * len(values))})", values)
+            _append(db, run, [first])
+            return run.id
+
+        return await self._write(work)
+
+    async def keyed(self, app: str, key: str) -> str | None:
+        sql = "SELECT run_id FROM run_keys WHERE app = ? AND key = ?"
+        return _first(await self._select(sql, app, key, make=str))
+
+    async def run(self, run_id: str) -> Run | None:
+        return _first(await self._select(f"SELECT {_RUN} FROM runs WHERE id = ?", run_id, make=_run))
+
+    async def runs(
+        self, *, app: str | None = None, session: str | None = None, status: str | None = None, limit: int
+    ) -> list[Run]:
+        where, values = _matching(app=app, session=session, status=status)
+        sql = f"SELECT {_RUN} FROM runs WHERE {where} ORDER BY rowid DESC LIMIT ?"
+        return await self._select(sql, *values, limit, make=_run)
+
+    async def due(self, app: str, now: float) -> dict[str, list[str]]:
+        sql = "SELECT session, id FROM runs INDEXED BY runs_due WHERE app = ? AND due_at <= ? ORDER BY rowid"
+        due: dict[str, list[str]] = {}
+        for session, run_id in await self._select(sql, app, now, make=_row):
+            due.setdefault(session, []).append(run_id)
+        return due
+
+    async def acquire(
+        self, app: str, session: str, owner: str, seconds: float, is_dead: Callable[[str], bool]
+    ) -> Lease | None:
+        def work(db: Connection) -> Lease | None:
+            sql = "SELECT epoch, owner, expires_at FROM sessions WHERE app = ? AND session = ?"
+            epoch, holder, expires_at = db.execute(sql, (app, session)).fetchone() or (0, None, 0.0)
+            if holder is not None and expires_at > time.time() and not is_dead(holder):
+                return None
+            row = (app, session, epoch + 1, owner, time.time() + seconds)
+            db.execute("INSERT OR REPLACE INTO sessions VALUES (?, ?, ?, ?, ?)", row)
+            return Lease(app, session, epoch + 1)
+
+        return await self._write(work)
+
+    async def renew(self, lease: Lease, seconds: float) -> None:
+        def work(db: Connection) -> None:
+            _check_lease(db, lease)
+            sql = "UPDATE sessions SET expires_at = ? WHERE app = ? AND session = ?"
+            db.execute(sql, (time.time() + seconds, lease.app, lease.session))
+
+        await self._write(work)
+
+    async def release(self, lease: Lease) -> None:
+        sql = "UPDATE sessions SET owner = NULL WHERE app = ? AND session = ? AND epoch = ?"
+        await self._write(lambda db: db.execute(sql, (lease.app, lease.session, lease.epoch)).rowcount)
+
+    async def commit(self, lease: Lease, run: Run, changes: Changes) -> bool:
+        def work(db: Connection) -> bool:
+            _check_lease(db, lease)
+            updated = db.execute(
+                "UPDATE runs SET status = ?, due_at = ?, updated_at = ?, summary = ? "
+                "WHERE id = ? AND (? != 'waiting' OR inbox <= ?)",
+                (run.status, run.due_at, run.updated_at, _summary(run), run.id, run.status, run.inbox),
+            ).rowcount
+            if updated:
+                _append(db, run, changes.entries)
+                _write_state(db, run, changes.state)
+                _write_requests(db, run, changes)
+            return bool(updated)
+
+        return await self._write(work)
+
+    async def entries(self, run_id: str, scope: str | None = None) -> list[Entry]:
+        where, values = _matching(run_id=run_id, scope=scope)
+        return await self._select(
+            f"SELECT {_ENTRY} FROM entries WHERE {where} ORDER BY seq", *values, make=_entry
+        )
+
+    async def conversation(self, app: str, session: str) -> list[Entry]:
+        sql = (
+            f"SELECT {_ENTRY.replace('position', 'c.position')} FROM conversation c "
+            "JOIN entries ON id = entry WHERE app = ? AND session = ? ORDER BY c.position"
+        )
+        return await self._select(sql, app, session, make=_entry)
+
+    async def state(self, app: str, session: str) -> dict[str, str]:
+        sql = "SELECT key, value FROM state WHERE app = ? AND session = ? ORDER BY rowid"
+        return dict(await self._select(sql, app, session, make=_row))
+
+    async def request(self, request_id: str) -> tuple[Request, str] | None:
+        sql = "SELECT request, status FROM requests WHERE id = ?"
+        return _first(await self._select(sql, request_id, make=lambda text, status: (_request(text), status)))
+
+    async def inbox(
+        self, *, app: str | None = None, session: str | None = None, run_id: str | None = None
+    ) -> list[Request]:
+        where, values = _matching(app=app, session=session, run_id=run_id)
+        # CROSS JOIN fixes the order: from the few runs of a session, or else from the open requests.
+        tables = "runs CROSS JOIN requests" if session or run_id else "requests CROSS JOIN runs"
+        index = "INDEXED BY requests_by_run" if session or run_id else ""
+        sql = (
+            f"SELECT request FROM {tables} {index} ON runs.id = run_id "
+            f"WHERE requests.status = 'open' AND {where} ORDER BY requests.rowid"
+        )
+        return await self._select(sql, *values, make=_request)
+
+    async def answer(self, request_id: str, answer: Answer, key: str | None = None) -> bool:
+        def work(db: Connection) -> bool:
+            found = db.execute(
+                "SELECT app, run_id FROM requests JOIN runs ON runs.id = run_id "
+                "WHERE requests.id = ? AND requests.status = 'open'",
+                (request_id,),
+            ).fetchone()
+            if found is None or _claim_key(db, found[0], key, found[1]):
+                return False
+            sql = "UPDATE requests SET status = 'answered', answer = ? WHERE id = ?"
+            db.execute(sql, (dumps(_fields(answer)), request_id))
+            db.execute(f"{_WAKE} WHERE id = ?", (found[1],))
+            return True
+
+        return await self._write(work)
+
+    async def answers(self, run_id: str) -> dict[str, Answer]:
+        sql = "SELECT id, answer FROM requests WHERE run_id = ? AND status = 'answered'"
+        return dict(await self._select(sql, run_id, make=lambda key, text: (key, Answer(**json.loads(text)))))
+
+    async def cancel(self, run_id: str) -> None:
+        def work(db: Connection) -> None:
+            sql = f"{_WAKE}, cancelling = 1 WHERE id = ? AND status IN ('running', 'waiting', 'stopped')"
+            if db.execute(sql, (run_id,)).rowcount:
+                _withdraw(db, run_id, keep=frozenset())
+
+        await self._write(work)
+
+    async def close(self) -> None:
+        await self._worker.submit(lambda db: None, "close")
+
+
+def _check_lease(db: Connection, lease: Lease) -> None:
+    sql = "SELECT 1 FROM sessions WHERE app = ? AND session = ? AND epoch = ? AND owner IS NOT NULL"
+    if db.execute(sql, (lease.app, lease.session, lease.epoch)).fetchone() is None:
+        raise LeaseLost(
+            f"Another process took over session {lease.session!r} while this one was stalled. "
+            "The run is safe there; `callboard runs` shows where it stands."
+        )
+
+
+def _claim_key(db: Connection, app: str, key: str | None, run_id: str) -> str | None:
+    """Record a key, or return the run that has it already."""
+    if (
+        key is None
+        or db.execute("INSERT OR IGNORE INTO run_keys VALUES (?, ?, ?)", (app, key, run_id)).rowcount
+    ):
+        return None
+    return str(db.execute("SELECT run_id FROM run_keys WHERE app = ? AND key = ?", (app, key)).fetchone()[0])
+
+
+def _append(db: Connection, run: Run, entries: list[Entry]) -> None:
+    for e in entries:
+        row = (e.run_id, e.seq, e.scope, e.name, e.kind, e.at, dumps(e.data), e.position)
+        entry_id = db.execute(
+            f"INSERT INTO entries ({_ENTRY}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row
+        ).lastrowid
+        if e.position is not None:
+            db.execute(
+                "INSERT INTO conversation VALUES (?, ?, ?, ?)", (run.app, run.session, e.position, entry_id)
+            )
+
+
+def _write_state(db: Connection, run: Run, state: dict[str, str | None]) -> None:
+    for key, text in state.items():
+        if text is None:
+            db.execute(
+                "DELETE FROM state WHERE app = ? AND session = ? AND key = ?", (run.app, run.session, key)
+            )
+        else:
+            sql = "INSERT INTO state VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE SET value = excluded.value"
+            db.execute(sql, (run.app, run.session, key, text))
+
+
+def _write_requests(db: Connection, run: Run, changes: Changes) -> None:
+    for request in changes.opened:
+        db.execute(
+            "INSERT INTO requests VALUES (?, ?, 'open', ?, NULL) "
+            "ON CONFLICT (id) DO UPDATE SET status = 'open' WHERE status = 'withdrawn'",
+            (request.id, run.id, dumps(_fields(request))),
+        )
+    for request_id in changes.taken:
+        db.execute("UPDATE requests SET status = 'taken' WHERE id = ?", (request_id,))
+    if changes.waits_for is not None:
+        _withdraw(db, run.id, keep=changes.waits_for)
+
+
+def _withdraw(db: Connection, run_id: str, keep: frozenset[str]) -> None:
+    rows = db.execute("SELECT id FROM requests WHERE run_id = ? AND status = 'open'", (run_id,)).fetchall()
+    db.executemany(
+        "UPDATE requests SET status = 'withdrawn' WHERE id = ?", [r for r in rows if r[0] not in keep]
+    )
+
+
+def _matching(**columns: str | None) -> tuple[str, list[str]]:
+    given = {column: value for column, value in columns.items() if value is not None}
+    return " AND ".join(f"{column} = ?" for column in given) or "1", list(given.values())
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+
+
+def _summary(run: Run) -> str:
+    plain = {"output": run.output, "reason": run.reason, "seq": run.seq, "history": run.history}
+    return dumps(plain | {"usage": _fields(run.usage), "budget": _fields(run.budget)})
+
+
+def _run(*row: Any) -> Run:
+    fields = dict(zip(_RUN_COLUMNS, row, strict=False)) | json.loads(row[-1])
+    fields.update(usage=Usage(**fields["usage"]), budget=Budget(**fields["budget"]))
+    return Run(**fields | {"cancelling": bool(fields["cancelling"])})
+
+
+def _entry(
+    run_id: str, seq: int, scope: str, name: str, kind: str, at: float, data: str, position: Any
+) -> Entry:
+    return Entry(run_id, seq, scope, name, kind, at, json.loads(data), position)
+
+
+def _request(text: str) -> Request:
+    return Request(**json.loads(text))
+
+
+def _row(*row: Any) -> Any:
+    return row
+
+
+def _first(rows: list[T]) -> T | None:
+    return rows[0] if rows else None

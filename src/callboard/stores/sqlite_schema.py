@@ -1,0 +1,74 @@
+"""The layout of a SQLite store, and how a file is checked and brought up to date."""
+
+import sqlite3
+
+from callboard.core.errors import StoreError
+
+APPLICATION_ID = 0x43616C6C  # "Call"
+
+# The format version is the number of migrations applied. Never edit a released one: add another.
+MIGRATIONS = [
+    """
+    CREATE TABLE runs (
+        id TEXT PRIMARY KEY, app TEXT NOT NULL, session TEXT NOT NULL, user TEXT, root TEXT NOT NULL,
+        status TEXT NOT NULL, due_at REAL, inbox INTEGER NOT NULL, cancelling INTEGER NOT NULL,
+        created_at REAL NOT NULL, updated_at REAL NOT NULL, summary TEXT NOT NULL
+    );
+    CREATE INDEX runs_by_session ON runs (app, session);
+    CREATE INDEX runs_due ON runs (app, due_at) WHERE due_at IS NOT NULL;
+    CREATE TABLE run_keys (
+        app TEXT NOT NULL, key TEXT NOT NULL, run_id TEXT NOT NULL, PRIMARY KEY (app, key)
+    ) WITHOUT ROWID;
+    CREATE TABLE entries (
+        id INTEGER PRIMARY KEY, run_id TEXT NOT NULL, seq INTEGER NOT NULL, scope TEXT NOT NULL,
+        name TEXT NOT NULL, kind TEXT NOT NULL, at REAL NOT NULL, data TEXT NOT NULL, position INTEGER
+    );
+    CREATE UNIQUE INDEX entries_by_scope ON entries (run_id, scope, seq);
+    CREATE TABLE sessions (
+        app TEXT NOT NULL, session TEXT NOT NULL, epoch INTEGER NOT NULL, owner TEXT, expires_at REAL,
+        PRIMARY KEY (app, session)
+    ) WITHOUT ROWID;
+    CREATE TABLE conversation (
+        app TEXT NOT NULL, session TEXT NOT NULL, position INTEGER NOT NULL, entry INTEGER NOT NULL,
+        PRIMARY KEY (app, session, position)
+    ) WITHOUT ROWID;
+    CREATE TABLE state (
+        app TEXT NOT NULL, session TEXT NOT NULL, key TEXT NOT NULL, value TEXT NOT NULL,
+        PRIMARY KEY (app, session, key)
+    );
+    CREATE TABLE requests (
+        id TEXT PRIMARY KEY, run_id TEXT NOT NULL, status TEXT NOT NULL, request TEXT NOT NULL, answer TEXT
+    );
+    CREATE INDEX requests_by_run ON requests (run_id, status);
+    CREATE INDEX requests_open ON requests (status) WHERE status = 'open'
+    """,
+]
+
+
+def prepare(db: sqlite3.Connection, path: str) -> None:
+    """Refuse a file that is not ours to change; otherwise migrate it, all or nothing."""
+    if _version(db, path) == len(MIGRATIONS):
+        return
+    db.execute("PRAGMA journal_mode = WAL")
+    db.execute("BEGIN IMMEDIATE")
+    with db:
+        # Asked again under the lock, since another process may have got here first.
+        for migration in MIGRATIONS[_version(db, path) :]:
+            for statement in migration.split(";"):
+                db.execute(statement)
+        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+
+def _version(db: sqlite3.Connection, path: str) -> int:
+    application, version, tables = db.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    if application != APPLICATION_ID and (tables or application or version):
+        raise StoreError(f"{path} is a SQLite database, but not a Callboard store. Choose another path.")
+    if version > len(MIGRATIONS):
+        raise StoreError(
+            f"The store {path} has format {version}, from a newer Callboard; this one reads up to format "
+            f"{len(MIGRATIONS)}. Upgrade Callboard. The store was not changed."
+        )
+    return int(version)

@@ -1,0 +1,1 @@
+"""Functions as tools, and the aids that keep a cheap model honest."""

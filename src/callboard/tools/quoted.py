@@ -1,0 +1,78 @@
+"""Arguments that a model must quote, not invent."""
+
+import re
+import unicodedata
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any
+
+from pydantic_core import CoreSchema, core_schema
+
+from callboard.core.values import as_text
+
+Question = str | Callable[..., Any]
+
+
+class Quoted:
+    """Marks an argument whose value must appear in the user's words or in a tool's result.
+
+    Use it as `order_id: Annotated[str, Quoted()]`. A call with any other value does not run. The model is
+    told to ask; or, with `ask` (text, or a function of the context), that question goes straight to the user.
+    """
+
+    def __init__(self, *, ask: Question | None = None) -> None:
+        self.ask = ask
+        vars(self)["__get_pydantic_core_schema__"] = self._wrap
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: Any) -> CoreSchema:
+        return cls()._wrap(source, handler)  # for `Quoted` written without its brackets
+
+    def _wrap(self, source: Any, handler: Any) -> CoreSchema:
+        def validate(value: Any, convert: Any, info: Any) -> Any:
+            # What the model wrote is checked, not what it converts to. Calls made by code have no sources.
+            if isinstance(info.context, Sources):
+                info.context.check(value, self)
+            return convert(value)
+
+        return core_schema.with_info_wrap_validator_function(validate, handler(source))
+
+
+class Sources:
+    """The texts that one call may quote from."""
+
+    def __init__(self, texts: Callable[[], Iterable[str]]) -> None:
+        self._read = texts
+        self.question: Question | None = None  # of the first marker that refused a value
+
+    @cached_property
+    def _texts(self) -> list[str]:
+        return [_fold(text) for text in self._read()]
+
+    def check(self, value: Any, marker: Quoted) -> None:
+        if isinstance(value, list | dict):
+            for item in value.values() if isinstance(value, dict) else value:
+                self.check(item, marker)
+        elif value is not None and not self._contains(value):
+            self.question = self.question or marker.ask
+            raise ValueError(
+                f"{as_text(value)!r} does not appear in what the user said or in a tool result. "
+                "Do not guess it: ask the user for it"
+            )
+
+    def _contains(self, value: Any) -> bool:
+        wanted = _fold(as_text(value)).strip()
+        body = re.escape(wanted)
+        if isinstance(value, int | float) and "e" not in wanted:
+            whole, _, fraction = wanted.partition(".")
+            fraction = fraction.rstrip("0")
+            body = re.escape(whole) + (rf"\.{fraction}0*" if fraction else r"(?:\.0+)?")
+        # A piece of a longer code or number is no quote. Chinese has no such boundaries to respect.
+        before = r"(?<![a-z0-9])(?<![a-z0-9]-)(?<![0-9]\.)" if wanted[:1].isascii() else ""
+        after = r"(?![a-z0-9]|-[a-z0-9]|\.[0-9])" if wanted[-1:].isascii() else ""
+        pattern = re.compile(before + body + after)
+        return bool(wanted) and any(pattern.search(text) for text in self._texts)
+
+
+def _fold(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
