@@ -1,0 +1,173 @@
+"""Tool calls and typed output for a model that can only chat, held to a JSON schema by a grammar.
+
+With tools, each answer is `{"function": NAME, "arguments": {...}}` or `{"reply": ANSWER}`. The wording is
+short because small models read slowly. A reply is not listed among the functions because, listed there,
+it draws them away from every real one.
+"""
+
+import json
+import re
+from typing import Any
+
+from callboard.core.values import dumps
+from callboard.models.hosted.schemas import inline, open_root
+from callboard.models.messages import Message, Prompt, ToolCall, ToolSpec
+
+Json = dict[str, Any]
+
+_REPLY_START = re.compile(r'\s*\{\s*"reply"\s*:\s*')
+# The whole characters of a JSON string that may be unfinished. Half a surrogate pair is not one.
+_STRING_SO_FAR = re.compile(
+    r'"(?:[^"\\]|\\[^u]|\\u[dD][89abAB]\w\w\\u\w{4}|\\u(?![dD][89abAB])[0-9a-fA-F]{4})*'
+)
+
+
+def system_text(prompt: Prompt) -> str:
+    """The instruction, followed by one line for each tool and the form of an answer."""
+    shape = None if prompt.output_schema is None else _shape(_flat(prompt.output_schema))
+    parts = [prompt.system]
+    if prompt.tools:
+        parts.append("\n".join(["Functions:", *map(_signature, prompt.tools)]))
+        parts.append(
+            'Answer with one call as JSON: {"function": name, "arguments": {...}}. '
+            f'When you have the result, or no function fits: {{"reply": {shape or "text"}}}'
+        )
+    elif shape:
+        parts.append(f"Answer with JSON of this form: {shape}")
+    return "\n\n".join(filter(None, parts))
+
+
+def chat_messages(prompt: Prompt) -> list[dict[str, str]]:
+    """The history as text that starts and ends with the user and alternates, as strict templates demand."""
+    turns: list[dict[str, str]] = []
+
+    def add(role: str, text: str) -> None:
+        if turns and turns[-1]["role"] == role:
+            turns[-1]["content"] += f"\n\n{text}"
+        else:
+            turns.append({"role": role, "content": text})
+
+    unanswered: list[ToolCall] = []
+    for message in prompt.messages:
+        if message.role == "user":
+            add("user", message.text)
+        elif message.role == "tool":
+            # Each call is shown just before its result, since the model itself makes one at a time.
+            call = unanswered.pop(0) if unanswered else ToolCall("a function")
+            add("assistant", _json({"function": call.name, "arguments": call.arguments}))
+            add("user", f"{'Error from' if message.is_error else 'Result of'} {call.name}: {message.text}")
+        elif message.calls:
+            unanswered = list(message.calls)
+        else:
+            add("assistant", _json({"reply": message.text}) if prompt.tools else message.text)
+    if not turns or turns[0]["role"] != "user":
+        turns.insert(0, {"role": "user", "content": "Begin."})
+    if turns[-1]["role"] != "user":
+        add("user", "Continue.")
+    return turns
+
+
+def answer_schema(prompt: Prompt) -> Json | None:
+    """What the grammar must allow, or None if the answer is free text."""
+    if not prompt.tools:
+        return None if prompt.output_schema is None else _moved(prompt.output_schema, "#")
+    choices = [
+        {"function": {"const": tool.name}, "arguments": {"type": "object", **tool.parameters}}
+        for tool in prompt.tools
+    ]
+    choices.append({"reply": {"type": "string"} if prompt.output_schema is None else prompt.output_schema})
+    return {
+        "anyOf": [
+            {
+                "type": "object",
+                "properties": {k: _moved(v, f"#/anyOf/{i}/properties/{k}") for k, v in choice.items()},
+                "required": list(choice),
+                "additionalProperties": False,
+            }
+            for i, choice in enumerate(choices)
+        ]
+    }
+
+
+def read_answer(prompt: Prompt, output: str) -> Message:
+    """The message that `output` stands for. A call that was cut short is malformed, never repaired."""
+    if not prompt.tools:
+        return Message("assistant", output)
+    try:
+        answer = json.loads(output)
+    except ValueError:
+        answer = None
+    match answer:
+        case {"function": str(name), "arguments": dict(arguments)}:
+            return Message("assistant", calls=(ToolCall(name, arguments),))
+        case {"reply": reply}:
+            is_text = prompt.output_schema is None and isinstance(reply, str)
+            return Message("assistant", reply if is_text else dumps(reply))
+    if name_so_far := re.match(r'\s*\{\s*"function"\s*:\s*"([^"]*)', output):
+        return Message("assistant", calls=(ToolCall(name_so_far[1], malformed=output),))
+    return Message("assistant", text_so_far(prompt, output) if _REPLY_START.match(output) else output)
+
+
+def text_so_far(prompt: Prompt, output: str) -> str:
+    """How the message's text begins, judging by an unfinished output. For streaming."""
+    if not prompt.tools:
+        return output
+    start = _REPLY_START.match(output) if prompt.output_schema is None else None
+    string = _STRING_SO_FAR.match(output, start.end()) if start else None
+    return str(json.loads(string[0] + '"', strict=False)) if string else ""
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)  # with the spaces that models are used to
+
+
+def _moved(schema: Any, place: str) -> Any:
+    """`schema` with its references valid at `place`, and no room for fields that it does not name."""
+    if isinstance(schema, list):
+        return [_moved(item, place) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved = {k: v if k in ("const", "enum") else _moved(v, place) for k, v in schema.items() if k != "$id"}
+    if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
+        moved["$ref"] = place + reference[1:]
+    if schema.get("type") == "object" and "properties" in schema:
+        moved.setdefault("additionalProperties", False)
+    return moved
+
+
+def _flat(schema: Json) -> Json:
+    return inline(open_root(schema))
+
+
+def _signature(tool: ToolSpec) -> str:
+    line = f"{tool.name}({_fields(_flat(tool.parameters))})"
+    return " ".join(f"{line}: {tool.description}".split()) if tool.description else line
+
+
+def _fields(schema: Json) -> str:
+    """Like `city, days?: integer (how far ahead)`. A string's type goes without saying."""
+    fields = []
+    for name, field in schema.get("properties", {}).items():
+        shape = _shape(field)
+        text = name + ("" if name in schema.get("required", ()) else "?")
+        text += "" if shape in ("string", "string|null") else f": {shape}"
+        note = field.get("description") if isinstance(field, dict) else None
+        fields.append(f"{text} ({note})" if note else text)
+    return ", ".join(fields)
+
+
+def _shape(schema: Any) -> str:
+    match schema:
+        case {"const": value}:
+            return dumps(value)
+        case {"enum": values}:
+            return "|".join(map(dumps, values))
+        case {"anyOf": choices} | {"oneOf": choices}:
+            return "|".join(map(_shape, choices))
+        case {"properties": _}:
+            return f"{{{_fields(schema)}}}"
+        case {"items": items}:
+            return f"[{_shape(items)}]"
+        case {"type": kind}:
+            return str(schema.get("format", kind)) if isinstance(kind, str) else "|".join(kind)
+    return "any"

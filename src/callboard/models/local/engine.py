@@ -1,0 +1,148 @@
+"""A llama.cpp server in a child process, and requests to it.
+
+A child, because llama.cpp takes over Ctrl-C, writes to stderr, and aborts on some broken files.
+"""
+
+import asyncio
+import atexit
+import json
+import os
+import secrets
+import subprocess
+import sys
+import threading
+from collections.abc import AsyncGenerator
+from concurrent.futures import Future
+from contextlib import aclosing
+from dataclasses import asdict, dataclass
+from importlib.util import find_spec
+from typing import Any
+
+from callboard.core.values import dumps
+from callboard.models.errors import ModelError
+from callboard.models.local.source import Source
+
+_PACKAGES = ("xllamacpp", "gguf", "huggingface_hub", "filelock")
+_ENVIRONMENT = {
+    "GOMP_SPINCOUNT": "1000",  # idle threads that spin longer starve the working one on a small machine
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_VERBOSITY": "error",
+}
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    context_window: int
+    threads: int | None
+    chat_template: str
+
+
+class Engine:
+    """One loaded model. It holds nothing that belongs to an event loop."""
+
+    def __init__(self, source: Source, settings: Settings) -> None:
+        if missing := [package for package in _PACKAGES if find_spec(package) is None]:
+            raise ModelError(f"Local models need {', '.join(missing)}: pip install 'callboard[local]'")
+        self.source = source
+        self.key = secrets.token_urlsafe(32)
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "callboard.models.local.server"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+            env=_ENVIRONMENT | dict(os.environ),
+            # Ctrl-C is for the parent alone, which may want to go on.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        self.port: Future[int] = Future()
+        self.port.set_running_or_notify_cancel()  # so that one caller's cancellation spares the others
+        order = asdict(source) | asdict(settings) | {"key": self.key}
+        threading.Thread(target=self._await_start, args=(order,), daemon=True).start()
+
+    def _await_start(self, order: Json) -> None:
+        assert self.process.stdin and self.process.stdout
+        try:
+            self.process.stdin.write(json.dumps(order, default=str).encode() + b"\n")
+            with self.process.stdout as report:
+                outcome = json.loads(report.readline())
+        except (OSError, ValueError):
+            outcome = {"error": self._crash()}
+        if "port" in outcome:
+            self.port.set_result(outcome["port"])
+        else:
+            self.stop()
+            self.port.set_exception(ModelError(outcome["error"]))
+
+    def stop(self) -> None:
+        assert self.process.stdin
+        self.process.kill()
+        self.process.wait()
+        self.process.stdin.close()
+
+    async def post(self, route: str, body: Json) -> Json:
+        answer: Json = json.loads(b"".join([part async for part in self._exchange(route, body)]))
+        return answer
+
+    async def stream(self, route: str, body: Json) -> AsyncGenerator[Json, None]:
+        """Server-sent events, or one event with an `error`. Closing the stream stops the generation."""
+        pending = b""
+        async with aclosing(self._exchange(route, body)) as parts:
+            async for part in parts:
+                *lines, pending = (pending + part).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data: {"):
+                        yield json.loads(line.removeprefix(b"data: "))
+        if pending:  # a refusal is plain JSON
+            yield json.loads(pending)
+
+    async def _exchange(self, route: str, body: Json) -> AsyncGenerator[bytes, None]:
+        """Just enough HTTP for this one server; a general client would cost an import and honour proxies."""
+        port = await asyncio.wrap_future(self.port)
+        content = dumps(body).encode()
+        head = (
+            f"POST {route} HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {self.key}\r\n"
+            f"Content-Type: application/json\r\nContent-Length: {len(content)}\r\nConnection: close\r\n\r\n"
+        )
+        try:
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            try:
+                writer.write(head.encode() + content)
+                if b"transfer-encoding: chunked" not in (await reader.readuntil(b"\r\n\r\n")).lower():
+                    yield await reader.read()
+                    return
+                while size := int(await reader.readuntil(b"\r\n"), 16):
+                    yield (await reader.readexactly(size + 2))[:-2]
+            finally:
+                writer.close()
+        except (OSError, asyncio.IncompleteReadError) as error:
+            raise ModelError(self._crash()) from error
+
+    def _crash(self) -> str:
+        return (
+            f"llama.cpp stopped while running {self.source.path}. The file may be damaged, or the machine "
+            "may be short of memory: try a smaller model or context_window."
+        )
+
+
+_engines: dict[tuple[Source, Settings], Engine] = {}
+_lock = threading.Lock()
+
+
+def engine_for(source: Source, settings: Settings) -> Engine:
+    """The process's one engine for this file, started anew if it failed or died."""
+    with _lock:
+        engine = _engines.get((source, settings))
+        if engine is None or engine.process.poll() is not None:
+            if engine:
+                engine.stop()
+            engine = _engines[source, settings] = Engine(source, settings)
+        return engine
+
+
+@atexit.register
+def stop_engines() -> None:
+    while _engines:
+        _engines.popitem()[1].stop()

@@ -1,0 +1,48 @@
+"""What a local model's name means, and where its file is kept."""
+
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from callboard.models.errors import ModelError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A GGUF file: the user's own, or one that is fetched from `repo` when first needed."""
+
+    path: Path
+    repo: str = ""
+    variant: str = ""  # a quantisation, or the name of a file in the repository
+
+
+def locate(name: str) -> Source:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return Source(path.resolve())
+    match = _HUB_NAME.fullmatch(name)
+    if not match or match[1].lower().endswith(".gguf"):
+        raise ModelError(
+            f"There is no model file at {path.absolute()}. Give the path of a GGUF file, "
+            f"or a Hugging Face name such as local:{DEFAULT_MODEL}."
+        )
+    folder = re.sub(r"[/:]", "--", name)
+    return Source(cache_folder() / "models" / folder / "model.gguf", match[1], match[2] or "")
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("CALLBOARD_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    if sys.platform == "win32":
+        base = os.environ.get("LOCALAPPDATA") or "~/AppData/Local"
+    elif sys.platform == "darwin":
+        base = "~/Library/Caches"
+    else:
+        base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(base).expanduser() / "callboard"
