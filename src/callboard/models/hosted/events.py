@@ -65,8 +65,8 @@ class Decoder:
                     return
                 self._data = b""
                 yield event
-        elif line.startswith((b"{", b"[")) or self._data and line:
-            if not line.startswith((b":", *_EVENT_FIELDS)):
+        elif line and not line.startswith((b":", *_EVENT_FIELDS)):
+            if self._data or line.startswith((b"{", b"[")):
                 self._data += line  # an error, written into the stream as bare JSON
         elif not line and self._data:
             data, self._data = self._data, b""

@@ -32,7 +32,8 @@ _SPENT = (
 )
 _TOO_LONG = (
     r"context[_ ](length|window|size)|prompt is too long|input is too long|input token count|token limit"
-    r"|maximum (model|prompt) length|range of input length|prompt exceeds|reduce the length|request_too_large|超长"
+    r"|maximum (model|prompt) length|range of input length|prompt exceeds"
+    r"|reduce the length|request_too_large|超长"
 )
 _FILTERED = r"content[_ ](filter|policy|management)|data_?inspection|exists risk|high risk|flagged|敏感"
 _BAD_KEY = r"api[_ -]?key[_ ](not valid|invalid|expired)|(invalid|incorrect)[_ ](x-)?api[_ -]?key|authenticat"

@@ -2,10 +2,11 @@
 
 import asyncio
 import threading
-import time
+from asyncio import sleep
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from time import monotonic
 from weakref import WeakValueDictionary
 
 _DEFAULT_CONCURRENCY = 128  # keeps a large fan-out inside the usual limit on open files
@@ -55,7 +56,7 @@ class Limiter:
                 self._admit()
             await slot.granted
             while delay := self._take_start():
-                await asyncio.sleep(delay)
+                await sleep(delay)
             slot.generation = self._generation
             yield slot
         finally:
@@ -99,7 +100,7 @@ class Limiter:
         if self._per_minute is None:
             return 0
         with self._lock:
-            now = time.monotonic()
+            now = monotonic()
             while self._starts and self._starts[0] + _MINUTE <= now:
                 self._starts.popleft()
             if len(self._starts) >= self._per_minute:

@@ -1,17 +1,20 @@
 """A model behind an HTTP API: the one place where a request is limited, sent and retried."""
 
-import asyncio
 import logging
+import math
 import random
+import re
+from asyncio import sleep
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from callboard.core.values import clip
+from callboard.models import constrained
 from callboard.models.base import Model, OnText
 from callboard.models.errors import AuthenticationError, ModelError, RateLimitError
 from callboard.models.fallback import Delivery
-from callboard.models.hosted import history, prices
+from callboard.models.hosted import grammar, history, prices
 from callboard.models.hosted.endpoint import Endpoint
 from callboard.models.hosted.failures import ADVICE, Failure
 from callboard.models.hosted.limits import Limiter, limiter_for
@@ -23,8 +26,9 @@ from callboard.models.hosted.protocols.base import Exchange
 from callboard.models.messages import Prompt, Reply
 
 _FIRST_DELAY = 0.25
-_LONGEST_DELAY = 30.0
+_MOST_DOUBLINGS = 7
 _LONGEST_RETRY_AFTER = 120.0
+_FORMAT_REFUSED = re.compile(r"response.format|json.(schema|object|mode)|text\.format", re.IGNORECASE)
 
 log = logging.getLogger("callboard.models")
 
@@ -33,6 +37,7 @@ class HostedModel(Model):
     def __init__(self, prefix: str, model: str, options: Mapping[str, Any]) -> None:
         self.name = f"{prefix}:{model}"
         self._prefix, self._model, self._given = prefix, model, checked(options)
+        self._refuses_formats = False  # learnt from the endpoint
 
     @cached_property
     def _endpoint(self) -> Endpoint:
@@ -57,26 +62,43 @@ class HostedModel(Model):
         return listing[1].context_window if listing else None
 
     def system_text(self, prompt: Prompt) -> str:
+        if self._endpoint.options.tools == "grammar":
+            return constrained.system_text(prompt)
         return prompt.system if prompt.output_schema is None else Shaping(prompt, self._endpoint).system
 
     async def complete(self, prompt: Prompt, on_text: OnText | None = None) -> Reply:
+        if self._endpoint.options.tools == "grammar":
+            return await grammar.complete(self._complete, prompt, on_text)
+        return await self._complete(prompt, on_text)
+
+    async def _complete(self, prompt: Prompt, on_text: OnText | None) -> Reply:
         endpoint = self._endpoint
         shaping = Shaping(prompt, endpoint)
         turns = history.turns(prompt.messages, endpoint)
         stream = {"auto": on_text is not None, "always": True, "never": False}[endpoint.options.stream]
         # A typed answer is tidied at its end, so it cannot be passed on in pieces.
         delivery = Delivery(None if shaping.typed else on_text)
-        protocol = PROTOCOLS[endpoint.protocol]
-        exchange = await self._with_retries(
-            lambda: protocol(endpoint, shaping, turns, prompt.stop, stream, delivery), delivery
+        new_exchange = partial(
+            PROTOCOLS[endpoint.protocol], endpoint, shaping, turns, prompt.stop, stream, delivery
         )
+        if self._refuses_formats:
+            shaping.drop_format()
+        try:
+            exchange = await self._with_retries(new_exchange, delivery)
+        except ModelError as error:
+            if not (
+                type(error) is ModelError and _FORMAT_REFUSED.search(str(error)) and shaping.drop_format()
+            ):
+                raise
+            exchange = await self._with_retries(new_exchange, delivery)
+            self._refuses_formats = True
         message = pack(shaping.finish(exchange.parts), endpoint.issuer)
         if shaping.typed and on_text and message.text:
             on_text(message.text)
         return Reply(message, prices.usage(exchange.tokens, endpoint), exchange.truncated, self.name)
 
     async def _with_retries(self, new_exchange: Callable[[], Exchange], delivery: Delivery) -> Exchange:
-        retries, spent = self._endpoint.options.retries, 0.0
+        spent = 0.0
         while True:
             async with self._limiter.slot() as slot:
                 exchange = new_exchange()
@@ -89,14 +111,11 @@ class HostedModel(Model):
                     self._limiter.succeeded()
                     return exchange
             hopeless = not failure.transient or failure.wait > _LONGEST_RETRY_AFTER
-            if hopeless or delivery.started or spent >= retries:
+            if hopeless or delivery.started or spent >= self._endpoint.options.retries:
                 raise self._error(failure)
-            delay = min(_FIRST_DELAY * 2**spent, _LONGEST_DELAY) * random.uniform(0.5, 1)
-            delay = (
-                failure.wait + delay if failure.wait else delay * (2 if failure.kind is RateLimitError else 1)
-            )
+            delay = failure.wait + _backoff(failure, spent)
             log.info("Retrying in %.1f s. %s", delay, self._error(failure))
-            await asyncio.sleep(delay)
+            await sleep(delay)
             # Finding the provider's limit takes a large fan-out several rounds, which should not fail it.
             spent += 0.25 if crowded else 1
 
@@ -107,3 +126,9 @@ class HostedModel(Model):
             cause += f". It asks for a wait of {failure.wait:.3g} s"
         advice = endpoint.key_advice() if failure.kind is AuthenticationError else ADVICE[failure.kind]
         return failure.kind(f"{self.name} at {endpoint.host}: {cause}. {advice}")
+
+
+def _backoff(failure: Failure, spent: float) -> float:
+    """Uneven, so that requests that failed together do not return together."""
+    doublings = 0 if failure.wait else spent + (failure.kind is RateLimitError)
+    return _FIRST_DELAY * math.exp2(min(doublings, _MOST_DOUBLINGS)) * random.uniform(0.5, 1)

@@ -39,11 +39,12 @@ class Options:
     stream: Literal["auto", "always", "never"] = "auto"
     images: bool = True
     pdfs: bool = True
-    cache: bool = True
+    cache: bool = False  # it caches only what is marked with `cache_control`
     max_stops: int = 4
     call_ids: str = r"[A-Za-z0-9_-]{1,40}"
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     needs_reasoning: bool = False  # every replayed tool call must come with `reasoning_content`
+    reasons_with_tools: bool = True
     starts_thinking: bool = False  # the opening <think> is in the server's prompt template
 
 
@@ -110,8 +111,7 @@ def _judge(name: str, value: Any) -> tuple[bool, str]:
             wanted = "like {'input': 0.5, 'output': 2, 'cached': 0.1}, in US dollars for a million tokens"
             return fits and all(map(_is_amount, value.values())), wanted
         case _:
-            is_async = type(value).__name__.startswith("Async") or hasattr(value, "__aenter__")
-            fits = hasattr(value, "aio") or (is_async and hasattr(value, "with_options"))
+            fits = hasattr(value, "aio") or (hasattr(value, "__aenter__") and hasattr(value, "post"))
             return fits, "an AsyncOpenAI, an AsyncAnthropic or a google.genai.Client"
 
 

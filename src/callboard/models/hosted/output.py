@@ -22,14 +22,27 @@ class Shaping:
         self.system = prompt.system
         self.tools = [self._fitted(tool) for tool in prompt.tools]
         self.schema: Json | None = None  # for the endpoint to enforce
-        self.strict = False
         self.json_mode = False
-        self.typed = prompt.output_schema is not None
-        self.described = False  # the prompt alone is enough to get the answer
+        self.typed = False  # the reply's text is to be tidied into JSON
         self._answer_tool = ""
+        self._described = False
         self._wrapped = False
-        if prompt.output_schema is not None:
+        self._strict = False
+        if endpoint.options.tools == "grammar":
+            self.schema = prompt.output_schema  # which the system text has described already
+        elif prompt.output_schema is not None:
+            self.typed = True
             self._ask_for(prompt.output_schema, endpoint)
+
+    def named_schema(self) -> Json | None:
+        return self.schema and {"name": "answer", "schema": self.schema, "strict": self._strict}
+
+    def drop_format(self) -> bool:
+        """Rely on the prompt alone, if it describes the answer. Says whether that changed anything."""
+        if not (self._described and (self.schema or self.json_mode)):
+            return False
+        self.schema, self.json_mode = None, False
+        return True
 
     def finish(self, parts: list[Part]) -> list[Part]:
         if not self.typed:
@@ -59,7 +72,7 @@ class Shaping:
                 means = "tool"
             else:
                 self.schema = closed or schemas.for_endpoint(schema, self._dialect)
-                self.strict = closed is not None
+                self._strict = closed is not None
         self.json_mode = means == "json"
         if means == "tool":
             self._answer_tool = "final_answer"
@@ -68,9 +81,9 @@ class Shaping:
             self.tools.append(self._fitted(ToolSpec(self._answer_tool, "Give the final answer.", schema)))
             self._instruct(f"When you have the final answer, give it by calling {self._answer_tool}.")
         elif means != "schema":
-            self.described = True
+            self._described = True
             self._instruct(
-                f"Give your final answer as json only, with no other text, matching this JSON Schema:\n{dumps(schema)}"
+                f"Give your final answer as json alone, matching this JSON Schema:\n{dumps(schema)}"
             )
 
     def _fitted(self, tool: ToolSpec) -> ToolSpec:
@@ -82,8 +95,10 @@ class Shaping:
     def _json_in(self, text: str) -> str:
         """The JSON in a reply, without its code fence or the words around it; else the reply as it is."""
         fenced = _FENCED.search(text)
-        braced = text[text.find("{") : text.rfind("}") + 1]
-        for candidate in (text, fenced[1] if fenced else "", braced):
+        brackets = [("{", "}"), ("[", "]")] if self._wrapped else [("{", "}")]
+        spans = sorted((text.find(opening), text.rfind(closing)) for opening, closing in brackets)
+        bracketed = next((text[start : end + 1] for start, end in spans if start >= 0), "")
+        for candidate in (text, fenced[1] if fenced else "", bracketed):
             try:
                 value = json.loads(candidate)
                 if self._wrapped and isinstance(value, dict) and list(value) == [_WRAPPER]:

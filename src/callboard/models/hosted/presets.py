@@ -29,6 +29,7 @@ PRESETS = {
         {
             "": {**_NATIVE_OUTPUT, "max_tokens_field": "max_completion_tokens"},
             r"o\d|gpt-[5-9]": {"max_stops": 0},
+            r"gpt-(5\.[4-9]|[6-9])": {"reasons_with_tools": False},
             **_OLD_GPT,
         },
     ),
@@ -40,7 +41,7 @@ PRESETS = {
         ("anthropic.com",),
         "anthropic",
         {
-            "": {"output": "tool", "max_tokens": 8192},
+            "": {"output": "tool", "max_tokens": 8192, "cache": True},
             r"claude-[a-z]+-(4-[5-9]|[5-9])": {**_NATIVE_OUTPUT, "max_tokens": 16384},
             r"claude-3-[a-z]": {"max_tokens": 4096},
         },
@@ -101,6 +102,7 @@ PRESETS = {
         ("openrouter.ai",),
         "openrouter",
         {
+            "anthropic/": {"cache": True},
             "google/": {"schemas": "gemini"},
             "qwen/": {"schemas": "inline"},
             "moonshotai/": {"schemas": "kimi"},

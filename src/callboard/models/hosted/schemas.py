@@ -153,13 +153,13 @@ def _closed(node: Json) -> Json:
         return {"$ref": node["$ref"]}
     if node.keys() & {"allOf", "not", "prefixItems", "patternProperties"}:
         raise _Unfit
-    if not node.keys() & {"type", "anyOf", "enum", "const"}:
+    if not node.keys() & {"type", "anyOf", "enum", "const"} or node.keys() >= {"type", "anyOf"}:
         raise _Unfit
     kinds = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
     if "array" in kinds and not isinstance(node.get("items"), dict):
         raise _Unfit
     if "object" in kinds:
-        if "anyOf" in node or node.get("additionalProperties", not node.get("properties")) is not False:
+        if node.get("additionalProperties", not node.get("properties")) is not False:
             raise _Unfit
         properties = node.get("properties", {})
         node |= {"properties": properties, "required": list(properties), "additionalProperties": False}

@@ -4,20 +4,18 @@ The providers' SDKs are not used here: importing one costs 1 to 2 s of CPU at ev
 do we need one POST.
 """
 
-import asyncio
 import ssl
-import threading
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 from urllib.parse import unquote
 
 import httpx2
 
 from callboard.core.values import dumps
-from callboard.models.errors import ModelError, UnavailableError
+from callboard.models.errors import UnavailableError
+from callboard.models.hosted.connections import borrowed_client
 from callboard.models.hosted.endpoint import Endpoint
 from callboard.models.hosted.events import Decoder
 from callboard.models.hosted.failures import Failure, reported
@@ -44,18 +42,15 @@ async def send(endpoint: Endpoint, post: Post, headers: Mapping[str, str], sink:
     all_headers = {"content-type": "application/json", "user-agent": "callboard", **headers}
     all_headers |= {name.lower(): value.strip() for name, value in options.headers.items()}
     timeout = httpx2.Timeout(options.timeout, connect=min(options.timeout, _CONNECT_SECONDS))
-    idle = await _idle_clients(url.scheme, endpoint.host)
-    client = idle.pop() if idle else _new_client()
+    content = dumps(post.body).encode()
     try:
-        content = dumps(post.body).encode()
         request = httpx2.Request(
             "POST", address, content=content, headers=all_headers, extensions={"timeout": timeout.as_dict()}
         )
-        await read(await client.send(request, auth=auth, stream=True), sink)
+        with borrowed_client(f"{url.scheme}://{endpoint.host}") as client:
+            await read(await client.send(request, auth=auth, stream=True), sink)
     except (httpx2.RequestError, httpx2.InvalidURL, ssl.SSLError) as error:
         raise broken(error, options.timeout) from None
-    finally:
-        idle.append(client)
 
 
 async def read(response: httpx2.Response, sink: Sink) -> None:
@@ -95,49 +90,3 @@ def broken(error: BaseException, timeout: float) -> Failure:
     return Failure(
         UnavailableError, f"{lead}: {cause or type(error).__name__}", final=isinstance(root, ssl.SSLError)
     )
-
-
-_Idle = dict[tuple[str, str], list[httpx2.AsyncClient]]
-_loops: dict[asyncio.AbstractEventLoop, tuple[_Idle, AsyncGenerator[None, None]]] = {}
-_loops_lock = threading.Lock()
-
-
-async def _idle_clients(scheme: str, host: str) -> list[httpx2.AsyncClient]:
-    """This loop's unused clients for one server.
-
-    A client serves one request at a time, because a shared pool's work grows with the square of its size.
-    """
-    loop = asyncio.get_running_loop()
-    if loop not in _loops:
-        idle: _Idle = {}
-        closer = _close_with_loop(loop, idle)
-        with _loops_lock:
-            for closed in [each for each in _loops if each.is_closed()]:
-                del _loops[closed]
-            _loops[loop] = idle, closer
-        await anext(closer)
-    return _loops[loop][0].setdefault((scheme, host), [])
-
-
-async def _close_with_loop(loop: asyncio.AbstractEventLoop, idle: _Idle) -> AsyncGenerator[None, None]:
-    """A loop has no shutdown hook, but it finishes its open async generators before it closes."""
-    try:
-        yield
-    finally:
-        with _loops_lock:
-            _loops.pop(loop, None)
-        for client in [client for clients in idle.values() for client in clients]:
-            await client.aclose()
-
-
-def _new_client() -> httpx2.AsyncClient:
-    try:
-        return httpx2.AsyncClient(verify=_tls_context())
-    except (ImportError, OSError, ValueError, httpx2.InvalidURL) as error:
-        cause = f"The proxy or certificate settings in the environment do not work ({type(error).__name__})"
-        raise Failure(ModelError, f"{cause}. A SOCKS proxy needs the socksio package") from None
-
-
-@cache
-def _tls_context() -> ssl.SSLContext:
-    return httpx2.create_ssl_context()

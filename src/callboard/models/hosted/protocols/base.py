@@ -15,6 +15,8 @@ from callboard.models.hosted.parts import Json, Part
 from callboard.models.hosted.prices import Tokens
 from callboard.models.messages import File
 
+CACHE_MARK: Json = {"cache_control": {"type": "ephemeral"}}
+
 
 class Exchange(ABC):
     """One attempt: a request, and its reply as far as it has arrived."""
@@ -40,6 +42,11 @@ class Exchange(ABC):
         self.complete = False  # the server said that the reply is over
         self._on_text = on_text
         self._new_text: list[str] = []
+        self.start()
+
+    def start(self) -> None:
+        """Set up what this protocol's reader needs."""
+        return
 
     @abstractmethod
     def path(self) -> str: ...
@@ -62,11 +69,14 @@ class Exchange(ABC):
         return {"authorization": f"Bearer {key}"} if key else {}
 
     async def run(self) -> None:
-        from callboard.models.hosted import transport  # its HTTP library is slow to import
+        from callboard.models.hosted import sdk, transport  # their HTTP library is slow to import
 
         post = transport.Post(self.path(), merged(self.body(), self.options.extra_body), self.stream)
         try:
-            await transport.send(self.endpoint, post, self.headers(self.endpoint.key()), self._take)
+            if self.options.client is None:
+                await transport.send(self.endpoint, post, self.headers(self.endpoint.key()), self._take)
+            else:
+                await sdk.send(self.endpoint, post, self._take)
         except Failure as failure:
             if not (self.complete and failure.transient):  # else only the token counts were lost
                 raise
@@ -74,6 +84,16 @@ class Exchange(ABC):
             raise Failure(UnavailableError, "The reply broke off before its end")
         self.read_end()
         self._deliver()
+
+    def tools(self, schema_field: str) -> list[Json]:
+        return [
+            {"name": tool.name, "description": tool.description, schema_field: tool.parameters}
+            for tool in self.shaping.tools
+        ]
+
+    def goes_on(self) -> bool:
+        """Whether a later request is likely to repeat this one. Writing to a cache costs extra."""
+        return bool(self.shaping.tools) or len(self.turns) > 1
 
     def write(self, part: Part, text: str) -> None:
         """Add to a part of the text that the user sees."""
@@ -135,6 +155,10 @@ def string(value: Any) -> str:
     if value is None or isinstance(value, str):
         return value or ""
     raise TypeError("expected a string")
+
+
+def file_name(file: File) -> str:
+    return file.name or "document.pdf"
 
 
 def data_url(file: File) -> str:

@@ -1,6 +1,5 @@
 """OpenAI's Chat Completions, with the ways in which compatible servers depart from it."""
 
-from functools import cached_property
 from typing import Any
 
 from callboard.core.values import dumps
@@ -9,8 +8,9 @@ from callboard.models.hosted.failures import Failure, reported
 from callboard.models.hosted.history import UserTurn
 from callboard.models.hosted.parts import Json, Part
 from callboard.models.hosted.prices import Tokens
-from callboard.models.hosted.protocols.base import Exchange, count, data_url, string
+from callboard.models.hosted.protocols.base import CACHE_MARK, Exchange, count, data_url, file_name, string
 from callboard.models.hosted.protocols.chat_reply import ChatReply
+from callboard.models.hosted.protocols.gemini import UNSIGNED
 from callboard.models.hosted.protocols.think import CLOSE, OPEN
 from callboard.models.messages import File
 
@@ -27,19 +27,20 @@ _FAILED_FINISHES: dict[str, type[ModelError]] = {
 
 
 class ChatExchange(Exchange):
+    def start(self) -> None:
+        self._reply = ChatReply(self.write, self.options.starts_thinking)
+
     def path(self) -> str:
         return "/chat/completions"
 
     def body(self) -> Json:
-        tools = [
-            {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-            for tool in self.shaping.tools
-        ]
+        tools = self.tools("parameters")
         return {
             "model": self.endpoint.model,
             "messages": self._messages(),
             "tools": [{"type": "function", "function": tool} for tool in tools] or None,
             "response_format": self._response_format(),
+            "reasoning_effort": "none" if tools and not self.options.reasons_with_tools else None,
             "stop": self.stop or None,
             "temperature": self.options.temperature,
             self.options.max_tokens_field: self.options.max_tokens,
@@ -48,9 +49,8 @@ class ChatExchange(Exchange):
         }
 
     def _response_format(self) -> Json | None:
-        if self.shaping.schema is not None:
-            format_ = {"name": "answer", "schema": self.shaping.schema, "strict": self.shaping.strict}
-            return {"type": "json_schema", "json_schema": format_}
+        if schema := self.shaping.named_schema():
+            return {"type": "json_schema", "json_schema": schema}
         return {"type": "json_object"} if self.shaping.json_mode else None
 
     def _messages(self) -> list[Json]:
@@ -69,12 +69,16 @@ class ChatExchange(Exchange):
             needs_reasoning = needs_reasoning or "reasoning_content" in message
             if needs_reasoning and "tool_calls" in message:
                 message.setdefault("reasoning_content", "")
+            if "tool_calls" in message and self.endpoint.model.startswith("gemini-"):
+                message["tool_calls"][0].setdefault(
+                    "extra_content", {"google": {"thought_signature": UNSIGNED}}
+                )
             messages.append(message)
+        if self.options.cache and self.shaping.system:
+            _mark_for_cache(messages[0])
+        if self.options.cache and self.goes_on():
+            _mark_for_cache(messages[-1])
         return messages
-
-    @cached_property
-    def _reply(self) -> ChatReply:
-        return ChatReply(self.write, self.options.starts_thinking)
 
     def read_whole(self, reply: Json) -> None:
         if not reply.get("choices"):
@@ -91,7 +95,7 @@ class ChatExchange(Exchange):
         self.parts = self._reply.finish()
 
     def _read(self, chunk: Json, field: str) -> None:
-        choice = next((each for each in chunk.get("choices") or () if not each.get("index")), {})
+        choice: Json = next((each for each in chunk.get("choices") or () if not each.get("index")), {})
         if usage := chunk.get("usage") or choice.get("usage") or (chunk.get("x_groq") or {}).get("usage"):
             self.tokens = _tokens(usage)
         if choice.get("error"):
@@ -104,6 +108,12 @@ class ChatExchange(Exchange):
         self.truncated = self.truncated or finish in ("length", "model_length", "max_tokens")
 
 
+def _mark_for_cache(message: Json) -> None:
+    if content := message["content"]:
+        message["content"] = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        message["content"][-1] |= CACHE_MARK
+
+
 def _user_content(turn: UserTurn) -> str | list[Json]:
     if not turn.files:
         return turn.text  # some servers refuse a list of parts
@@ -113,7 +123,7 @@ def _user_content(turn: UserTurn) -> str | list[Json]:
 def _file(file: File) -> Json:
     if file.media_type.startswith("image/"):
         return {"type": "image_url", "image_url": {"url": data_url(file)}}
-    return {"type": "file", "file": {"filename": file.name or "document.pdf", "file_data": data_url(file)}}
+    return {"type": "file", "file": {"filename": file_name(file), "file_data": data_url(file)}}
 
 
 def _assistant(parts: list[Part]) -> Json:

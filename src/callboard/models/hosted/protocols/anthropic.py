@@ -1,0 +1,195 @@
+"""Anthropic's Messages API."""
+
+import json
+from typing import Any
+
+from callboard.models.errors import ContextLengthError, ModelError, RefusalError, UnavailableError
+from callboard.models.hosted.failures import Failure
+from callboard.models.hosted.history import UserTurn
+from callboard.models.hosted.parts import Json, Part
+from callboard.models.hosted.prices import Tokens
+from callboard.models.hosted.protocols.base import CACHE_MARK, Exchange, count, string
+from callboard.models.messages import File
+
+_FAILED_STOPS: dict[str, type[ModelError]] = {
+    "refusal": RefusalError,
+    "model_context_window_exceeded": ContextLengthError,
+    "schema_enforcement_failed": UnavailableError,
+}
+_COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
+_MOST_PAUSES = 8
+
+
+class AnthropicExchange(Exchange):
+    def start(self) -> None:
+        self._blocks: dict[Any, Part] = {}  # by their index in the stream
+        self._usages: list[dict[str, int]] = []  # one for each request of a paused turn
+        self._paused = False
+
+    def path(self) -> str:
+        return "/v1/messages"
+
+    def headers(self, key: str) -> dict[str, str]:
+        return {"anthropic-version": "2023-06-01", **({"x-api-key": key} if key else {})}
+
+    def body(self) -> Json:
+        messages = [
+            {"role": "user", "content": _user_blocks(turn)}
+            if isinstance(turn, UserTurn)
+            else {"role": "assistant", "content": _assistant_blocks(turn)}
+            for turn in self.turns
+        ]
+        system = [{"type": "text", "text": self.shaping.system}] if self.shaping.system.strip() else []
+        self._mark_for_cache(system, messages[-1]["content"])
+        if self.parts:
+            messages.append({"role": "assistant", "content": _assistant_blocks(self.parts)})
+        tools = self.tools("input_schema")
+        retired = [] if tools else self._tools_in_history()
+        schema = self.shaping.schema
+        return {
+            "model": self.endpoint.model,
+            "max_tokens": self.options.max_tokens,
+            "system": system or None,
+            "messages": messages,
+            "tools": tools or retired or None,
+            "tool_choice": {"type": "none"} if retired else None,
+            "output_config": schema and {"format": {"type": "json_schema", "schema": schema}},
+            "stop_sequences": [stop for stop in self.stop if stop.strip()] or None,
+            "temperature": self.options.temperature,
+            "stream": self.stream or None,
+        }
+
+    def _mark_for_cache(self, system: list[Json], last_turn: Any) -> None:
+        if not self.options.cache:
+            return
+        if system:  # the tools come before it, so this covers them too
+            system[0] |= CACHE_MARK
+        if self.goes_on():
+            last_turn[-1] |= CACHE_MARK
+
+    def _tools_in_history(self) -> list[Json]:
+        """Some hosts refuse a history that holds calls unless the request defines tools."""
+        names = {call.name for turn in self.turns if isinstance(turn, UserTurn) for call, _ in turn.results}
+        return [{"name": name, "input_schema": {"type": "object"}} for name in sorted(names)]
+
+    async def run(self) -> None:
+        for _ in range(_MOST_PAUSES):
+            self._usages.append({})
+            self.complete = False
+            await super().run()
+            if not self._paused:
+                return
+        raise Failure(ModelError, f"The model paused its turn {_MOST_PAUSES} times without finishing")
+
+    def read_whole(self, reply: Json) -> None:
+        self._read_stop(reply)
+        for index, block in enumerate(reply["content"]):
+            self._open_block(index, block)
+        self._read_usage(reply)
+        self.complete = True
+
+    def read_event(self, event: Json) -> None:
+        match event.get("type"):
+            case "message_start":
+                self._read_usage(event["message"])
+            case "content_block_start":
+                self._open_block(event["index"], event["content_block"])
+            case "content_block_delta":
+                self._extend_block(self._blocks[event["index"]], event["delta"])
+            case "message_delta":
+                self._read_stop(event["delta"])
+                self._read_usage(event)
+                self.complete = bool(event["delta"].get("stop_reason"))
+            case "message_stop":
+                self.complete = True
+
+    def read_end(self) -> None:
+        for part in self.parts:
+            block = part.native
+            if block.get("type") == "thinking":
+                block["thinking"] = part.text
+                # Other makers' models speak this protocol too, and want their unsigned thinking back.
+                if not block.get("signature") and (self.truncated or "claude" in self.endpoint.model):
+                    part.native = {}
+            elif part.kind == "block" and part.arguments:  # a tool that the server runs itself
+                try:
+                    block["input"] = json.loads(part.arguments)
+                except ValueError:
+                    part.native = {}
+
+        def total(name: str) -> int | None:
+            known = [usage[name] for usage in self._usages if name in usage]
+            return sum(known) if known else None
+
+        fresh, output, cached, written = map(total, _COUNTS)
+        input_ = None if fresh is None else fresh + (cached or 0) + (written or 0)
+        self.tokens = Tokens(input_, output, cached or 0, written or 0, total("thinking_tokens") or 0)
+
+    def _open_block(self, index: Any, block: Json) -> None:
+        if block["type"] == "text":
+            part = Part("text")
+            self.write(part, string(block.get("text")))
+        elif block["type"] == "tool_use":
+            part = Part("call", name=string(block["name"]), id=string(block.get("id")))
+            part.arguments = block.get("input") or ""
+        else:
+            part = Part("block", string(block.get("thinking")), dict(block))
+        self._blocks[index] = self.add(part)
+
+    def _extend_block(self, part: Part, delta: Json) -> None:
+        match delta["type"]:
+            case "text_delta":
+                self.write(part, string(delta["text"]))
+            case "thinking_delta":
+                part.text += delta["thinking"]
+            case "signature_delta":
+                part.native["signature"] = string(part.native.get("signature")) + delta["signature"]
+            case "input_json_delta" if delta["partial_json"]:
+                part.arguments = (part.arguments if isinstance(part.arguments, str) else "") + delta[
+                    "partial_json"
+                ]
+            case "compaction_delta":
+                part.native |= {key: value for key, value in delta.items() if key != "type"}
+
+    def _read_stop(self, message: Json) -> None:
+        reason = message.get("stop_reason")
+        if reason in _FAILED_STOPS:
+            why = (message.get("stop_details") or {}).get("explanation")
+            raise Failure(
+                _FAILED_STOPS[reason], f"The reply ended with {reason!r}" + (f": {why}" if why else "")
+            )
+        self.truncated, self._paused = reason == "max_tokens", reason == "pause_turn"
+
+    def _read_usage(self, holder: Json) -> None:
+        """Streamed counts are running totals, so a later one replaces an earlier one."""
+        counts = {name: count(holder, "usage", name) for name in _COUNTS}
+        counts["thinking_tokens"] = count(holder, "usage", "output_tokens_details", "thinking_tokens")
+        self._usages[-1] |= {name: value for name, value in counts.items() if value is not None}
+
+
+def _user_blocks(turn: UserTurn) -> list[Json]:
+    blocks: list[Json] = []
+    for call, result in turn.results:
+        block: Json = {"type": "tool_result", "tool_use_id": call.id}
+        if result.is_error:
+            block |= {"is_error": True, "content": "The call failed."}  # an error may not be empty
+        blocks.append(block | {"content": result.text} if result.text.strip() else block)
+    blocks += map(_file, turn.files)
+    return [*blocks, {"type": "text", "text": turn.text}] if turn.text else blocks
+
+
+def _file(file: File) -> Json:
+    source = {"type": "base64", "media_type": file.media_type, "data": file.data}
+    return {"type": "image" if file.media_type.startswith("image/") else "document", "source": source}
+
+
+def _assistant_blocks(parts: list[Part]) -> list[Json]:
+    blocks: list[Json] = []
+    for part in parts:
+        if part.kind == "call":
+            blocks.append({"type": "tool_use", "id": part.id, "name": part.name, "input": part.arguments})
+        elif part.kind == "block" and part.native:
+            blocks.append(part.native)
+        elif part.kind == "text" and part.text.strip():
+            blocks.append({"type": "text", "text": part.text})
+    return blocks
