@@ -110,6 +110,7 @@ class Runner:
         task = self._driver.advance(run, listener=events.put_nowait)
         task.add_done_callback(lambda _: events.put_nowait(None))
         task.add_done_callback(report_failure)
+        yield RunEvent("run", run.root, run.seq, {"session": run.session}, run.id)
         while event := await events.get():
             yield event
         task.remove_done_callback(report_failure)

@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any
 
 from callboard.core.errors import CallboardError, StepError
-from callboard.core.values import encode
+from callboard.core.values import encode, same
 
 _ORIGIN = "_callboard_origin"
 
@@ -17,12 +17,14 @@ def record(error: Exception, path: str) -> dict[str, Any]:
     kind = type(error)
     failure: dict[str, Any] = {
         "class": f"{kind.__module__}:{kind.__qualname__}",
-        "message": str(error),
         "text": str(error) if isinstance(error, CallboardError) else f"{kind.__name__}: {error}".rstrip(": "),
         "origin": _origin(error) or path,
     }
-    with contextlib.suppress(CallboardError):
-        failure["args"] = encode(list(error.args), Any, "")
+    if failure["text"] != str(error):
+        failure["message"] = str(error)
+    if not same(error.args, (str(error),)):
+        with contextlib.suppress(CallboardError):
+            failure["args"] = encode(list(error.args), Any, "")
     for name, value in vars(error).items():
         if not name.startswith("_") and isinstance(value, str | int | bool):
             failure.setdefault("attributes", {})[name] = value
@@ -41,17 +43,18 @@ def rebuild(failure: dict[str, Any]) -> Exception:
 
 def _original(failure: dict[str, Any]) -> Exception | None:
     module, _, name = failure["class"].partition(":")
+    message = failure.get("message", failure["text"])
     try:
         # Only classes that are already loaded: what a store holds must never cause an import.
         kind: Any = reduce(getattr, name.split("."), sys.modules[module])
         if not issubclass(kind, Exception):
             return None
         # Constructors differ too much to be called, so the state is put back directly.
-        for args in (failure.get("args", []), [failure["message"]]):
+        for args in (failure.get("args", [message]), [message]):
             error: Exception = kind.__new__(kind)
             error.args = tuple(args)
             vars(error).update(failure.get("attributes", {}))
-            if str(error) == failure["message"]:
+            if str(error) == message:
                 return error
     except Exception:
         return None

@@ -124,5 +124,6 @@ def explain(error: ValidationError) -> str:
     problems = []
     for problem in error.errors(include_url=False)[:8]:
         place = ".".join(map(str, problem["loc"]))
-        problems.append(f"{place}: {problem['msg']}" if place else problem["msg"])
+        message = problem["msg"].removeprefix("Value error, ")
+        problems.append(f"{place}: {message}" if place else message)
     return "; ".join(problems)

@@ -1,0 +1,96 @@
+"""Finding the app that a command names."""
+
+import importlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import callboard
+from callboard.core.budget import Budget
+from callboard.core.errors import CallboardError
+from callboard.core.node import Node
+
+_LIBRARY = Path(callboard.__file__).parent
+EXAMPLES = _LIBRARY / "examples"
+_PACKAGE = "callboard_app"
+
+
+@dataclass(frozen=True)
+class App:
+    root: Node | Callable[..., Any]
+    deps: Any
+    budget: Budget | None
+    is_bundled: bool
+
+
+def example_names() -> list[str]:
+    return sorted(path.parent.name for path in EXAMPLES.glob("*/agent.py"))
+
+
+def load_app(spec: str) -> App:
+    target, _, attribute = spec.rpartition(":")
+    if not target or not attribute.isidentifier() or os.path.exists(spec):
+        target, attribute = spec, ""
+    file = _file_in(Path(target))
+    is_bundled = file is None and target in example_names()
+    if file is None and not is_bundled and (not attribute or not target.replace(".", "_").isidentifier()):
+        found = "That folder has no agent.py" if os.path.isdir(target) else f"There is no app at {spec!r}"
+        raise CallboardError(
+            f"{found}. Name a Python file or a folder that defines root_agent, module:name, "
+            f"or a bundled example ({', '.join(example_names())})."
+        )
+    try:
+        if file is not None:
+            module = _import_file(file.resolve())
+        else:
+            sys.path.insert(0, os.getcwd())
+            module = importlib.import_module(f"callboard.examples.{target}.agent" if is_bundled else target)
+    except (Exception, SystemExit) as error:
+        raise CallboardError(f"Cannot load {spec}: {_describe(error)}") from error
+    attribute = attribute or "root_agent"
+    root = getattr(module, attribute, None)
+    if not isinstance(root, Node) and not callable(root):
+        nodes = [name for name, value in vars(module).items() if isinstance(value, Node)]
+        hint = f" To run another of its nodes, write {target}:{nodes[-1]}." if nodes else ""
+        raise CallboardError(f"{target} has no agent, node or function named {attribute}.{hint}")
+    budget = getattr(module, "budget", None)
+    return App(
+        root, getattr(module, "deps", None), budget if isinstance(budget, Budget) else None, is_bundled
+    )
+
+
+def _file_in(path: Path) -> Path | None:
+    return next(
+        (file for file in (path, path / "agent.py", path / "__init__.py") if os.path.isfile(file)), None
+    )
+
+
+def _import_file(file: Path) -> ModuleType:
+    """Its folder becomes a package and joins the path, so that both ways of importing a neighbour work."""
+    sys.path.insert(0, str(file.parent))
+    package = sys.modules[_PACKAGE] = ModuleType(_PACKAGE)
+    package.__path__ = [str(file.parent)]
+    name = f"{_PACKAGE}.{file.stem.replace('.', '_')}"
+    loader = importlib.machinery.SourceFileLoader(name, str(file))
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(name, loader, origin=str(file)))
+    module.__file__ = str(file)
+    sys.modules[name] = module
+    loader.exec_module(module)
+    return module
+
+
+def _describe(error: BaseException) -> str:
+    """The error, and the last line of the user's own code on the way to it."""
+    if isinstance(error, SyntaxError):
+        return f"SyntaxError: {error.msg} ({error.filename}, line {error.lineno})"
+    text = str(error) if isinstance(error, CallboardError) else f"{type(error).__name__}: {error}"
+    elsewhere = ("<", str(_LIBRARY), sys.prefix, sys.base_prefix + os.sep + "lib")
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(elsewhere)]
+    return f"{text} ({frames[-1].filename}, line {frames[-1].lineno})" if frames else text

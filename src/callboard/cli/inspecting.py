@@ -1,0 +1,139 @@
+"""The commands that need only the store."""
+
+import os
+from collections.abc import Awaitable, Callable
+from datetime import datetime
+from typing import TypeVar, get_args
+
+import click
+from rich.table import Table
+
+from callboard.cli.live import describe_request, one_line
+from callboard.cli.terminal import complain, console, json_option, plain, print_json, say, store_option
+from callboard.cli.tree import STATUS_STYLES, print_trace
+from callboard.core.errors import CallboardError
+from callboard.core.execution import Services
+from callboard.core.records import Request, Run, Status
+from callboard.core.results import Result, find_run, result_of
+from callboard.core.store import Store
+from callboard.core.sync import wait_for
+from callboard.drivers.embedded import EmbeddedDriver
+from callboard.stores import open_store
+from callboard.trace import Span, trace
+
+T = TypeVar("T")
+
+
+def _using(location: str, work: Callable[[Store], Awaitable[T]]) -> T:
+    async def use() -> T:
+        store = open_store(location, create=False)
+        try:
+            return await work(store)
+        finally:
+            await store.close()
+
+    return wait_for(use())
+
+
+def _listing(location: str, work: Callable[[Store], Awaitable[list[T]]]) -> list[T]:
+    if "://" not in location and location != "memory" and not os.path.exists(os.path.expanduser(location)):
+        complain(f"There is no store at {location} yet.", "dim")
+        return []
+    return _using(location, work)
+
+
+@click.command()
+@click.option("--app", help="Only this app's.")
+@click.option("--session", help="Only this session's.")
+@click.option("--status", type=click.Choice(get_args(Status)))
+@click.option("--limit", default=20, type=click.IntRange(1), show_default=True)
+@store_option
+@json_option
+def runs(
+    app: str | None, session: str | None, status: str | None, limit: int, store: str, as_json: bool
+) -> None:
+    """List runs, newest first."""
+    found = _listing(store, lambda opened: opened.runs(app=app, session=session, status=status, limit=limit))
+    if as_json:
+        fields = ("app", "session", "user", "status", "output", "reason", "usage", "created_at", "updated_at")
+        return print_json(
+            [{"run_id": run.id, **{name: getattr(run, name) for name in fields}} for run in found]
+        )
+    if not found:
+        return say("No runs.")
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in ("Run", "Status", "Started", "App", "Session"):
+        table.add_column(heading, no_wrap=heading in ("Run", "Status", "Started"), overflow="fold")
+    is_wide = console.width >= 110
+    if is_wide:
+        table.add_column("Outcome")
+    for run in found:
+        started = f"{datetime.fromtimestamp(run.created_at):%m-%d %H:%M:%S}"
+        outcome = [plain(one_line(run.reason or run.output or "", 60))] if is_wide else []
+        status_text = plain(run.status, STATUS_STYLES[run.status])
+        table.add_row(run.id, status_text, started, plain(run.app), plain(run.session), *outcome)
+    console.print(table)
+
+
+@click.command()
+@click.argument("run_id", metavar="[RUN]", required=False)
+@click.option("--brief", is_flag=True, help="Leave out the prompts, and shorten long values.")
+@store_option
+@json_option
+def show(run_id: str | None, brief: bool, store: str, as_json: bool) -> None:
+    """Show a run's steps, timings, tokens and prompts. The default is the latest run."""
+
+    async def read(opened: Store) -> tuple[Run, Result, list[Span]]:
+        found = [await find_run(opened, run_id)] if run_id else await opened.runs(limit=1)
+        if not found:
+            raise CallboardError("This store has no runs yet.")
+        return found[0], await result_of(opened, found[0]), await trace(opened, found[0])
+
+    run, result, spans = _using(store, read)
+    if as_json:
+        print_json(
+            {**{name: getattr(result, name) for name in Result.__slots__}, "app": run.app, "steps": spans}
+        )
+    else:
+        print_trace(run, spans, brief)
+
+
+@click.command()
+@click.option("--app", help="Only this app's.")
+@store_option
+@json_option
+def inbox(app: str | None, store: str, as_json: bool) -> None:
+    """List the requests that wait for a person."""
+
+    async def read(opened: Store) -> list[tuple[Request, Run]]:
+        return [(request, await find_run(opened, request.run_id)) for request in await opened.inbox(app=app)]
+
+    found = _listing(store, read)
+    if as_json:
+        return print_json([request for request, _ in found])
+    if not found:
+        say("Nothing is waiting.")
+    for index, (request, run) in enumerate(found):
+        kind = "question to the user" if request.for_user else request.kind
+        since = f"{datetime.fromtimestamp(request.created_at):%Y-%m-%d %H:%M}"
+        say(f"{chr(10) if index else ''}{request.id}  {kind}", "bold")
+        say(f"{run.app}, session {run.session}, {run.id}, since {since}", "dim")
+        describe_request(request, "APP", store)
+
+
+@click.command()
+@click.argument("run_id", metavar="RUN")
+@store_option
+@json_option
+def cancel(run_id: str, store: str, as_json: bool) -> None:
+    """End a run, whichever process has it."""
+
+    async def work(opened: Store) -> Result:
+        await EmbeddedDriver(Services(opened), None).cancel(await find_run(opened, run_id))
+        return await result_of(opened, await find_run(opened, run_id))
+
+    result = _using(store, work)
+    if as_json:
+        print_json(result)
+    else:
+        say(f"Run {run_id} {'is' if result.status == 'cancelled' else 'had already ended:'} {result.status}.")

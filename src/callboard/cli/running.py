@@ -1,0 +1,251 @@
+"""The commands that advance runs, and so need the app's code."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import secrets
+import sys
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
+
+import click
+
+from callboard.cli.apps import load_app
+from callboard.cli.live import LiveView
+from callboard.cli.terminal import command_line, complain, json_option, print_json, say, store_option
+from callboard.core import answers
+from callboard.core.budget import Budget
+from callboard.core.errors import CallboardError
+from callboard.core.records import Request
+from callboard.core.results import Result
+from callboard.core.sync import wait_for
+from callboard.runner import Runner
+from callboard.stores import open_store
+
+_YES_AND_NO = {
+    **dict.fromkeys(["true", "yes", "y", "approve", "是", "同意", "批准"], True),
+    **dict.fromkeys(["false", "no", "n", "reject", "否", "不同意", "拒绝"], False),
+}
+
+
+class Desk:
+    """An app opened on a store, with the way that this command prints."""
+
+    def __init__(
+        self, app: str, store: str, model: str | None, as_json: bool, model_calls: int | None
+    ) -> None:
+        loaded = load_app(app)
+        if not model and loaded.is_bundled and not os.environ.get("CALLBOARD_MODEL"):
+            model = "local:"
+        self.budget = None
+        if model_calls is not None:
+            self.budget = dataclasses.replace(loaded.budget or Budget(), model_calls=model_calls)
+        self.store = open_store(store)
+        self.runner = Runner(
+            loaded.root, store=self.store, model=model, deps=loaded.deps, budget=self.budget or loaded.budget
+        )
+        self.app, self.location, self.as_json = app, store, as_json
+
+    def send(self, message: str, session: str | None, user: str | None, chatting: bool) -> Result:
+        """Ctrl-C cancels the run, and keeps what was already said and done."""
+        view = LiveView(self.app, self.location, label_speakers=chatting)
+
+        async def follow() -> Result:
+            async for event in self.runner.stream(self._input(message), session=session, user=user):
+                view.run_id = event.run_id
+                if not self.as_json:
+                    view.on_event(event)
+            assert event.result is not None
+            return event.result
+
+        try:
+            result = wait_for(follow())
+        except KeyboardInterrupt:
+            if view.run_id is None:
+                raise
+            result = wait_for(self.runner.cancel(view.run_id))
+        self.report(result, view)
+        return result
+
+    def report(self, result: Result, view: LiveView | None = None) -> None:
+        if self.as_json:
+            print_json(result)
+        else:
+            (view or LiveView(self.app, self.location)).conclude(result)
+
+    def _input(self, message: str) -> Any:
+        """Text, unless the root only takes something else and the message is that, as JSON."""
+        try:
+            self.runner._root.bind((message,), {})
+        except CallboardError:
+            with contextlib.suppress(ValueError):
+                return json.loads(message)
+        return message
+
+
+@contextlib.contextmanager
+def _opened(*options: Any) -> Iterator[Desk]:
+    desk = Desk(*options)
+    try:
+        yield desk
+    finally:
+        wait_for(desk.runner.close())
+
+
+def _app_options(command: Callable[..., None]) -> Callable[..., None]:
+    model = click.option(
+        "--model", metavar="SPEC", help='For agents without one, as in "local:" or "deepseek:NAME".'
+    )
+    return click.argument("app")(model(store_option(json_option(command))))
+
+
+_model_calls_option = click.option("--model-calls", type=click.IntRange(0), help="Stop a run at this many.")
+
+
+def _exit_for(*results: Result) -> None:
+    sys.exit(int(any(result.status in ("stopped", "failed", "cancelled") for result in results)))
+
+
+@click.command()
+@_app_options
+@click.option("-m", "--message", help="Send one message and exit.")
+@click.option("--session", help="The conversation to continue. The default is a new one.")
+@click.option("--user", help="Who is speaking; tools see it as ctx.user.")
+@_model_calls_option
+def run(
+    app: str,
+    store: str,
+    model: str | None,
+    as_json: bool,
+    message: str | None,
+    session: str | None,
+    user: str | None,
+    model_calls: int | None,
+) -> None:
+    """Chat with an app, or send it one message."""
+    if message is not None and not message.strip():
+        raise CallboardError("The message is empty. Give -m some text, or leave it out to chat.")
+    with _opened(app, store, model, as_json, model_calls) as desk:
+        if message is None:
+            _chat(desk, session or f"ses_{secrets.token_hex(4)}", user)
+        else:
+            _exit_for(desk.send(message, session, user, chatting=False))
+
+
+def _chat(desk: Desk, session: str, user: str | None) -> None:
+    runner = desk.runner
+    unfinished = [
+        run
+        for status in ("running", "waiting")
+        for run in wait_for(desk.store.runs(app=runner.app, session=session, status=status, limit=20))[::-1]
+    ]
+    if not desk.as_json:
+        say(
+            f"Chatting with {runner.app} in session {session}. Ctrl-C stops a reply, and Ctrl-D leaves.",
+            "dim",
+        )
+    waiting: dict[str, Result] = {}
+    for run in unfinished:
+        if run.status == "running":
+            complain(f"Run {run.id} was interrupted, and goes on now.", "yellow")
+        waiting[run.id] = wait_for(runner.resume(run.id))
+        desk.report(waiting[run.id], LiveView(desk.app, desk.location, label_speakers=True))
+    last: list[Result] = []
+    for message in _typed_lines(prompt="" if desk.as_json else "you> "):
+        for run_id, before in list(waiting.items()):  # someone may have answered in another terminal
+            waiting[run_id] = wait_for(runner.get(run_id))
+            if waiting[run_id].status not in ("running", before.status):
+                desk.report(waiting[run_id])
+        if message.strip():
+            last = [desk.send(message, session, user, chatting=True)]
+            waiting[last[0].run_id] = last[0]
+        waiting = {key: result for key, result in waiting.items() if result.status in ("waiting", "running")}
+    if not desk.as_json:
+        say(
+            f"\nTo come back: {command_line('run', desk.app, '--session', session, store=desk.location)}",
+            "dim",
+        )
+    _exit_for(*([] if sys.stdin.isatty() else last))
+
+
+def _typed_lines(prompt: str) -> Iterator[str]:
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives input() history and editing)
+    with contextlib.suppress(EOFError, KeyboardInterrupt):
+        while (line := input(prompt)).strip() not in ("/exit", "/quit"):
+            if prompt and not sys.stdin.isatty():
+                say(line)
+            yield line
+
+
+def _advance(desk: Desk, work: Coroutine[Any, Any, Any]) -> Any:
+    try:
+        return wait_for(work)
+    except KeyboardInterrupt:
+        complain(f"Interrupted. To go on: {command_line('resume', desk.app, store=desk.location)}", "yellow")
+        sys.exit(1)
+
+
+@click.command()
+@_app_options
+@click.argument("run_id", metavar="[RUN]", required=False)
+@_model_calls_option
+def resume(
+    app: str, store: str, model: str | None, as_json: bool, run_id: str | None, model_calls: int | None
+) -> None:
+    """Go on with a run; without RUN, with all that crashed or have a timer due."""
+    if run_id is None and model_calls is not None:
+        raise CallboardError("--model-calls raises the budget of one run. Name that run.")
+    with _opened(app, store, model, as_json, model_calls) as desk:
+        if run_id is not None:
+            results = [_advance(desk, desk.runner.resume(run_id, budget=desk.budget))]
+        else:
+            results = _advance(desk, desk.runner.run_due())
+        if as_json:
+            print_json(results if run_id is None else results[0])
+        elif not results:
+            say("Nothing to resume: no run of this app has crashed or has a timer due.")
+        for result in [] if as_json else results:
+            say(f"Run {result.run_id}: {result.status}", "dim")
+            desk.report(result)
+        _exit_for(*results)
+
+
+@click.command(context_settings={"ignore_unknown_options": True})  # so that VALUE may be -5
+@_app_options
+@click.argument("request_id", metavar="REQUEST")
+@click.argument("value")
+@click.option("--by", help="Who is answering, for the record.")
+@click.option("--reason", help="Why. An agent is told the reason for a rejection.")
+def answer(
+    app: str,
+    store: str,
+    model: str | None,
+    as_json: bool,
+    request_id: str,
+    value: str,
+    by: str | None,
+    reason: str | None,
+) -> None:
+    """Answer a request, and advance its run. VALUE is JSON or plain text."""
+    with _opened(app, store, model, as_json, None) as desk:
+        request = wait_for(answers.find_open(desk.store, request_id))
+        result = _advance(
+            desk, desk.runner.answer(request_id, _read_value(value, request), by=by, reason=reason)
+        )
+        desk.report(result)
+        _exit_for(result)
+
+
+def _read_value(text: str, request: Request) -> Any:
+    """Whichever reading fits the request, so that an order number stays text and "yes" approves."""
+    readings: list[Any] = [text]
+    with contextlib.suppress(ValueError):
+        readings.insert(0, json.loads(text))
+    if text.strip().lower() in _YES_AND_NO:
+        readings.append(_YES_AND_NO[text.strip().lower()])
+    return next(
+        (value for value in readings if not answers.schema_problem(value, request.schema)), readings[0]
+    )

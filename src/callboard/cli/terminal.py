@@ -1,0 +1,61 @@
+"""Printing. Whatever users and models wrote stays text: no markup is read in it, and no escape code."""
+
+import io
+import json
+import os
+import re
+import shlex
+import sys
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.text import Text
+
+from callboard.core.values import jsonable
+from callboard.stores import DEFAULT_STORE
+
+console = Console(highlight=False, markup=False, emoji=False)
+_errors = Console(stderr=True, highlight=False, markup=False, emoji=False)
+# Control characters, and the marks that reorder text on screen.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+store_option = click.option(
+    "--store", default=DEFAULT_STORE, envvar="CALLBOARD_STORE", show_default=True, help="Where runs are kept."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def prepare_streams() -> None:
+    """A console in a legacy code page must not raise on a character that it lacks."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+
+
+def plain(text: str, style: str = "") -> Text:
+    return Text(_UNSAFE.sub(lambda found: repr(found[0])[1:-1], text.replace("\r\n", "\n")), style)
+
+
+def say(text: str = "", style: str = "", end: str = "\n") -> None:
+    console.print(plain(text, style), end=end, soft_wrap=True)
+
+
+def complain(text: str, style: str = "red") -> None:
+    _errors.print(plain(text, style), soft_wrap=True)
+
+
+def print_json(value: Any) -> None:
+    text = json.dumps(jsonable(value, "The output"), ensure_ascii=False, indent=2)
+    text = _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    click.echo(text if sys.stdout.isatty() else text.encode())  # a pipe always gets UTF-8
+
+
+def command_line(*words: str, store: str = DEFAULT_STORE) -> str:
+    """A command for the user to copy, spelled the way that they called this one."""
+    extra = [] if store == os.environ.get("CALLBOARD_STORE", DEFAULT_STORE) else ["--store", store]
+    return f"{os.environ.get('CALLBOARD_COMMAND', 'callboard')} {shlex.join([*words, *extra])}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
