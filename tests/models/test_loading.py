@@ -99,6 +99,12 @@ def test_a_known_address_brings_its_providers_preset_and_a_lookalike_does_not(mo
     assert Endpoint("openai-chat", "m", {"base_url": "https://api.openai.com.example.test"}).key() == ""
 
 
+def test_openais_variables_may_point_at_another_provider(monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://api.deepseek.com/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", "paired")
+    assert Endpoint("openai-chat", "m", {}).key() == "paired"
+
+
 async def test_an_address_and_key_set_together_in_the_environment_are_read_at_the_first_call(
     server, monkeypatch
 ):

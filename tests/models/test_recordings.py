@@ -121,5 +121,4 @@ async def test_a_follow_up_returns_the_reasoning_and_signatures_that_the_recorde
             }
         assert theirs <= set(private_strings(history(server.requests[-1].body))), (conversation, turn)
         checked += bool(theirs)
-    print(f"{checked} follow-ups carried reasoning or signatures")
     assert checked > 0

@@ -25,12 +25,14 @@ class Endpoint:
         self.url = urlsplit(url)
         self.host = self.url.netloc.rpartition("@")[2]
 
+        # An address and a key that were both set in the environment belong together.
         owner = next((each for each in (preset, *PRESETS.values()) if self._belongs_to(each)), None)
+        is_usual = is_url(usual_url) and urlsplit(usual_url)[:2] == self.url[:2]
+        self._key_variables = preset.key_variables if is_usual else ()
         if prefix == "openai-chat" and owner and owner.protocol == "chat":
             preset = owner
         self._is_official = self._belongs_to(preset)
-        is_usual = urlsplit(usual_url)[:2] == self.url[:2] if is_url(usual_url) else False
-        self._key_variables = preset.key_variables if self._is_official or is_usual else ()
+        self._key_variables += preset.key_variables if self._is_official else ()
         self.price_list = preset.price_list
         rules = preset.options
         if preset.price_list == "openai" and not self._is_official and not re.match(r"gpt-\d|o\d", model):

@@ -8,7 +8,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
-from callboard.core.values import as_text
+from pydantic_core import PydanticSerializationError, to_json
+
+from callboard.core.values import as_text, dumps
 from callboard.models.messages import Message, ToolCall
 
 Json = dict[str, Any]
@@ -25,6 +27,14 @@ class Part:
     name: str = ""
     id: str = ""
     arguments: Any = ""  # an object, or its JSON text as far as it has arrived
+
+
+def to_wire(value: Any) -> bytes:
+    """Like `dumps` but four times as fast, which matters because each request holds the whole history."""
+    try:
+        return to_json(value)
+    except PydanticSerializationError:  # a lone surrogate
+        return dumps(value).encode()
 
 
 def pack(parts: list[Part], issuer: str) -> Message:

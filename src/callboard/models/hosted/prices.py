@@ -1,5 +1,6 @@
 """What a call cost, from the user's own prices or the list that ships in genai-prices."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
@@ -44,10 +45,11 @@ def listing(endpoint: Endpoint) -> "tuple[Provider, ModelInfo] | None":
 def _look_up(model: str, price_list: str, url: str) -> "tuple[Provider, ModelInfo] | None":
     from genai_prices.data_snapshot import get_snapshot
 
-    try:
-        return get_snapshot().find_provider_model(model.lower(), None, price_list or None, url)
-    except LookupError:
-        return None
+    # The address goes first, because a provider's regions and resellers charge differently.
+    for provider in dict.fromkeys((None, price_list or None)):
+        with suppress(LookupError):
+            return get_snapshot().find_provider_model(model, None, provider, url)
+    return None
 
 
 def _cost(tokens: Tokens, endpoint: Endpoint) -> float | None:

@@ -13,12 +13,12 @@ from urllib.parse import unquote
 
 import httpx2
 
-from callboard.core.values import dumps
 from callboard.models.errors import UnavailableError
 from callboard.models.hosted.connections import borrowed_client
 from callboard.models.hosted.endpoint import Endpoint
 from callboard.models.hosted.events import Decoder
 from callboard.models.hosted.failures import Failure, reported
+from callboard.models.hosted.parts import to_wire
 
 _CONNECT_SECONDS = 5
 
@@ -42,7 +42,7 @@ async def send(endpoint: Endpoint, post: Post, headers: Mapping[str, str], sink:
     all_headers = {"content-type": "application/json", "user-agent": "callboard", **headers}
     all_headers |= {name.lower(): value.strip() for name, value in options.headers.items()}
     timeout = httpx2.Timeout(options.timeout, connect=min(options.timeout, _CONNECT_SECONDS))
-    content = dumps(post.body).encode()
+    content = to_wire(post.body)
     try:
         request = httpx2.Request(
             "POST", address, content=content, headers=all_headers, extensions={"timeout": timeout.as_dict()}

@@ -82,16 +82,13 @@ class AnthropicExchange(Exchange):
         raise Failure(ModelError, f"The model paused its turn {_MOST_PAUSES} times without finishing")
 
     def read_whole(self, reply: Json) -> None:
-        self._read_stop(reply)
-        for index, block in enumerate(reply["content"]):
-            self._open_block(index, block)
-        self._read_usage(reply)
-        self.complete = True
+        self._read_message(reply)
+        self.complete = "content" in reply
 
     def read_event(self, event: Json) -> None:
         match event.get("type"):
             case "message_start":
-                self._read_usage(event["message"])
+                self._read_message(event["message"] or {})
             case "content_block_start":
                 self._open_block(event["index"], event["content_block"])
             case "content_block_delta":
@@ -124,6 +121,12 @@ class AnthropicExchange(Exchange):
         fresh, output, cached, written = map(total, _COUNTS)
         input_ = None if fresh is None else fresh + (cached or 0) + (written or 0)
         self.tokens = Tokens(input_, output, cached or 0, written or 0, total("thinking_tokens") or 0)
+
+    def _read_message(self, message: Json) -> None:
+        self._read_stop(message)
+        for index, block in enumerate(message.get("content") or ()):
+            self._open_block(index, block)
+        self._read_usage(message)
 
     def _open_block(self, index: Any, block: Json) -> None:
         if block["type"] == "text":

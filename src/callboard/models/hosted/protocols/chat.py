@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from callboard.core.values import dumps
 from callboard.models.errors import ContextLengthError, ModelError, RefusalError, UnavailableError
 from callboard.models.hosted.failures import Failure, reported
 from callboard.models.hosted.history import UserTurn
-from callboard.models.hosted.parts import Json, Part
+from callboard.models.hosted.parts import Json, Part, to_wire
 from callboard.models.hosted.prices import Tokens
 from callboard.models.hosted.protocols.base import CACHE_MARK, Exchange, count, data_url, file_name, string
 from callboard.models.hosted.protocols.chat_reply import ChatReply
@@ -132,7 +131,7 @@ def _assistant(parts: list[Part]) -> Json:
     text, calls = "", []
     for part in parts:
         if part.kind == "call":
-            function = {"name": part.name, "arguments": dumps(part.arguments)}
+            function = {"name": part.name, "arguments": to_wire(part.arguments).decode()}
             calls.append({"id": part.id, "type": "function", "function": function, **part.native})
         elif part.kind == "text":
             text += part.text

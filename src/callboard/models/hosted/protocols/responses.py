@@ -3,11 +3,10 @@
 import re
 from typing import Any
 
-from callboard.core.values import dumps
 from callboard.models.errors import RefusalError, UnavailableError
 from callboard.models.hosted.failures import Failure, reported
 from callboard.models.hosted.history import UserTurn
-from callboard.models.hosted.parts import Json, Part
+from callboard.models.hosted.parts import Json, Part, to_wire
 from callboard.models.hosted.prices import Tokens
 from callboard.models.hosted.protocols.base import Exchange, count, data_url, file_name, string
 from callboard.models.messages import File
@@ -101,9 +100,8 @@ class ResponsesExchange(Exchange):
             if refusal := _joined(item.get("content"), "refusal"):
                 raise Failure(RefusalError, f"The model refused: {refusal}")
             text = _joined(item.get("content"), "text")
-            if not any(
-                other.text == text for other in self.parts if other.kind == "text" and not other.native
-            ):
+            streamed = [other.text for other in self.parts if other.kind == "text" and not other.native]
+            if text.startswith(part.text) and text not in streamed:
                 self.write(part, text[len(part.text) :])
         elif item["type"] == "function_call":
             part.kind, part.name, part.id = "call", string(item.get("name")), string(item.get("call_id"))
@@ -112,9 +110,8 @@ class ResponsesExchange(Exchange):
             part.kind = "block"
             part.native = {key: value for key, value in item.items() if value is not None}
             if item["type"] == "reasoning":
-                part.text = _joined(
-                    [*(item.get("summary") or ()), *(item.get("content") or ())], "text", "\n\n"
-                )
+                pieces = [*(item.get("summary") or ()), *(item.get("content") or ())]
+                part.text = _joined(pieces, "text", "\n\n")
                 part.native.pop("status", None)  # refused as input
                 if not (item.get("encrypted_content") or item.get("content")):
                     part.native = {}  # a bare id names something that the server did not store
@@ -147,7 +144,7 @@ def _assistant_items(parts: list[Part]) -> list[Json]:
     items: list[Json] = []
     for part in parts:
         if part.kind == "call":
-            call = {"call_id": part.id, "name": part.name, "arguments": dumps(part.arguments)}
+            call = {"call_id": part.id, "name": part.name, "arguments": to_wire(part.arguments).decode()}
             items.append({"type": "function_call", **call, **part.native})
         elif part.kind == "block":
             items += [part.native] if part.native else []
