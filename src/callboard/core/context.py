@@ -14,7 +14,7 @@ from callboard.core.node import Node, perform
 from callboard.core.parallel import Parallel
 from callboard.core.signals import Unwind
 from callboard.core.signature import BaseContext
-from callboard.core.state import State
+from callboard.core.state import PINNED, State
 from callboard.core.step import Scope, Step
 from callboard.core.values import jsonable
 from callboard.core.waits import Ask, Sleep
@@ -93,6 +93,13 @@ class Context(BaseContext, Generic[Deps]):
         """What the user has said to the session's agents, oldest first."""
         messages = user_messages(self._execution.conversation)
         return messages[: self._note("user messages", lambda: len(messages))]
+
+    def pin(self, fact: str) -> None:
+        """Put a fact in every later prompt of the session, whatever is trimmed or summarised."""
+        self._state.apply(PINNED, lambda facts: facts if fact in facts else [*facts, fact], [])
+
+    def unpin(self, fact: str) -> None:
+        self._state.apply(PINNED, lambda facts: [kept for kept in facts if kept != fact], [])
 
     def now(self) -> datetime:
         """The time in UTC. A replay gets the time that the first pass got."""

@@ -8,7 +8,8 @@ from typing import Any
 from callboard.core.errors import CallboardError, RunFault
 from callboard.core.values import dumps, encode
 
-RESERVED = "callboard:"
+RESERVED = "callboard:"  # keys that the library keeps for itself
+PINNED = RESERVED + "pinned"
 _ABSENT: Any = object()
 
 

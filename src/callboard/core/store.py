@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 from callboard.core.records import Answer, Changes, Entry, Lease, Request, Run
 
@@ -56,8 +57,8 @@ class Store(ABC):
         """A run's journal in order: all of it, or only the steps taken directly in one scope."""
 
     @abstractmethod
-    async def conversation(self, app: str, session: str) -> list[Entry]:
-        """The session's entries that have a position, in that order."""
+    async def conversation(self, app: str, session: str, after: int = 0) -> list[Entry]:
+        """The session's entries whose position is past `after`, in that order."""
 
     @abstractmethod
     async def state(self, app: str, session: str) -> dict[str, str]:
@@ -80,6 +81,14 @@ class Store(ABC):
     @abstractmethod
     async def answers(self, run_id: str) -> dict[str, Answer]:
         """Answers that the run has not taken yet, by request id."""
+
+    @abstractmethod
+    async def post(self, run_id: str, body: dict[str, Any]) -> bool:
+        """Send something to a run and count it in its inbox, unless the run is done or cancelled."""
+
+    @abstractmethod
+    async def mail(self, run_id: str) -> list[dict[str, Any]]:
+        """All that was posted to a run, in order."""
 
     @abstractmethod
     async def cancel(self, run_id: str) -> None:

@@ -19,7 +19,7 @@ from callboard.stores.sqlite_worker import Worker
 T = TypeVar("T")
 _RUN_COLUMNS = "id app session user root status due_at inbox cancelling created_at updated_at".split()  # noqa: SIM905
 _RUN = ", ".join([*_RUN_COLUMNS, "summary"])
-_ENTRY = "run_id, seq, scope, name, kind, at, data, position"
+_ENTRY = "runs.id, seq, scope, name, kind, at, data, entries.position"
 _WAKE = "UPDATE runs SET inbox = inbox + 1, due_at = 0"
 
 
@@ -112,17 +112,17 @@ class SQLiteStore(Store):
         return await self._write(work)
 
     async def entries(self, run_id: str, scope: str | None = None) -> list[Entry]:
-        where, values = _matching(run_id=run_id, scope=scope)
-        return await self._select(
-            f"SELECT {_ENTRY} FROM entries WHERE {where} ORDER BY seq", *values, make=_entry
-        )
+        where, values = _matching(id=run_id, scope=scope)
+        sql = f"SELECT {_ENTRY} FROM runs JOIN entries ON run = runs.number WHERE {where} ORDER BY seq"
+        return await self._select(sql, *values, make=_entry)
 
-    async def conversation(self, app: str, session: str) -> list[Entry]:
+    async def conversation(self, app: str, session: str, after: int = 0) -> list[Entry]:
         sql = (
-            f"SELECT {_ENTRY.replace('position', 'c.position')} FROM conversation c "
-            "JOIN entries ON id = entry WHERE app = ? AND session = ? ORDER BY c.position"
+            f"SELECT {_ENTRY} FROM conversation c "
+            "CROSS JOIN entries ON entries.number = entry CROSS JOIN runs ON runs.number = run "
+            "WHERE c.app = ? AND c.session = ? AND c.position > ? ORDER BY c.position"
         )
-        return await self._select(sql, app, session, make=_entry)
+        return await self._select(sql, app, session, after, make=_entry)
 
     async def state(self, app: str, session: str) -> dict[str, str]:
         sql = "SELECT key, value FROM state WHERE app = ? AND session = ? ORDER BY rowid"
@@ -165,6 +165,20 @@ class SQLiteStore(Store):
         sql = "SELECT id, answer FROM requests WHERE run_id = ? AND status = 'answered'"
         return dict(await self._select(sql, run_id, make=lambda key, text: (key, Answer(**json.loads(text)))))
 
+    async def post(self, run_id: str, body: dict[str, Any]) -> bool:
+        def work(db: Connection) -> bool:
+            sql = "UPDATE runs SET inbox = inbox + 1 WHERE id = ? AND status NOT IN ('done', 'cancelled')"
+            if not db.execute(sql, (run_id,)).rowcount:
+                return False
+            db.execute("INSERT INTO mail SELECT id, inbox, ? FROM runs WHERE id = ?", (dumps(body), run_id))
+            return True
+
+        return await self._write(work)
+
+    async def mail(self, run_id: str) -> list[dict[str, Any]]:
+        sql = "SELECT body FROM mail WHERE run_id = ? ORDER BY number"
+        return await self._select(sql, run_id, make=json.loads)
+
     async def cancel(self, run_id: str) -> None:
         def work(db: Connection) -> None:
             sql = f"{_WAKE}, cancelling = 1 WHERE id = ? AND status IN ('running', 'waiting', 'stopped')"
@@ -197,11 +211,10 @@ def _claim_key(db: Connection, app: str, key: str | None, run_id: str) -> str | 
 
 
 def _append(db: Connection, run: Run, entries: list[Entry]) -> None:
+    (number,) = db.execute("SELECT number FROM runs WHERE id = ?", (run.id,)).fetchone()
     for e in entries:
-        row = (e.run_id, e.seq, e.scope, e.name, e.kind, e.at, dumps(e.data), e.position)
-        entry_id = db.execute(
-            f"INSERT INTO entries ({_ENTRY}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row
-        ).lastrowid
+        row = (number, e.seq, e.scope, e.name, e.kind, e.at, dumps(e.data), e.position)
+        entry_id = db.execute("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
         if e.position is not None:
             db.execute(
                 "INSERT INTO conversation VALUES (?, ?, ?, ?)", (run.app, run.session, e.position, entry_id)
@@ -249,8 +262,9 @@ def _fields(record: Any) -> dict[str, Any]:
 
 
 def _summary(run: Run) -> str:
-    plain = {"output": run.output, "reason": run.reason, "seq": run.seq, "history": run.history}
-    return dumps(plain | {"usage": _fields(run.usage), "budget": _fields(run.budget)})
+    """The fields that nothing is looked up by. As JSON, more can be added without a migration."""
+    fields = {name: value for name, value in _fields(run).items() if name not in _RUN_COLUMNS}
+    return dumps(fields | {"usage": _fields(run.usage), "budget": _fields(run.budget)})
 
 
 def _run(*row: Any) -> Run:

@@ -10,9 +10,9 @@ APPLICATION_ID = 0x43616C6C  # "Call"
 MIGRATIONS = [
     """
     CREATE TABLE runs (
-        id TEXT PRIMARY KEY, app TEXT NOT NULL, session TEXT NOT NULL, user TEXT, root TEXT NOT NULL,
-        status TEXT NOT NULL, due_at REAL, inbox INTEGER NOT NULL, cancelling INTEGER NOT NULL,
-        created_at REAL NOT NULL, updated_at REAL NOT NULL, summary TEXT NOT NULL
+        number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, app TEXT NOT NULL, session TEXT NOT NULL,
+        user TEXT, root TEXT NOT NULL, status TEXT NOT NULL, due_at REAL, inbox INTEGER NOT NULL,
+        cancelling INTEGER NOT NULL, created_at REAL NOT NULL, updated_at REAL NOT NULL, summary TEXT NOT NULL
     );
     CREATE INDEX runs_by_session ON runs (app, session);
     CREATE INDEX runs_due ON runs (app, due_at) WHERE due_at IS NOT NULL;
@@ -20,10 +20,10 @@ MIGRATIONS = [
         app TEXT NOT NULL, key TEXT NOT NULL, run_id TEXT NOT NULL, PRIMARY KEY (app, key)
     ) WITHOUT ROWID;
     CREATE TABLE entries (
-        id INTEGER PRIMARY KEY, run_id TEXT NOT NULL, seq INTEGER NOT NULL, scope TEXT NOT NULL,
+        number INTEGER PRIMARY KEY, run INTEGER NOT NULL, seq INTEGER NOT NULL, scope TEXT NOT NULL,
         name TEXT NOT NULL, kind TEXT NOT NULL, at REAL NOT NULL, data TEXT NOT NULL, position INTEGER
     );
-    CREATE UNIQUE INDEX entries_by_scope ON entries (run_id, scope, seq);
+    CREATE UNIQUE INDEX entries_by_scope ON entries (run, scope, seq);
     CREATE TABLE sessions (
         app TEXT NOT NULL, session TEXT NOT NULL, epoch INTEGER NOT NULL, owner TEXT, expires_at REAL,
         PRIMARY KEY (app, session)
@@ -36,6 +36,9 @@ MIGRATIONS = [
         app TEXT NOT NULL, session TEXT NOT NULL, key TEXT NOT NULL, value TEXT NOT NULL,
         PRIMARY KEY (app, session, key)
     );
+    CREATE TABLE mail (
+        run_id TEXT NOT NULL, number INTEGER NOT NULL, body TEXT NOT NULL, PRIMARY KEY (run_id, number)
+    ) WITHOUT ROWID;
     CREATE TABLE requests (
         id TEXT PRIMARY KEY, run_id TEXT NOT NULL, status TEXT NOT NULL, request TEXT NOT NULL, answer TEXT
     );

@@ -1,0 +1,34 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from callboard import Runner
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_settings_from_the_shell(monkeypatch):
+    for name in ("CALLBOARD_MODEL", "CALLBOARD_STORE", "CALLBOARD_COMMAND"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return str(tmp_path / "runs.db")
+
+
+@pytest.fixture
+async def runner_for(store):
+    """Makes runners on one store file. A second runner stands for a restart, or for another process."""
+    made = []
+
+    def make(root, **options):
+        made.append(Runner(root, **{"store": store, **options}))
+        return made[-1]
+
+    yield make
+    for runner in made:
+        await runner.close()

@@ -1,0 +1,195 @@
+"""What every store must do. A new store adds itself to the `opened` fixture."""
+
+import asyncio
+import dataclasses
+
+import pytest
+
+from callboard import Budget
+from callboard.core.errors import LeaseLost, StoreError
+from callboard.core.records import Answer, Changes, Entry, Request, Run
+from callboard.core.usage import Usage
+from callboard.stores import open_store
+
+
+@pytest.fixture(params=["sqlite", "memory"])
+async def opened(request, store):
+    opened = open_store(store if request.param == "sqlite" else "memory")
+    yield opened
+    await opened.close()
+
+
+def alive(owner):
+    return False
+
+
+def entry(run, seq, scope="", position=None):
+    return Entry(run.id, seq, scope, "步骤", "finished", 1.5, {"output": ["退款", None, "\ud800"]}, position)
+
+
+def request(run, request_id):
+    return Request(request_id, "approval", "可以吗?", {"amount": 1}, {"type": "boolean"}, run.id, "a/b", 2.0)
+
+
+async def new_run(opened, run_id="r1", app="app", session="s", key=None):
+    run = Run(run_id, app, session, "root", 1.0, 1.0)
+    await opened.create(run, entry(run, 1), key)
+    return run
+
+
+async def leased_run(opened, **options):
+    run = await new_run(opened, **options)
+    return run, await opened.acquire(run.app, run.session, "me", 30, alive)
+
+
+async def park(opened, lease, run, *request_ids, due_at=None):
+    changes = Changes(opened=[request(run, key) for key in request_ids], waits_for=frozenset(request_ids))
+    return await opened.commit(lease, dataclasses.replace(run, status="waiting", due_at=due_at), changes)
+
+
+async def test_a_run_and_its_entries_come_back_as_written(opened):
+    run, lease = await leased_run(opened)
+    run = dataclasses.replace(
+        run,
+        status="done",
+        output={"答": 1},
+        usage=Usage(2, 1, None),
+        budget=Budget(model_calls=3),
+        due_at=None,
+    )
+    written = [entry(run, 2, "root"), entry(run, 3, "root/inner"), entry(run, 4, "root")]
+    assert await opened.commit(lease, run, Changes(entries=written))
+    assert await opened.run("r1") == run
+    assert await opened.entries("r1") == [entry(run, 1), *written]
+    assert await opened.entries("r1", "root") == [written[0], written[2]]
+    assert await opened.run("missing") is None
+
+
+async def test_a_key_starts_one_run_for_each_app(opened):
+    await asyncio.gather(*(new_run(opened, f"r{n}", key="k") for n in range(5)))
+    await new_run(opened, "other", app="other", key="k")
+    assert [run.id for run in await opened.runs(app="app", limit=9)] == [await opened.keyed("app", "k")]
+    assert await opened.keyed("other", "k") == "other"
+
+
+async def test_runs_are_listed_newest_first_and_filtered(opened):
+    for run_id, session in [("a", "s"), ("b", "t"), ("c", "s")]:
+        await new_run(opened, run_id, session=session)
+    assert [run.id for run in await opened.runs(limit=2)] == ["c", "b"]
+    assert [run.id for run in await opened.runs(session="s", limit=9)] == ["c", "a"]
+    assert await opened.runs(status="done", limit=9) == []
+
+
+async def test_a_session_has_one_writer_until_it_lets_go(opened):
+    leases = await asyncio.gather(*(opened.acquire("app", "s", f"o{n}", 30, alive) for n in range(5)))
+    (winner,) = filter(None, leases)
+    assert await opened.acquire("other app", "s", "x", 30, alive)
+    await opened.release(winner)
+    assert (await opened.acquire("app", "s", "next", 30, alive)).epoch > winner.epoch
+
+
+@pytest.mark.parametrize(("seconds", "is_dead"), [(-1, alive), (30, lambda owner: owner == "old")])
+async def test_a_writer_that_was_replaced_writes_nothing(opened, seconds, is_dead):
+    run = await new_run(opened)
+    old = await opened.acquire("app", "s", "old", seconds, alive)
+    assert await opened.acquire("app", "s", "new", 30, is_dead)
+    with pytest.raises(LeaseLost):
+        await opened.commit(old, run, Changes(entries=[entry(run, 2)], state={"k": "1"}))
+    with pytest.raises(LeaseLost):
+        await opened.renew(old, 30)
+    await opened.release(old)
+    assert await opened.acquire("app", "s", "third", 30, alive) is None
+    assert (len(await opened.entries("r1")), await opened.state("app", "s")) == (1, {})
+
+
+async def test_renewing_keeps_a_lease(opened):
+    await opened.renew(await opened.acquire("app", "s", "me", -1, alive), 30)
+    assert await opened.acquire("app", "s", "rival", 30, alive) is None
+
+
+async def test_a_commit_is_all_or_nothing_and_does_not_spoil_its_neighbours(opened):
+    run, lease = await leased_run(opened)
+    bad = opened.commit(lease, run, Changes(entries=[entry(run, 2), entry(run, 1)], state={"bad": "1"}))
+    good = opened.commit(lease, run, Changes(entries=[entry(run, 3)], state={"good": "1"}))
+    failure, success = await asyncio.gather(bad, good, return_exceptions=True)
+    assert isinstance(failure, StoreError) and success is True
+    assert [e.seq for e in await opened.entries("r1")] == [1, 3]
+    assert await opened.state("app", "s") == {"good": "1"}
+
+
+async def test_state_and_conversation_belong_to_the_session(opened):
+    first, lease = await leased_run(opened)
+    second = await new_run(opened, "r2")
+    await opened.commit(lease, first, Changes([entry(first, 2, position=1)], {"a": "1", "b": "2"}))
+    await opened.commit(lease, second, Changes([entry(second, 2, position=2)], {"a": None, "b": '"二"'}))
+    await opened.commit(lease, first, Changes([entry(first, 3), entry(first, 4, position=3)]))
+    assert [(e.run_id, e.seq) for e in await opened.conversation("app", "s")] == [
+        ("r1", 2),
+        ("r2", 2),
+        ("r1", 4),
+    ]
+    assert [e.position for e in await opened.conversation("app", "s", after=2)] == [3]
+    assert await opened.state("app", "s") == {"b": '"二"'}
+    assert (await opened.conversation("other", "s"), await opened.state("app", "t")) == ([], {})
+
+
+async def test_one_answer_wins_and_makes_the_run_due(opened):
+    run, lease = await leased_run(opened)
+    await park(opened, lease, run, "q1", "q2")
+    assert await opened.due("app", 9e9) == {}
+    won = await asyncio.gather(*(opened.answer("q1", Answer(n, 3.0, "by", "why")) for n in range(4)))
+    assert won.count(True) == 1
+    assert await opened.answers("r1") == {"q1": Answer(won.index(True), 3.0, "by", "why")}
+    assert await opened.inbox(app="app") == await opened.inbox(session="s") == [request(run, "q2")]
+    assert await opened.due("app", 0) == {"s": ["r1"]}
+    await opened.commit(lease, run, Changes(taken=["q1"]))
+    assert (await opened.answers("r1"), await opened.request("q1")) == ({}, (request(run, "q1"), "taken"))
+
+
+async def test_a_run_cannot_park_past_an_answer_that_it_has_not_seen(opened):
+    run, lease = await leased_run(opened)
+    await opened.commit(lease, run, Changes(opened=[request(run, "q")]))
+    await opened.answer("q", Answer(True, 3.0))
+    assert not await park(opened, lease, run, "q")
+    assert (await opened.run("r1")).status == "running"
+    assert await park(opened, lease, await opened.run("r1"), "later")
+
+
+async def test_requests_that_a_run_no_longer_waits_for_are_withdrawn_and_can_reopen(opened):
+    run, lease = await leased_run(opened)
+    await park(opened, lease, run, "q1")
+    await park(opened, lease, run, "q2")
+    assert not await opened.answer("q1", Answer(True, 3.0))
+    await park(opened, lease, run, "q1")
+    assert [r.id for r in await opened.inbox(run_id="r1")] == ["q1"]
+
+
+async def test_a_timer_is_due_from_its_time_and_only_for_its_app(opened):
+    run, lease = await leased_run(opened)
+    await park(opened, lease, run, due_at=100.0)
+    assert [await opened.due("app", 99), await opened.due("other", 100)] == [{}, {}]
+    assert await opened.due("app", 100) == {"s": ["r1"]}
+
+
+async def test_cancelling_closes_requests_and_survives_the_owners_commits(opened):
+    run, lease = await leased_run(opened)
+    await park(opened, lease, run, "q")
+    await opened.cancel("r1")
+    await opened.commit(lease, run, Changes())
+    assert (await opened.run("r1")).cancelling
+    assert await opened.inbox() == []
+
+
+async def test_mail_is_counted_and_kept_in_order_until_the_run_is_over(opened):
+    run, lease = await leased_run(opened)
+    assert [await opened.post("r1", {"n": n}) for n in ("一", "二")] == [True, True]
+    assert not await park(opened, lease, run)
+    await opened.commit(lease, dataclasses.replace(run, status="done"), Changes())
+    assert not await opened.post("r1", {})
+    assert await opened.mail("r1") == [{"n": "一"}, {"n": "二"}]
+
+
+async def test_a_closed_store_opens_again(opened):
+    run = await new_run(opened)
+    await opened.close()
+    assert await opened.run("r1") == run
