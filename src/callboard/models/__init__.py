@@ -1,6 +1,7 @@
 """Language models: `load_model` turns a string into one."""
 
 from callboard.models.base import Model
+from callboard.models.embeddings import Embedder, load_embedder
 from callboard.models.errors import (
     AuthenticationError,
     ContextLengthError,
@@ -17,6 +18,7 @@ from callboard.models.messages import File, Message, Prompt, Reply, ToolCall, To
 __all__ = [
     "AuthenticationError",
     "ContextLengthError",
+    "Embedder",
     "File",
     "Message",
     "Model",
@@ -30,5 +32,6 @@ __all__ = [
     "ToolSpec",
     "TruncationError",
     "UnavailableError",
+    "load_embedder",
     "load_model",
 ]
