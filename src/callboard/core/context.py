@@ -1,9 +1,10 @@
 """What user code is handed: the run's facts, its state, and for orchestration the means to act."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Generator, Iterable
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
+from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
-from typing import Any, Generic, NoReturn
+from typing import Any, Generic, NoReturn, Protocol
 
 from typing_extensions import TypeVar
 
@@ -11,7 +12,7 @@ from callboard.core import recovery
 from callboard.core.errors import CallboardError
 from callboard.core.execution import user_messages
 from callboard.core.node import Node, perform
-from callboard.core.parallel import Parallel
+from callboard.core.parallel import Map, OnError, Parallel
 from callboard.core.signals import Unwind
 from callboard.core.signature import BaseContext
 from callboard.core.state import PINNED, State
@@ -22,6 +23,16 @@ from callboard.core.waits import Ask, Sleep
 Deps = TypeVar("Deps", default=Any)
 T = TypeVar("T", default=Any)
 Target = Node | Callable[..., Any]
+
+
+class Surroundings(Protocol):
+    """What the nearest enclosing workflow lets a step, and everything inside that step, read."""
+
+    def input(self) -> Any: ...
+    def outputs(self) -> Mapping[str, Any]: ...
+
+
+surroundings: ContextVar[Surroundings] = ContextVar("surroundings")
 
 
 class Call(Coroutine[Any, Any, T]):
@@ -94,6 +105,16 @@ class Context(BaseContext, Generic[Deps]):
         messages = user_messages(self._execution.conversation)
         return messages[: self._note("user messages", lambda: len(messages))]
 
+    @property
+    def input(self) -> Any:
+        """Inside a workflow: what the workflow was given."""
+        return _surroundings("input").input()
+
+    @property
+    def outputs(self) -> Mapping[str, Any]:
+        """Inside a workflow: by name, the latest output of each step on the way to this one."""
+        return _surroundings("outputs").outputs()
+
     def pin(self, fact: str) -> None:
         """Put a fact in every later prompt of the session, whatever is trimmed or summarised."""
         self._state.apply(PINNED, lambda facts: facts if fact in facts else [*facts, fact], [])
@@ -111,27 +132,29 @@ class Context(BaseContext, Generic[Deps]):
         node = _as_node(target)
         return Call(self, node, node.bind(args, kwargs))
 
-    def parallel(self, *calls: Call[Any]) -> Call[list[Any]]:
-        """Take several steps at once, as in `ctx.parallel(ctx.call(a), ctx.call(b))`. Results keep order."""
+    def parallel(self, *calls: Call[Any], on_error: OnError = "stop") -> Call[list[Any]]:
+        """Take several steps at once, as in `ctx.parallel(ctx.call(a), ctx.call(b))`. Results keep order.
+
+        With `on_error="collect"`, a step that fails leaves its exception in place of its result.
+        """
         self._orchestrating("parallel")
         for call in calls:
             if not isinstance(call, Call):
                 raise CallboardError(f"ctx.parallel takes calls such as ctx.call(f, x), not {call!r}.")
             self._use(call)
-        return Call(self, Parallel("parallel", None), [(call.node, call.input) for call in calls])
+        return Call(self, Parallel(on_error), [(call.node, call.input) for call in calls])
 
-    def map(self, target: Target, items: Iterable[Any], *, concurrency: int = 100) -> Call[list[Any]]:
-        """Run one node on each item, at most `concurrency` at a time. Results keep the items' order."""
+    def map(
+        self, target: Target, items: Iterable[Any], *, concurrency: int = 100, on_error: OnError = "stop"
+    ) -> Call[list[Any]]:
+        """Run one node on each item, at most `concurrency` at a time. Otherwise it is like `parallel`."""
         self._orchestrating("map")
-        if type(concurrency) is not int or concurrency < 1:
-            raise CallboardError(f"ctx.map needs a concurrency of 1 or more, not {concurrency!r}.")
         if isinstance(items, set | frozenset):
             raise CallboardError(
                 "ctx.map needs items in a fixed order, and a set has none. Use sorted(items)."
             )
-        node = _as_node(target)
-        branches = [(node, node.bind((item,), {})) for item in items]
-        return Call(self, Parallel(f"map:{node.name}", concurrency), branches)
+        each = Map(_as_node(target), concurrency, on_error)
+        return Call(self, each, [each.branch(item) for item in items])
 
     def ask(self, title: str, answer_type: Any = str, *, payload: Any = None, for_user: bool = False) -> Call:
         """Wait for a person's answer of the given type; `bool` makes it an approval.
@@ -207,6 +230,12 @@ def _as_node(target: Target) -> Node:
     from callboard.core.function import as_node  # functions receive a Context, so that module imports this
 
     return as_node(target)
+
+
+def _surroundings(wanted: str) -> Surroundings:
+    if (found := surroundings.get(None)) is None:
+        raise CallboardError(f"ctx.{wanted} exists only inside a Workflow. Pass the value as an argument.")
+    return found
 
 
 def _foreign_task(what: str) -> CallboardError:

@@ -1,45 +1,148 @@
-"""The node behind `ctx.parallel` and `ctx.map`."""
+"""The nodes behind `ctx.parallel` and `ctx.map`."""
 
-from typing import Any
+import asyncio
+from typing import Any, Literal
 
-from callboard.core import recovery
+from callboard.core import failures, recovery
 from callboard.core.concurrency import Branch, gather
+from callboard.core.errors import CallboardError
 from callboard.core.node import Node, perform
-from callboard.core.step import Step
+from callboard.core.step import Scope, Step
+from callboard.core.values import canonical, digest
+
+OnError = Literal["stop", "collect"]
+Branches = list[tuple[Node, Any]]
+_PAGE = 1000
+
+
+def check_count(value: Any, option: str, least: int = 1) -> int:
+    if type(value) is not int or value < least:
+        raise CallboardError(f"Give a whole number of {least} or more as {option}, not {value!r}.")
+    return value
+
+
+def collects(on_error: OnError) -> bool:
+    if on_error not in ("stop", "collect"):
+        raise CallboardError(f'on_error must be "stop" or "collect", not {on_error!r}.')
+    return on_error == "collect"
 
 
 class Parallel(Node):
     """Its input is a list of (node, input), and it stores each branch's output as that branch stored it."""
 
+    name = "parallel"
     kind = "parallel"
     is_scope = True
+    _limit: int | None = None
+    _page_size: int | None = None
 
-    def __init__(self, name: str, limit: int | None) -> None:
-        self.name = name
-        self._limit = limit
+    def __init__(self, on_error: OnError) -> None:
+        self._collect = collects(on_error)
 
-    def identity(self, input: list[tuple[Node, Any]]) -> Any:
-        return [[node.name, node.identity(value)] for node, value in input]
+    def identity(self, input: Branches) -> Any:
+        # In pieces, so that a long input is never copied whole.
+        pieces = (input[start : start + _PAGE] for start in range(0, len(input), _PAGE))
+        pictures = (canonical([[node.name, node.identity(value)] for node, value in part]) for part in pieces)
+        return [self._collect, *map(digest, pictures)]
 
-    async def execute(self, step: Step, input: list[tuple[Node, Any]]) -> list[Any]:
-        scope = await step.enter()
-        names = [scope.unique(node.name) for node, _ in input]
-        recovery.check_skipped(scope, remaining=set(names))
+    async def execute(self, step: Step, input: Branches) -> Any:
+        pages = _Pages(await step.enter(), input, self._page_size or len(input) or 1)
+        await pages.check_skipped()
+        errors: dict[str, Any] = {}
 
         def branch(index: int) -> Branch:
             node, value = input[index]
-            inner = scope.step(names[index], node.kind)
+            inner: Step | None = None
 
             async def run() -> Any:
-                await perform(node, inner, value)
-                return inner.outcome and inner.outcome.data["output"]
+                nonlocal inner
+                inner = inner or await pages.step(index, node.kind)
+                if inner.entries and not self._collect:
+                    await recovery.reopen_branch(step, inner, node.repeatable)
+                try:
+                    await perform(node, inner, value)
+                except Exception:
+                    if not (self._collect and inner.outcome and inner.outcome.kind == "failed"):
+                        raise
+                    errors[str(index)] = inner.outcome.data["error"]
+                return inner.outcome and inner.outcome.data.get("output")
 
             return run
 
-        return await gather(step.execution, len(input), branch, self._limit)
+        outputs = await gather(step.execution, len(input), branch, self._limit)
+        pages.close()
+        return {"outputs": outputs, "errors": errors} if errors else outputs
 
     def store(self, step: Step, output: Any) -> Any:
         return output
 
-    def restore(self, stored: Any, input: list[tuple[Node, Any]]) -> list[Any]:
-        return [node.restore(item, value) for (node, value), item in zip(input, stored, strict=True)]
+    def restore(self, stored: Any, input: Branches) -> list[Any]:
+        outputs, errors = (stored, {}) if isinstance(stored, list) else (stored["outputs"], stored["errors"])
+        return [
+            failures.rebuild(errors[str(index)]) if str(index) in errors else node.restore(output, value)
+            for index, ((node, value), output) in enumerate(zip(input, outputs, strict=True))
+        ]
+
+
+class Map(Parallel):
+    _page_size = _PAGE
+
+    def __init__(self, node: Node, concurrency: int, on_error: OnError) -> None:
+        super().__init__(on_error)
+        self.name = f"map:{node.name}"
+        self._node = node
+        self._limit = check_count(concurrency, "the concurrency")
+
+    def branch(self, item: Any) -> tuple[Node, Any]:
+        try:
+            return self._node, self._node.bind((item,), {})
+        except CallboardError as error:
+            if not self._collect:
+                raise
+            return _Unfit(self._node), str(error)
+
+
+class _Unfit(Node):
+    """Stands in for a node on an item that it refused. Its input is the reason."""
+
+    def __init__(self, node: Node) -> None:
+        self.name, self.kind, self.output_type = node.name, node.kind, node.output_type
+
+    def identity(self, input: Any) -> None:
+        return None
+
+    async def execute(self, step: Step, input: str) -> Any:
+        raise CallboardError(input)
+
+
+class _Pages:
+    """Branches after the first page go in scopes such as `from:1001`, which a replay reads one at a time."""
+
+    def __init__(self, scope: Scope, branches: Branches, size: int) -> None:
+        self._names = [scope.unique(node.name) for node, _ in branches]
+        self._size = size
+        self._scopes = {0: scope}
+        self._steps = {
+            start: scope.step(f"from:{start + 1}", "parallel") for start in range(size, len(branches), size)
+        }
+        self._opening = asyncio.Lock()
+
+    async def check_skipped(self) -> None:
+        for start in {0, max(self._steps, default=0)}:  # a shorter list loses items only at its end
+            if start == 0 or self._steps[start].entries:
+                recovery.check_skipped(await self._scope(start), set(self._names[start : start + self._size]))
+
+    async def step(self, index: int, kind: str) -> Step:
+        return (await self._scope(index - index % self._size)).step(self._names[index], kind)
+
+    def close(self) -> None:
+        for step in self._steps.values():
+            if step.outcome is None:
+                step.end("finished", output=None)
+
+    async def _scope(self, start: int) -> Scope:
+        if start not in self._scopes:
+            async with self._opening:
+                if start not in self._scopes:
+                    self._scopes[start] = await self._steps[start].enter()
+        return self._scopes[start]

@@ -1,10 +1,12 @@
-"""The requests that a run opens when only a person can tell how it should go on."""
+"""Going on after a fault: trying a failed step again, and asking where only a person can tell how."""
 
 from typing import Any
 
 from callboard.core.errors import RunFault, StepError
 from callboard.core.step import Scope, Step
 from callboard.core.values import digest
+
+IN_DOUBT = "It may still have taken effect"  # in the error of a function that was cut off
 
 
 def unknown_outcome(step: Step, name: str, arguments: Any, result_schema: dict[str, Any]) -> Any:
@@ -89,3 +91,37 @@ def check_skipped(scope: Scope, remaining: set[str] | None = None) -> None:
     diverged(step, problem, {"skip": "go on without them"}, {"steps": skipped}, None)
     for name in skipped:
         del scope.unvisited[name]
+
+
+async def reopen(step: Step, *, functions: bool) -> None:
+    """Forget a step's failure, and those inside it on the way to its origin. Finished work stays finished.
+
+    Without `functions`, do nothing if that would call a function again. With it, a function that was cut
+    off goes back to being in flight, so that a person decides about it.
+    """
+    assert step.outcome is not None
+    error, way = step.outcome.data["error"], [step]
+    while way[-1].path != error["origin"]:
+        scope = await way[-1].enter()
+        rest = f"{error['origin']}/".removeprefix(f"{scope.path}/")
+        name = max((name for name in scope.unvisited if rest.startswith(f"{name}/")), key=len, default=None)
+        if name is None:
+            break
+        way.append(scope.step(name, scope.unvisited[name][0].data["type"]))
+    is_function = way[-1].kind == "tool"
+    if is_function and not functions:
+        return
+    for failed in way:
+        if failed.outcome is not None and failed.outcome.kind == "failed":
+            failed.write("retry")
+    if is_function and IN_DOUBT in error["text"]:
+        way[-1].write("started")
+
+
+async def reopen_branch(parent: Step, branch: Step, repeatable: bool) -> None:
+    """One outage fails many branches at once, so when their parent is tried again, they all are."""
+    outcome = branch.outcome
+    if outcome is None or outcome.kind != "failed":
+        return
+    if any(entry.kind == "retry" and entry.seq > outcome.seq for entry in parent.entries):
+        await reopen(branch, functions=repeatable)

@@ -1,0 +1,98 @@
+"""One node over many items."""
+
+from typing import Annotated, Any, Union
+
+from pydantic import BeforeValidator, Field
+
+from callboard.core import failures, orchestration
+from callboard.core.context import Context, Target
+from callboard.core.errors import CallboardError
+from callboard.core.function import as_node
+from callboard.core.node import Node
+from callboard.core.parallel import OnError, check_count, collects
+from callboard.core.values import canonical
+from callboard.patterns.pattern import Pattern
+from callboard.workflow.composite import END, START, Outline
+from callboard.workflow.event import Failure
+from callboard.workflow.types import item_of, list_of, one_of, shared_input
+
+
+def fan_out(
+    node: Target,
+    *,
+    concurrency: int = 100,
+    batch_size: int | None = None,
+    on_error: OnError = "stop",
+    name: str | None = None,
+    description: str = "",
+) -> Node:
+    """Run a node on each item of a list, and give a list of the results in the items' order.
+
+    Args:
+        concurrency: How many calls may be under way at once.
+        batch_size: Give the node lists of this many items. It must return one result for each.
+        on_error: "stop" fails at the first failure. "collect" puts a `Failure` in that item's place.
+    """
+    worker = as_node(node)
+    check_count(concurrency, "the concurrency")
+    item, result = shared_input([worker]), worker.output_type
+    each = worker
+    if batch_size is not None:
+        check_count(batch_size, "the batch_size")
+        item, result, each = item_of(item), item_of(result), _counted(worker)
+    if collects(on_error):
+        result = one_of([result, Failure])
+        if item is not Any:  # an item that does not fit is that item's failure, not the whole list's
+            item = Annotated[Union[item, Any], Field(union_mode="left_to_right")]  # noqa: UP007
+
+    async def body(input: Any, ctx: Context) -> Any:
+        size = batch_size or 1
+        work = input if batch_size is None else [input[at : at + size] for at in range(0, len(input), size)]
+        results = await ctx.map(each, work, concurrency=concurrency, on_error=on_error)
+        if batch_size is not None:
+            results = [
+                one
+                for batch, given in zip(work, results, strict=True)
+                for one in ([given] * len(batch) if isinstance(given, Exception) else given)
+            ]
+        return [
+            failure_of(worker, one, given) if isinstance(one, Exception) else one
+            for given, one in zip(input, results, strict=True)
+        ]
+
+    unit = "each item" if batch_size is None else f"each {batch_size} items"
+    arrows = [(START, "each", f"{unit}, {concurrency} at once"), ("each", END, "in order")]
+    return Pattern(
+        "fan_out",
+        body,
+        name=name or f"fan_out_{worker.name}",
+        description=description,
+        takes=Annotated[list_of(item), BeforeValidator(_ordered)],
+        gives=list_of(result),
+        outline=Outline({"each": worker}, arrows),
+    )
+
+
+def failure_of(node: Node, error: Exception, input: Any) -> Failure:
+    return Failure(node.name, failures.record(error, "")["text"], canonical(input))
+
+
+def _counted(worker: Node) -> Node:
+    async def batch(items: list[Any], ctx: Context) -> Any:
+        results = await ctx.call(worker, items)
+        if not isinstance(results, list | tuple) or len(results) != len(items):
+            given = f"{len(results)} results" if isinstance(results, list | tuple) else "no list"
+            raise CallboardError(
+                f"{worker.name} gave {given} for a batch of {len(items)}. It must give one for each item."
+            )
+        return results
+
+    counted = orchestration.node(batch)
+    counted.output_type = worker.output_type
+    return counted
+
+
+def _ordered(items: Any) -> Any:
+    if isinstance(items, set | frozenset):
+        raise ValueError("a set has no fixed order, so use sorted(items)")
+    return items

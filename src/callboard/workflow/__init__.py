@@ -1,0 +1,1 @@
+"""Graphs of nodes: their definition, checks, scheduling and drawing."""
