@@ -18,11 +18,12 @@ from callboard.core.function import as_node
 from callboard.core.node import Node
 from callboard.core.records import Answer, Entry, Request, Run
 from callboard.core.results import Result, RunEvent, find_run, result_of
+from callboard.core.store import Removed
 from callboard.core.sync import wait_for
 from callboard.core.values import decode, jsonable, same
 from callboard.drivers.embedded import EmbeddedDriver, report_failure
 from callboard.models import Model, load_model
-from callboard.stores import DEFAULT_STORE, Location, open_store
+from callboard.stores import DEFAULT_STORE, Location, deletion, open_store
 
 
 class Runner:
@@ -154,6 +155,17 @@ class Runner:
         """End a run, whichever process has it. What it has already done stays done."""
         await self._driver.cancel(await self._own(run_id))
         return await self.get(run_id)
+
+    async def delete_session(self, session: str, *, compact: bool = True) -> Removed:
+        """Delete a session's runs, conversation and state for good. A run still going can write no more.
+
+        `compact` rewrites the store, so that no trace stays on disk. Other writers wait meanwhile.
+        """
+        return await deletion.delete(self._store, self.app, "session", session, compact)
+
+    async def delete_user(self, user: str, *, compact: bool = True) -> Removed:
+        """Delete a user's memories and, as `delete_session` does, each session that has a run of theirs."""
+        return await deletion.delete(self._store, self.app, "user", user, compact)
 
     async def _submit(self, input: Any, session: str | None, user: str | None, key: str | None) -> Run:
         for name, value in (("session", session), ("user", user), ("key", key)):

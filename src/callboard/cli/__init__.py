@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from callboard.cli import inspecting, new, running
+from callboard.cli import cleaning, inspecting, new, running
 from callboard.cli.terminal import complain, prepare_streams
 from callboard.core.errors import CallboardError
 
@@ -29,6 +29,8 @@ for command in (
     inspecting.show,
     inspecting.inbox,
     inspecting.cancel,
+    cleaning.prune,
+    cleaning.delete,
     new.new,
 ):
     cli.add_command(command)

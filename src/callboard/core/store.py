@@ -1,13 +1,24 @@
 """What the runtime needs from a database. Each method is one transaction."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from callboard.core.records import Answer, Changes, Entry, Lease, Request, Run
+from callboard.core.shelves import Shelves
 
 
-class Store(ABC):
+@dataclass(frozen=True, slots=True)
+class Removed:
+    """How much a deletion took."""
+
+    sessions: int = 0
+    runs: int = 0
+    memories: int = 0
+
+
+class Store(Shelves):
     """Journals, and the indexes over them. Usable from any thread and loop; failures are `StoreError`."""
 
     @abstractmethod
@@ -35,7 +46,10 @@ class Store(ABC):
     async def acquire(
         self, app: str, session: str, owner: str, seconds: float, is_dead: Callable[[str], bool]
     ) -> Lease | None:
-        """Take a session's lease if it is free or expired, or its owner is dead."""
+        """Take a session's lease if it is free or expired, or its owner is dead.
+
+        No epoch is given out twice, not even after the session was deleted.
+        """
 
     @abstractmethod
     async def renew(self, lease: Lease, seconds: float) -> None:
@@ -93,6 +107,25 @@ class Store(ABC):
     @abstractmethod
     async def cancel(self, run_id: str) -> None:
         """Unless the run has ended, mark it as cancelling, withdraw its requests, and make it due."""
+
+    @abstractmethod
+    async def delete_session(self, app: str, session: str) -> Removed:
+        """Delete its runs with all that hangs on them, its state, its shelf and its lease."""
+
+    @abstractmethod
+    async def delete_user(self, app: str, user: str) -> Removed:
+        """Delete the user's shelf, and each session that has a run of theirs."""
+
+    @abstractmethod
+    async def prune(self, before: float, *, app: str | None = None, dry_run: bool = False) -> Removed:
+        """Delete each session whose runs all ended before a time, unless it is leased.
+
+        In other sessions that are not leased, delete such runs if they added nothing to the conversation.
+        """
+
+    @abstractmethod
+    async def compact(self) -> None:
+        """Give the space of deleted rows back, and leave no trace of them on disk."""
 
     @abstractmethod
     async def close(self) -> None:

@@ -3,18 +3,17 @@
 import dataclasses
 import json
 import time
-import weakref
 from collections.abc import Callable
 from sqlite3 import Connection
 from typing import Any, TypeVar
 
 from callboard.core.budget import Budget
-from callboard.core.errors import LeaseLost
 from callboard.core.records import Answer, Changes, Entry, Lease, Request, Run
-from callboard.core.store import Store
 from callboard.core.usage import Usage
 from callboard.core.values import dumps
-from callboard.stores.sqlite_worker import Worker
+from callboard.stores.sqlite_base import check_lease, deleted, row
+from callboard.stores.sqlite_removal import SQLiteRemoval
+from callboard.stores.sqlite_shelves import SQLiteShelves
 
 T = TypeVar("T")
 _RUN_COLUMNS = "id app session user root status due_at inbox cancelling created_at updated_at".split()  # noqa: SIM905
@@ -23,20 +22,7 @@ _ENTRY = "runs.id, seq, scope, name, kind, at, data, entries.position"
 _WAKE = "UPDATE runs SET inbox = inbox + 1, due_at = 0"
 
 
-class SQLiteStore(Store):
-    def __init__(self, path: str | None, create: bool = True) -> None:
-        self._worker = Worker(path, create)
-        weakref.finalize(self, self._worker.stop)
-
-    async def _write(self, work: Callable[[Connection], T]) -> T:
-        return await self._worker.submit(work, "write")  # type: ignore[no-any-return]
-
-    async def _select(self, sql: str, *values: Any, make: Callable[..., T]) -> list[T]:
-        def work(db: Connection) -> list[T]:
-            return [make(*row) for row in db.execute(sql, values)]
-
-        return await self._worker.submit(work, "read")  # type: ignore[no-any-return]
-
+class SQLiteStore(SQLiteShelves, SQLiteRemoval):
     async def create(self, run: Run, first: Entry, key: str | None = None) -> str:
         def work(db: Connection) -> str:
             if earlier := _claim_key(db, run.app, key, run.id):
@@ -65,7 +51,7 @@ class SQLiteStore(Store):
     async def due(self, app: str, now: float) -> dict[str, list[str]]:
         sql = "SELECT session, id FROM runs INDEXED BY runs_due WHERE app = ? AND due_at <= ? ORDER BY rowid"
         due: dict[str, list[str]] = {}
-        for session, run_id in await self._select(sql, app, now, make=_row):
+        for session, run_id in await self._select(sql, app, now, make=row):
             due.setdefault(session, []).append(run_id)
         return due
 
@@ -73,31 +59,33 @@ class SQLiteStore(Store):
         self, app: str, session: str, owner: str, seconds: float, is_dead: Callable[[str], bool]
     ) -> Lease | None:
         def work(db: Connection) -> Lease | None:
-            sql = "SELECT epoch, owner, expires_at FROM sessions WHERE app = ? AND session = ?"
-            epoch, holder, expires_at = db.execute(sql, (app, session)).fetchone() or (0, None, 0.0)
-            if holder is not None and expires_at > time.time() and not is_dead(holder):
+            sql = "SELECT owner FROM leases WHERE app = ? AND session = ? AND expires_at > ?"
+            holder = db.execute(sql, (app, session, time.time())).fetchone()
+            if holder is not None and not is_dead(holder[0]):
                 return None
-            row = (app, session, epoch + 1, owner, time.time() + seconds)
-            db.execute("INSERT OR REPLACE INTO sessions VALUES (?, ?, ?, ?, ?)", row)
-            return Lease(app, session, epoch + 1)
+            sql = "INSERT OR REPLACE INTO leases VALUES (NULL, ?, ?, ?, ?)"
+            epoch = db.execute(sql, (app, session, owner, time.time() + seconds)).lastrowid
+            return Lease(app, session, epoch or 0)
 
         return await self._write(work)
 
     async def renew(self, lease: Lease, seconds: float) -> None:
         def work(db: Connection) -> None:
-            _check_lease(db, lease)
-            sql = "UPDATE sessions SET expires_at = ? WHERE app = ? AND session = ?"
-            db.execute(sql, (time.time() + seconds, lease.app, lease.session))
+            check_lease(db, lease)
+            db.execute(
+                "UPDATE leases SET expires_at = ? WHERE epoch = ?", (time.time() + seconds, lease.epoch)
+            )
 
         await self._write(work)
 
     async def release(self, lease: Lease) -> None:
-        sql = "UPDATE sessions SET owner = NULL WHERE app = ? AND session = ? AND epoch = ?"
-        await self._write(lambda db: db.execute(sql, (lease.app, lease.session, lease.epoch)).rowcount)
+        await self._write(
+            lambda db: db.execute("DELETE FROM leases WHERE epoch = ?", (lease.epoch,)).rowcount
+        )
 
     async def commit(self, lease: Lease, run: Run, changes: Changes) -> bool:
         def work(db: Connection) -> bool:
-            _check_lease(db, lease)
+            check_lease(db, lease)
             updated = db.execute(
                 "UPDATE runs SET status = ?, due_at = ?, updated_at = ?, summary = ? "
                 "WHERE id = ? AND (? != 'waiting' OR inbox <= ?)",
@@ -107,6 +95,8 @@ class SQLiteStore(Store):
                 _append(db, run, changes.entries)
                 _write_state(db, run, changes.state)
                 _write_requests(db, run, changes)
+            elif db.execute("SELECT 1 FROM runs WHERE id = ?", (run.id,)).fetchone() is None:
+                raise deleted(lease)
             return bool(updated)
 
         return await self._write(work)
@@ -126,7 +116,7 @@ class SQLiteStore(Store):
 
     async def state(self, app: str, session: str) -> dict[str, str]:
         sql = "SELECT key, value FROM state WHERE app = ? AND session = ? ORDER BY rowid"
-        return dict(await self._select(sql, app, session, make=_row))
+        return dict(await self._select(sql, app, session, make=row))
 
     async def request(self, request_id: str) -> tuple[Request, str] | None:
         sql = "SELECT request, status FROM requests WHERE id = ?"
@@ -191,15 +181,6 @@ class SQLiteStore(Store):
         await self._worker.submit(lambda db: None, "close")
 
 
-def _check_lease(db: Connection, lease: Lease) -> None:
-    sql = "SELECT 1 FROM sessions WHERE app = ? AND session = ? AND epoch = ? AND owner IS NOT NULL"
-    if db.execute(sql, (lease.app, lease.session, lease.epoch)).fetchone() is None:
-        raise LeaseLost(
-            f"Another process took over session {lease.session!r} while this one was stalled. "
-            "The run is safe there; `callboard runs` shows where it stands."
-        )
-
-
 def _claim_key(db: Connection, app: str, key: str | None, run_id: str) -> str | None:
     """Record a key, or return the run that has it already."""
     if (
@@ -213,8 +194,8 @@ def _claim_key(db: Connection, app: str, key: str | None, run_id: str) -> str | 
 def _append(db: Connection, run: Run, entries: list[Entry]) -> None:
     (number,) = db.execute("SELECT number FROM runs WHERE id = ?", (run.id,)).fetchone()
     for e in entries:
-        row = (number, e.seq, e.scope, e.name, e.kind, e.at, dumps(e.data), e.position)
-        entry_id = db.execute("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", row).lastrowid
+        values = (number, e.seq, e.scope, e.name, e.kind, e.at, dumps(e.data), e.position)
+        entry_id = db.execute("INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)", values).lastrowid
         if e.position is not None:
             db.execute(
                 "INSERT INTO conversation VALUES (?, ?, ?, ?)", (run.app, run.session, e.position, entry_id)
@@ -267,8 +248,8 @@ def _summary(run: Run) -> str:
     return dumps(fields | {"usage": _fields(run.usage), "budget": _fields(run.budget)})
 
 
-def _run(*row: Any) -> Run:
-    fields = dict(zip(_RUN_COLUMNS, row, strict=False)) | json.loads(row[-1])
+def _run(*values: Any) -> Run:
+    fields = dict(zip(_RUN_COLUMNS, values, strict=False)) | json.loads(values[-1])
     fields.update(usage=Usage(**fields["usage"]), budget=Budget(**fields["budget"]))
     return Run(**fields | {"cancelling": bool(fields["cancelling"])})
 
@@ -281,10 +262,6 @@ def _entry(
 
 def _request(text: str) -> Request:
     return Request(**json.loads(text))
-
-
-def _row(*row: Any) -> Any:
-    return row
 
 
 def _first(rows: list[T]) -> T | None:

@@ -24,10 +24,10 @@ MIGRATIONS = [
         name TEXT NOT NULL, kind TEXT NOT NULL, at REAL NOT NULL, data TEXT NOT NULL, position INTEGER
     );
     CREATE UNIQUE INDEX entries_by_scope ON entries (run, scope, seq);
-    CREATE TABLE sessions (
-        app TEXT NOT NULL, session TEXT NOT NULL, epoch INTEGER NOT NULL, owner TEXT, expires_at REAL,
-        PRIMARY KEY (app, session)
-    ) WITHOUT ROWID;
+    CREATE TABLE leases (
+        epoch INTEGER PRIMARY KEY AUTOINCREMENT, app TEXT NOT NULL, session TEXT NOT NULL,
+        owner TEXT NOT NULL, expires_at REAL NOT NULL, UNIQUE (app, session)
+    );
     CREATE TABLE conversation (
         app TEXT NOT NULL, session TEXT NOT NULL, position INTEGER NOT NULL, entry INTEGER NOT NULL,
         PRIMARY KEY (app, session, position)
@@ -43,7 +43,25 @@ MIGRATIONS = [
         id TEXT PRIMARY KEY, run_id TEXT NOT NULL, status TEXT NOT NULL, request TEXT NOT NULL, answer TEXT
     );
     CREATE INDEX requests_by_run ON requests (run_id, status);
-    CREATE INDEX requests_open ON requests (status) WHERE status = 'open'
+    CREATE INDEX requests_open ON requests (status) WHERE status = 'open';
+    CREATE TABLE shelves (
+        number INTEGER PRIMARY KEY, app TEXT NOT NULL, kind TEXT NOT NULL, owner TEXT NOT NULL,
+        size INTEGER NOT NULL, UNIQUE (app, kind, owner)
+    );
+    CREATE TABLE passages (
+        number INTEGER PRIMARY KEY AUTOINCREMENT, shelf INTEGER NOT NULL, id TEXT NOT NULL,
+        source TEXT NOT NULL, digest TEXT NOT NULL, at REAL NOT NULL, text TEXT NOT NULL, terms TEXT NOT NULL,
+        UNIQUE (shelf, id)
+    );
+    CREATE INDEX passages_by_age ON passages (shelf);
+    CREATE INDEX passages_by_text ON passages (shelf, source, digest);
+    CREATE VIRTUAL TABLE terms USING fts5 (tokens, content='', detail=none, columnsize=0, tokenize='ascii');
+    CREATE TABLE vectors (
+        passage INTEGER NOT NULL, embedder TEXT NOT NULL, vector BLOB NOT NULL, UNIQUE (passage, embedder)
+    );
+    CREATE TABLE sources (
+        shelf INTEGER NOT NULL, source TEXT NOT NULL, version TEXT NOT NULL, PRIMARY KEY (shelf, source)
+    ) WITHOUT ROWID
     """,
 ]
 

@@ -16,7 +16,7 @@ from callboard.stores import sqlite_schema
 
 BUSY_SECONDS = 5.0
 Work = Callable[[sqlite3.Connection], Any]
-Mode = Literal["read", "write", "close"]
+Mode = Literal["read", "write", "alone", "close"]  # alone: outside any transaction
 
 _CAUSES = {
     "BUSY": "is locked by another program. Close whatever holds a transaction on it, and try again",
@@ -81,6 +81,9 @@ class Worker:
         for mode in ("write", "read"):
             if group := [job for job in jobs if job.mode == mode]:
                 self._run(group, mode == "write")
+        for job in jobs:
+            if job.mode == "alone":
+                self._run_alone(job)
         if self._path is not None and any(job.mode == "close" for job in jobs):
             self._disconnect()
         for loop in {job.future.get_loop() for job in jobs}:
@@ -98,6 +101,13 @@ class Worker:
         except Exception as error:
             for job in jobs:
                 job.error = self._explain(error)
+
+    def _run_alone(self, job: _Job) -> None:
+        try:
+            self._db = self._db or self._connect()
+            job.result = job.work(self._db)
+        except Exception as error:
+            job.error = self._explain(error)
 
     def _run_one(self, db: sqlite3.Connection, job: _Job, isolate: bool) -> None:
         if isolate:

@@ -1,0 +1,59 @@
+"""The commands that delete."""
+
+import re
+import time
+
+import click
+
+from callboard.cli.inspecting import _using
+from callboard.cli.terminal import count, json_option, print_json, say, store_option
+from callboard.core.errors import CallboardError
+from callboard.core.store import Removed
+from callboard.stores import deletion
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+@click.command()
+@click.option("--older-than", default="30d", show_default=True, metavar="AGE", help="In s, m, h or d.")
+@click.option("--app", help="Only this app's.")
+@click.option("--dry-run", is_flag=True, help="Only count what would go.")
+@store_option
+@json_option
+def prune(older_than: str, app: str | None, dry_run: bool, store: str, as_json: bool) -> None:
+    """Delete old runs, and give their disk space back.
+
+    Waiting and running runs stay, and so do users' memories and the history of any session still in use.
+    """
+    age = re.fullmatch(r"(\d+(?:\.\d+)?)([smhd])", older_than.strip())
+    if age is None:
+        raise CallboardError(f"{older_than!r} is not an age. Give a number with s, m, h or d, such as 30d.")
+    before = time.time() - float(age[1]) * _UNITS[age[2]]
+    removed = _using(store, lambda opened: deletion.prune(opened, before, app, dry_run))
+    _report(removed, "Would delete" if dry_run else "Deleted", f"Nothing to prune at {older_than}.", as_json)
+
+
+@click.command()
+@click.option("--app", required=True, help="The app's name, as `callboard runs` shows it.")
+@click.option("--session", help="Delete this session.")
+@click.option("--user", help="Delete this user's memories, and every session that has a run of theirs.")
+@store_option
+@json_option
+def delete(app: str, session: str | None, user: str | None, store: str, as_json: bool) -> None:
+    """Delete a session or a user's data for good, even if it is in use."""
+    if (session is None) == (user is None):
+        raise CallboardError("Give either --session or --user.")
+    name = session or user or ""
+    removed = _using(
+        store, lambda opened: deletion.delete(opened, app, "user" if user else "session", name, True)
+    )
+    nothing = f"The app {app!r} has nothing for {name!r}. `callboard runs --json` shows the names."
+    _report(removed, "Deleted", nothing, as_json)
+
+
+def _report(removed: Removed, verb: str, nothing: str, as_json: bool) -> None:
+    if as_json:
+        return print_json(removed)
+    memories = f"{removed.memories:,} {'memory' if removed.memories == 1 else 'memories'}"
+    summary = f"{verb} {count(removed.sessions, 'session')}, {count(removed.runs, 'run')} and {memories}."
+    say(nothing if removed == Removed() else summary)
