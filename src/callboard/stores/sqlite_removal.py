@@ -32,8 +32,8 @@ class SQLiteRemoval(SQLiteBase, Store):
     async def _delete(self, kind: str, app: str, name: str) -> Removed:
         def work(db: Connection) -> Removed:
             _begin(db)
-            sql = f"INSERT INTO old_sessions SELECT DISTINCT app, session FROM runs WHERE app = ? AND {kind} = ?"
-            db.execute(sql, (app, name))
+            sessions = f"SELECT DISTINCT app, session FROM runs WHERE app = ? AND {kind} = ?"
+            db.execute(f"INSERT INTO old_sessions {sessions}", (app, name))
             sql = (
                 "INSERT INTO old_shelves SELECT number FROM shelves WHERE app = ? AND kind = ? AND owner = ?"
             )
