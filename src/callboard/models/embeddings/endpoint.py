@@ -38,7 +38,8 @@ class _EmbeddingsExchange(Exchange):
         self.vectors = [item["embedding"] for item in in_order]
         self.complete = True
 
-    read_event = read_whole
+    def read_event(self, event: Json) -> None:
+        self.read_whole(event)
 
 
 class _Connection(HostedModel):
