@@ -130,3 +130,13 @@ async def test_a_template_does_not_break_an_agents_output_type(runner_for):
     model = ScriptedModel([call("get_order", order_id="A1"), 3])
     misfits = Agent("b", model=model, output_schema=int, tools=fits.tools)
     assert (await runner_for(misfits).run("A1")).output == 3
+
+
+@pytest.mark.parametrize("output_schema", [None, Status])
+async def test_a_template_words_a_rejection_so_that_no_model_can_call_it_a_success(runner_for, output_schema):
+    gated = tool(get_order, approval=True, rejected="{order_id} was declined.")
+    orders = Agent("orders", mode="task", tools=[gated], output_schema=output_schema)
+    model = ScriptedModel([call("orders", request="A1"), call("get_order", order_id="A1")])
+    desk = Agent("desk", model=model, sub_agents=[orders])
+    [request] = (await runner_for(desk).run("A1")).requests
+    assert (await runner_for(desk).answer(request.id, False)).output == "A1 was declined."

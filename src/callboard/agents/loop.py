@@ -12,8 +12,9 @@ from callboard.agents.handover import SPEAKER
 from callboard.agents.model_call import ModelCalls, Speaker
 from callboard.agents.thread import Thread, load_message
 from callboard.agents.turn import CUT_OFF, Turn
+from callboard.core import failures
 from callboard.core.context import Context
-from callboard.core.errors import CallboardError
+from callboard.core.errors import CallboardError, Rejected
 from callboard.core.node import perform
 from callboard.core.records import Entry
 from callboard.core.signals import Stopped
@@ -37,6 +38,13 @@ class OutputError(CallboardError):
 class _Done:
     output: Any
     reply: str | None = None  # text for the user, which no model needs to word again
+
+
+def _worded_by_code(outcome: Entry) -> str | None:
+    data = outcome.data
+    if outcome.kind == "finished":
+        return data.get("reply")
+    return data.get("if_rejected" if isinstance(failures.rebuild(data["error"]), Rejected) else "ask")
 
 
 class Invocation:
@@ -169,18 +177,19 @@ class Invocation:
 
     async def _use_templates(self, turn: str, outcomes: list[Entry]) -> _Done | None:
         """End the turn without the model, if code has worded something for every call."""
-        texts = [o.data.get("reply" if o.kind == "finished" else "ask") for o in outcomes]
+        texts = [_worded_by_code(outcome) for outcome in outcomes]
         if None in texts:
             return None
         text = "\n\n".join(dict.fromkeys(map(str, texts)))
-        is_question = any(outcome.kind == "failed" for outcome in outcomes)
+        is_question = any("ask" in outcome.data for outcome in outcomes)
         if is_question and self._agent.mode == "task":
             await self._tell_user(f"{turn}/say", text)
             await self._ask_user(turn, text)
             return None
-        if self._agent.output_schema is None or (is_question and self._step.by_model):
+        has_no_result = any(outcome.kind == "failed" for outcome in outcomes)
+        if self._agent.output_schema is None or (has_no_result and self._step.by_model):
             return _Done(text, text)
-        if is_question or (len(outcomes) > 1 and not self._step.by_model):
+        if has_no_result or (len(outcomes) > 1 and not self._step.by_model):
             return None
         try:
             results = [decode(outcome.data["output"], self._agent.output_type) for outcome in outcomes]

@@ -20,6 +20,7 @@ from callboard.core.step import Scope, Step
 from callboard.core.values import clip, explain
 from callboard.models import ToolCall
 from callboard.tools.quoted import Sources
+from callboard.tools.tool import Tool
 
 CUT_OFF = "Your reply reached the model's output token limit and was cut off. Try again, more briefly."
 
@@ -75,6 +76,12 @@ class Turn:
             node = self._usable(call, node, total)
             planned.input = _parse(node, call, sources)
             step.gated = await is_gated(node, step, planned.input)
+            if (
+                step.gated
+                and isinstance(node, Tool)
+                and (text := await node.reply_if_rejected(step, planned.input))
+            ):
+                step.extra["if_rejected"] = text
         except Exception as error:
             planned.refusal = error
             if sources.question is not None:

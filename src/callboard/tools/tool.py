@@ -20,6 +20,7 @@ class Options(TypedDict, total=False):
     repeatable: bool
     timeout: float | None
     reply: Wording | None
+    rejected: Wording | None
 
 
 class Tool(Function):
@@ -35,6 +36,7 @@ class Tool(Function):
         repeatable: bool = False,
         timeout: float | None = None,
         reply: Wording | None = None,
+        rejected: Wording | None = None,
     ) -> None:
         super().__init__(
             function,
@@ -45,6 +47,7 @@ class Tool(Function):
             timeout=timeout,
         )
         self._reply = None if reply is None else Template(reply, self._argument_names(), self.name)
+        self._rejected = None if rejected is None else Template(rejected, self._argument_names(), self.name)
 
     @staticmethod
     def from_schema(
@@ -60,6 +63,11 @@ class Tool(Function):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
+
+    async def reply_if_rejected(self, step: Step, input: dict[str, Any]) -> str | None:
+        if self._rejected is None:
+            return None
+        return await self._rejected.render(None, self._signature.with_defaults(input), Context(step))
 
     async def _conclude(self, step: Step, input: dict[str, Any], result: Any, context: Context[Any]) -> Any:
         if self._reply is not None and step.by_model:
@@ -137,6 +145,7 @@ def tool(
         repeatable: Running it twice does no harm, so after a crash it runs again without asking.
         timeout: Seconds after which the call counts as failed.
         reply: A format string or function that words the final reply from the result.
+        rejected: The same, from the arguments, for a call that a person refused to approve.
     """
     if function is None:
         return lambda function: Tool(function, name=name, **options)
