@@ -1,4 +1,4 @@
-"""What every store must do. A new store adds itself to the `opened` fixture."""
+"""What every store must do."""
 
 import asyncio
 import dataclasses
@@ -9,14 +9,6 @@ from callboard import Budget
 from callboard.core.errors import LeaseLost, StoreError
 from callboard.core.records import Answer, Changes, Entry, Request, Run
 from callboard.core.usage import Usage
-from callboard.stores import open_store
-
-
-@pytest.fixture(params=["sqlite", "memory"])
-async def opened(request, store):
-    opened = open_store(store if request.param == "sqlite" else "memory")
-    yield opened
-    await opened.close()
 
 
 def alive(owner):

@@ -6,7 +6,7 @@ import stat
 import time
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from callboard.core.calling import in_thread
 from callboard.core.context import Context
@@ -15,11 +15,9 @@ from callboard.core.shelves import Passage, Shelf
 from callboard.core.values import digest, dumps
 from callboard.memory.base import Exchange, Memory
 from callboard.memory.chunks import chunks, decode, from_html
-from callboard.memory.index import App, Index, check_count, embedder_for, locate, log, new_passage
+from callboard.memory.index import App, Index, check_count, locate, log, new_passage
+from callboard.models.embeddings import EmbedderSpec, load_embedder
 from callboard.tools.tool import Tool
-
-if TYPE_CHECKING:
-    from callboard.models.embeddings import Embedder
 
 _HTML = (".html", ".htm")
 _SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", *_HTML)
@@ -51,7 +49,7 @@ class Documents(Memory):
         auto_recall: bool = False,
         limit: int = 5,
         chunk_size: int = 800,
-        embedder: "Embedder | str | None" = None,
+        embedder: EmbedderSpec | None = None,
     ) -> None:
         self._folder = Path(folder).expanduser().absolute()
         self._root()
@@ -59,7 +57,7 @@ class Documents(Memory):
         self._auto_recall = auto_recall
         self._limit = check_count(limit, "The limit of Documents")
         self._chunk_size = check_count(chunk_size, "The chunk_size of Documents", least=50)
-        self._embedder = embedder_for(embedder)
+        self._embedder = None if embedder is None else load_embedder(embedder)
         self.tools = (Tool(self._search, name=name, description=description, repeatable=True),)
 
     async def search(

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import weakref
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError, StoreError
@@ -12,9 +12,7 @@ from callboard.core.execution import Services
 from callboard.core.shelves import Passage, Shelf, Shelves
 from callboard.core.words import words
 from callboard.memory.ranking import by_text
-
-if TYPE_CHECKING:
-    from callboard.models.embeddings import Embedder
+from callboard.models import Embedder
 
 log = logging.getLogger("callboard")
 _EMBED_AT_ONCE = 64
@@ -31,7 +29,7 @@ class App(Protocol):
 
 
 class Index:
-    def __init__(self, store: Shelves, shelf: Shelf, embedder: "Embedder | None") -> None:
+    def __init__(self, store: Shelves, shelf: Shelf, embedder: Embedder | None) -> None:
         self.store = store
         self.shelf = shelf
         self._embedder = embedder
@@ -62,33 +60,31 @@ class Index:
         found = await self.store.passages(self.shelf, numbers)
         return [found[number] for number in numbers if number in found]
 
-    async def _by_meaning(self, embedder: "Embedder", query: str, limit: int) -> list[int]:
+    async def _by_meaning(self, embedder: Embedder, query: str, limit: int) -> list[int]:
         try:
             if not await self.store.shelf_size(self.shelf):
                 return []
-            await self._embed_the_rest(embedder)
             (vector,) = await embedder.embed([query])
+            space = f"{embedder.name}/{len(vector)}"  # one name can be set to several sizes
+            await self._embed_the_rest(embedder, space)
         except StoreError:
             raise
         except Exception as error:
             log.warning("Searching by words alone, because the embedder %s failed: %s", embedder.name, error)
             return []
-        return await self.store.nearest(self.shelf, embedder.name, vector, limit)
+        return await self.store.nearest(self.shelf, space, vector, limit)
 
-    async def _embed_the_rest(self, embedder: "Embedder") -> None:
+    async def _embed_the_rest(self, embedder: Embedder, space: str) -> None:
         """Done when searching, so that a write never depends on the embedder, and it can be changed."""
         async with self.catching_up():
-            numbers = await self.store.unembedded(self.shelf, embedder.name)
+            numbers = await self.store.unembedded(self.shelf, space)
             for start in range(0, len(numbers), _EMBED_AT_ONCE):
                 batch = await self.store.passages(self.shelf, numbers[start : start + _EMBED_AT_ONCE])
                 vectors = await embedder.embed([passage.text for passage in batch.values()])
-                await self.store.add_vectors(
-                    self.shelf, embedder.name, dict(zip(batch, vectors, strict=True))
-                )
+                await self.store.add_vectors(self.shelf, space, dict(zip(batch, vectors, strict=True)))
 
 
 def new_passage(passage_id: str, text: str, at: float, source: str = "") -> Passage:
-    # Two spaces apart, so that counting " term " also counts one that follows itself.
     return Passage(passage_id, text, at, source, "".join(f" {term} " for term in words(f"{source}\n{text}")))
 
 
@@ -104,14 +100,6 @@ def locate(where: "App | Context[Any]") -> tuple[Services, str]:
     if not hasattr(where, "_services"):
         raise CallboardError(f"Expected a Runner, or a tool's Context, but got {where!r}.")
     return where._services, where.app
-
-
-def embedder_for(spec: "Embedder | str | None") -> "Embedder | None":
-    if spec is None:
-        return None
-    from callboard.models.embeddings import load_embedder
-
-    return load_embedder(spec)
 
 
 def check_count(value: int, name: str, least: int = 1) -> int:

@@ -14,6 +14,8 @@ from callboard.core.words import keywords
 _MAX_TERMS = 96
 _SAMPLES = 8000  # how many matches are read in all, shared between the terms
 _CANDIDATES = 100
+_NARROWING_TERMS = 12
+_FRUITLESS = 20_000  # how many matches may be read for nothing before narrowing gives up
 _SATURATION, _LENGTH_BIAS = 1.2, 0.75  # BM25's k1 and b
 
 
@@ -29,7 +31,8 @@ async def by_text(store: Shelves, shelf: Shelf, query: str, limit: int) -> dict[
     if not samples:
         return {}
     size = await store.shelf_size(shelf)
-    weights = {term: _rarity(sample, newest, size, depth) for term, sample in samples.items()}
+    counts = {term: _count(sample, newest, size, depth) for term, sample in samples.items()}
+    weights = {term: math.log(1 + (max(size - n, 0) + 0.5) / (n + 0.5)) for term, n in counts.items()}
     votes: dict[int, float] = defaultdict(float)
     for term, sample in samples.items():
         for number in sample:
@@ -37,28 +40,32 @@ async def by_text(store: Shelves, shelf: Shelf, query: str, limit: int) -> dict[
     candidates = heapq.nlargest(wanted, votes, key=lambda number: (votes[number], number))
     if any(len(sample) == depth for sample in samples.values()):
         # A sample holds only a common term's newest matches, so the votes can miss an old passage.
-        rarest_first = sorted(samples, key=weights.__getitem__, reverse=True)
-        for floor in (wanted // 4, depth):
-            candidates += await _narrow(store, shelf, [t for t in rarest_first if len(samples[t]) >= floor])
+        rarest_first = sorted(counts, key=counts.__getitem__)
+        for common in {tuple(t for t in rarest_first if counts[t] >= n) for n in (wanted // 4, depth)}:
+            candidates += await _narrow(store, shelf, common, counts[common[0]])
     return _best(await store.passages(shelf, candidates), weights, limit)
 
 
-def _rarity(sample: Sequence[int], newest: Sequence[int], size: int, depth: int) -> float:
-    count: float = len(sample)
-    if count == depth:  # the further back a full sample reaches, the rarer the term is
-        count = max(depth, size * (newest[0] - newest[-1] + 1) / (newest[0] - sample[-1] + 1))
-    return math.log(1 + (max(size - count, 0) + 0.5) / (count + 0.5))
+def _count(sample: Sequence[int], newest: Sequence[int], size: int, depth: int) -> float:
+    """How many passages have a term. The further back a full sample reaches, the fewer."""
+    if len(sample) < depth:
+        return len(sample)
+    return max(depth, size * (newest[0] - newest[-1] + 1) / (abs(newest[0] - sample[-1]) + 1))
 
 
-async def _narrow(store: Shelves, shelf: Shelf, terms: Sequence[str]) -> list[int]:
+async def _narrow(store: Shelves, shelf: Shelf, terms: Sequence[str], first_count: float) -> list[int]:
     """Require one term after another, skipping any that would leave nothing, until few passages are left."""
-    required, left = list(terms[:1]), list[int]()
-    for term in terms[1:12]:
+    required, left, wasted = [terms[0]], list[int](), 0.0
+    for term in terms[1:_NARROWING_TERMS]:
+        if not term.isascii() and any(term in pair for pair in required):
+            continue
         (found,) = await store.holding(shelf, [[*required, term]], _CANDIDATES // 2)
         if found:
             required, left = [*required, term], found
-            if len(found) < _CANDIDATES // 2:
-                break
+        else:
+            wasted += first_count
+        if 0 < len(found) < _CANDIDATES // 2 or wasted > _FRUITLESS:
+            break
     return left
 
 

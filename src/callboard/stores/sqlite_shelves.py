@@ -111,8 +111,8 @@ class SQLiteShelves(SQLiteBase, Shelves):
         def work(db: Connection) -> list[int]:
             found = db.execute(
                 "SELECT number, vector FROM passages CROSS JOIN vectors ON passage = number "
-                f"WHERE shelf = {_SHELF} AND embedder = ? AND length(vector) = ?",
-                (*_key(shelf), embedder, 4 * len(vector)),
+                f"WHERE shelf = {_SHELF} AND embedder = ?",
+                (*_key(shelf), embedder),
             )
             best: list[tuple[float, int]] = []
             while batch := found.fetchmany(_VECTORS_AT_ONCE):
