@@ -30,7 +30,12 @@ def wait_until(check, seconds=30):
 
 def python(*arguments, env=None, **options):
     """Start a real process that can import the tests' own modules."""
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "COLUMNS": "200", **(env or {})}
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "src")]),
+        "COLUMNS": "200",
+        **(env or {}),
+    }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, **pipes | options)
 

@@ -4,21 +4,23 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, Self
 
 from pydantic import PydanticUserError, ValidationError
 
 from callboard.agents.agent import Agent
+from callboard.agents.model_call import check_priced
 from callboard.core import answers
 from callboard.core.budget import Budget
 from callboard.core.errors import CallboardError
 from callboard.core.execution import Services
-from callboard.core.function import as_node
+from callboard.core.guardrail import Guardrail, screen_unstored
 from callboard.core.node import Node
 from callboard.core.records import Answer, Entry, Request, Run
 from callboard.core.results import Result, RunEvent, find_run, result_of
 from callboard.core.store import Removed
+from callboard.core.supervision import Guardrails, Remedies, supervised
 from callboard.core.sync import wait_for
 from callboard.core.values import decode, jsonable, same
 from callboard.drivers.embedded import EmbeddedDriver, report_failure
@@ -38,9 +40,15 @@ class Runner:
         app: str | None = None,
         deps: Any = None,
         model: Model | str | None = None,
+        guardrails: Guardrails = (),
+        on_stop: Remedies = (),
+        on_failure: Remedies = (),
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self._root = as_node(root)
+        if budget is not None and not isinstance(budget, Budget):
+            raise CallboardError(f"A budget is given as Budget(model_calls=...), not {budget!r}.")
+        self._root = supervised(root, guardrails=guardrails, on_stop=on_stop, on_failure=on_failure)
+        self._door = list(dict.fromkeys(g for g in _guardrails_in(self._root) if g.before_storing))
         self.app = app or self._root.name
         self._budget = budget or Budget()
         self._store = open_store(store)
@@ -125,6 +133,8 @@ class Runner:
         """Answer an open request, and advance its run. `True` approves and `False` rejects."""
         request = await answers.find_open(self._store, request_id)
         run = await self._own(request.run_id)
+        if request.for_user:
+            value, _ = await screen_unstored(self._door, jsonable(value, "The answer"))
         answer = Answer(jsonable(value, "The answer"), self._services.clock(), by, reason)
         answers.check_answer(request, answer.value)
         while not await self._store.answer(request_id, answer):
@@ -167,27 +177,49 @@ class Runner:
         """Delete a user's memories and, as `delete_session` does, each session that has a run of theirs."""
         return await deletion.delete(self._store, self.app, "user", user, compact)
 
+    async def instruct(self, run_id: str, text: str) -> None:
+        """Add an instruction to an unfinished run. Each of its agents sees it before its next turn."""
+        await self._own(run_id)
+        if not isinstance(text, str) or not text.strip():
+            raise CallboardError("An instruction must be text that is not empty.")
+        text, _ = await screen_unstored(self._door, text)
+        if not await self._store.post(run_id, {"instruction": text}):
+            raise CallboardError(f"Run {run_id} has ended. Send the instruction as a new message.")
+
     async def _submit(self, input: Any, session: str | None, user: str | None, key: str | None) -> Run:
         for name, value in (("session", session), ("user", user), ("key", key)):
             if value is not None and not (isinstance(value, str) and value):
                 raise CallboardError(f"The {name} must be text that is not empty, not {value!r}.")
-        now = self._services.clock()
+        now, rewriters = self._services.clock(), list[str]()
+        if self._door:
+            screened, rewriters = await screen_unstored(self._door, jsonable(input, "The input"))
+            input = screened if rewriters else input
+        remark = f"rewritten by {', '.join(rewriters)} before storing" if rewriters else None
         while True:
             if key is not None and (run_id := await self._store.keyed(self.app, key)):
                 return await find_run(self._store, run_id)
             question = await self._open_question(session) if isinstance(input, str) else None
             if question is None:
                 break
-            if await self._store.answer(question.id, Answer(input, now, user), key):
+            if await self._store.answer(question.id, Answer(input, now, user, remark), key):
                 return await find_run(self._store, question.run_id)
-        if isinstance(self._root, Agent):
-            self._root._choose_model(self._services.model)  # a missing model is the caller's mistake
+        self._check_models(self._budget)
         run_id = f"run_{secrets.token_hex(7)}"
         session = session or f"ses_{secrets.token_hex(7)}"
         run = Run(run_id, self.app, session, self._root.name, now, now, user, budget=self._budget)
         first = Entry(run_id, 1, "", "", "input", now, {"input": self._storable(input)})
+        if rewriters:
+            first.data["rewritten_by"] = rewriters
         stored_id = await self._store.create(run, first, key)
         return run if stored_id == run_id else await find_run(self._store, stored_id)
+
+    def _check_models(self, budget: Budget) -> None:
+        """A missing model or price is the caller's mistake, so it is refused before anything is spent."""
+        if isinstance(self._root, Agent):
+            own = self._root.supervision and self._root.supervision.budget
+            for model in self._root._models(self._services.model):
+                if budget.cost is not None or (own and own.cost is not None):
+                    check_priced(model)
 
     async def _open_question(self, session: str | None) -> Request | None:
         """The one that the user was shown last: the first that the latest asking run put."""
@@ -222,3 +254,10 @@ class Runner:
             with contextlib.suppress(ValidationError, PydanticUserError):
                 run.output = decode(run.output, self._root.output_type)
         return await result_of(self._store, run)
+
+
+def _guardrails_in(node: Node) -> Iterator[Guardrail]:
+    """Of a whole team, since it is not known yet which of its agents a message will reach."""
+    yield from node.supervision.guardrails if node.supervision else ()
+    for child in getattr(node, "sub_agents", ()):
+        yield from _guardrails_in(child)

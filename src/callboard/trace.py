@@ -27,10 +27,14 @@ class Span:
 
 
 async def trace(store: Store, run: Run) -> list[Span]:
-    conversation = seen_by(run, await store.conversation(run.app, run.session))
+    conversation = seen_by(run, await store.conversation(run.app, run.session, run.horizon))
     by_scope: dict[str, list[Entry]] = {}
     spans: dict[str, Span] = {"": Span("", "", "run", run.created_at)}
     for entry in await store.entries(run.id):
+        for name in entry.data.get("rewritten_by", []):
+            check = Span(name, f"{name}:before storing", "check", entry.at, "finished")
+            check.data["output"] = {"verdict": "rewrite"}
+            spans[""].children.append(check)
         if not entry.name or entry.data["type"] == "value":
             continue
         by_scope.setdefault(entry.scope, []).append(entry)
@@ -63,4 +67,15 @@ def _absorb(span: Span, entry: Entry) -> None:
         span.data |= data
 
 
-_BOOKKEEPING = {"type", "fingerprint", "call", "steps", "system", "tools", "output_schema", "in_session"}
+_BOOKKEEPING = {
+    "type",
+    "fingerprint",
+    "call",
+    "steps",
+    "system",
+    "tools",
+    "output_schema",
+    "in_session",
+    "messages",
+    "clip",
+}

@@ -1,22 +1,26 @@
 """The definition of an agent. All that changes during a run lives elsewhere."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from callboard.agents.history import Policy
 from callboard.agents.loop import Invocation
 from callboard.agents.shapes import Shape
 from callboard.agents.team import Team, check_tree
+from callboard.core.budget import Budget
 from callboard.core.calling import Callback
 from callboard.core.errors import CallboardError
 from callboard.core.function import Approval, approval_rule, as_node, decide
 from callboard.core.node import Node, check_name
 from callboard.core.step import Step
+from callboard.core.supervision import Guardrails, Remedies, Supervision
 from callboard.core.values import adapter, explain, jsonable
+from callboard.memory.base import Memory
 from callboard.models import Model, ModelError, load_model
 from callboard.tools.template import Template, Wording
 
@@ -35,7 +39,12 @@ class Agent(Node):
             and "single_turn" just answers.
         reply: A format string or function that words the final reply from this agent's output.
         approval: True, or a predicate on the input: a person must approve delegating to this agent.
+        protocol: "react" has the model write its tool calls as Thought, Action and Observation.
+        memory: One or more of the kinds in `callboard.memory`.
+        router: An `ExampleRouter` whose labels name sub-agents. Where it is sure, no model is asked.
+        budget, guardrails, on_stop, on_failure: As for `callboard.limits.supervised`.
         max_turns: Model calls allowed between two messages of the user.
+        max_repeats: Identical calls, with identical results, that stop it. It is warned two before.
     """
 
     name: str
@@ -50,7 +59,15 @@ class Agent(Node):
     output_schema: Any = None
     reply: Wording | None = None
     approval: Approval = False
+    protocol: Literal["native", "react"] = "native"
+    memory: Memory | Sequence[Memory] = ()
+    router: Any = None
+    budget: Budget | None = None
+    guardrails: Guardrails = ()
+    on_stop: Remedies = ()
+    on_failure: Remedies = ()
     max_turns: int | None = None
+    max_repeats: int | None = 5
     max_transfers: int = 8
 
     kind = "agent"
@@ -66,7 +83,15 @@ class Agent(Node):
             if not isinstance(getattr(self, option), list | tuple):
                 raise CallboardError(f"The {option} of {self.name} must be a list.")
             vars(self)[option] = tuple(map(as_node, getattr(self, option)))
-        for option, limit in (("max_turns", self.max_turns), ("max_transfers", self.max_transfers)):
+        if self.protocol not in ("native", "react"):
+            raise CallboardError(
+                f'The protocol of {self.name} must be "native" or "react", not {self.protocol!r}.'
+            )
+        vars(self)["supervision"] = Supervision.of(
+            self.budget, self.guardrails, self.on_stop, self.on_failure
+        )
+        for option in ("max_turns", "max_repeats", "max_transfers"):
+            limit = getattr(self, option)
             if limit is not None and (type(limit) is not int or limit < 1):
                 raise CallboardError(f"The {option} of {self.name} must be 1 or more, not {limit!r}.")
         if not isinstance(self.instruction, str) and not callable(self.instruction):
@@ -110,6 +135,24 @@ class Agent(Node):
         return approval_rule(self.approval, list(self.parameters["properties"]), self.name)
 
     @cached_property
+    def _memories(self) -> tuple[Memory, ...]:
+        memories = (
+            tuple(self.memory)
+            if isinstance(self.memory, list | tuple)
+            else (self.memory,) * bool(self.memory)
+        )
+        for memory in memories:
+            if not isinstance(memory, Memory):
+                raise CallboardError(
+                    f"The memory of {self.name} must come from callboard.memory, not {memory!r}."
+                )
+        return memories  # type: ignore[return-value]
+
+    @cached_property
+    def _history(self) -> Policy:
+        return Policy(self._memories)
+
+    @cached_property
     def _team(self) -> Team:
         return Team(self)
 
@@ -147,7 +190,22 @@ class Agent(Node):
 
     async def execute(self, step: Step, input: Any) -> Any:
         scope = await step.enter(agent=self.name)
-        return await Invocation(self, step, scope).run(input)
+        return await Invocation(self, step, scope, input).run()
+
+    def horizon(self, state: Mapping[str, str]) -> int:
+        return self._history.horizon(state) if self.mode == "chat" else 0
+
+    async def announce(self, step: Step, output: Any) -> None:
+        if step.is_root and isinstance(output, str):
+            step.aside("reply").write("note", shared=True, role="assistant", output=output)
+            await step.execution.journal.committed()
+            step.execution.emit("text", step.path, text=output, agent=self.name)
+
+    def _models(self, inherited: Model | None) -> Iterator[Model]:
+        """The model of this agent, and of each agent that it can delegate to."""
+        yield (model := self._choose_model(inherited))
+        for child in (*self.sub_agents, *self.tools):
+            yield from child._models(model) if isinstance(child, Agent) else ()
 
     def store(self, step: Step, output: Any) -> Any:
         # With chat sub-agents the answer may be anyone's, so it need not have this agent's type.

@@ -1,6 +1,6 @@
-"""The generated tools by which control passes from one agent to another.
+"""The tools that Callboard gives to agents itself.
 
-Each only writes its decision into its own outcome; the loop acts on that, live and on replay alike.
+Those that pass control only write a decision into their outcome, which the loop then acts on.
 """
 
 from collections.abc import Sequence
@@ -114,6 +114,27 @@ class FinishTask(Control):
 
     async def execute(self, step: Step, input: Any) -> Any:
         return input
+
+
+class ReadResult(Node):
+    """Offered only while the prompt holds a result that was clipped."""
+
+    name = "read_result"
+    description = "Read another page of a result that was too long to show."
+    kind = "page"
+    repeatable = True
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        fields = {"id": {"type": "string"}, "page": {"type": "integer", "minimum": 1}}
+        return {"type": "object", "properties": fields, "required": ["id", "page"]}
+
+    def parse(self, arguments: dict[str, Any], context: Any) -> tuple[str, int]:
+        return str(arguments.get("id")), int(str(arguments.get("page", 1)))
+
+    async def execute(self, step: Step, input: tuple[str, int]) -> str:
+        page: str = step.caller.page(*input)
+        return page
 
 
 def _pass_conversation(step: Step, name: str) -> str:

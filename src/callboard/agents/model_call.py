@@ -5,22 +5,26 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from callboard.agents.thread import Thread, messages_of, store_message
+from callboard.agents.thread import Group, Thread, View, store_message
 from callboard.core.node import attempt, outcome_of, reopen_failure
 from callboard.core.records import Entry
-from callboard.core.signals import Interrupted, Stopped
+from callboard.core.signals import Interrupted
 from callboard.core.step import Step
 from callboard.core.usage import Usage
-from callboard.models import Message, Model, Prompt, Reply, ToolSpec
+from callboard.models import Message, Model, ModelError, Prompt, Reply, ToolSpec
+
+_LEFT_OUT = Message("user", "(Earlier messages are left out.)")
 
 
 @dataclasses.dataclass
-class Speaker:
-    """What the loop decides about a call that really has to be made."""
+class PreparedCall:
+    """All that has to be decided about a call that is really going to be made."""
 
-    name: str
+    agent: str
     model: Model
-    prompt: Prompt  # without its messages
+    prompt: Prompt
+    chosen: list[int]  # which of the thread's groups are in it
+    clip: int
     to_user: bool  # the user reads its text
     asks_user: bool  # its text is a question, which belongs to the session's conversation
     step_name: Callable[[str], str]  # for a tool that it calls
@@ -33,87 +37,136 @@ class ModelCalls:
         self._thread = thread
         self._recorded: dict[str, Any] = {}
 
-    async def make(self, step: Step, prepare: Callable[[], Awaitable[Speaker]]) -> dict[str, Any]:
+    async def make(self, step: Step, prepare: Callable[[], Awaitable[PreparedCall]]) -> dict[str, Any]:
         """The data of the call's outcome. `prepare` is skipped on replay, so prompts are free to change."""
         reopen_failure(step)
         cause = None
         if step.outcome is None:
             if step.execution.closing:
                 raise Interrupted
-            cause = await attempt(step, lambda: self._call(step, prepare))
+            call = await prepare()
+            cause = await attempt(step, lambda: self._call(step, call))
         outcome_of(step, cause)
         assert step.outcome is not None
         return step.outcome.data
 
-    async def _call(self, step: Step, prepare: Callable[[], Awaitable[Speaker]]) -> dict[str, Any]:
-        speaker = await prepare()
-        _reserve(step)
-        prompt = dataclasses.replace(speaker.prompt, messages=tuple(self._thread.messages()))
-        step.start(agent=speaker.name, model=speaker.model.name, **self._news(speaker.model, prompt))
-        await step.execution.journal.committed()
-        reply = await self._complete(step, speaker, prompt)
+    async def _call(self, step: Step, call: PreparedCall) -> dict[str, Any]:
+        async with step.in_time(interrupt=True):
+            _reserve(step, call.model)
+            step.start(
+                agent=call.agent, model=call.model.name, messages=_ranges(call.chosen), **self._news(call)
+            )
+            await step.execution.journal.committed()
+            reply = await self._complete(step, call)
         message = reply.message
-        step.execution.run.usage += reply.usage
-        step.shared = self._thread.shared or (speaker.asks_user and not message.calls and not reply.truncated)
-        step.extra = {"role": "assistant", "usage": _nonzero(reply.usage)}
-        names = [speaker.step_name(call.name) for call in message.calls]
-        if names != [call.name for call in message.calls]:
+        step.extra = {"usage": _nonzero(reply.usage)}
+        if message.calls or not (call.to_user and step.inherited.holds_text):
+            # Text that a guardrail has yet to see becomes a message only once it has passed.
+            step.extra["role"] = "assistant"
+            step.shared = self._thread.shared or (
+                call.asks_user and not message.calls and not reply.truncated
+            )
+        names = [call.step_name(one.name) for one in message.calls]
+        if names != [one.name for one in message.calls]:
             step.extra["steps"] = names
         if reply.truncated:
             step.extra["truncated"] = True
-        if reply.model not in ("", speaker.model.name):
+        if reply.model not in ("", call.model.name):
             step.extra["model"] = reply.model
         return store_message(message)
 
-    async def _complete(self, step: Step, speaker: Speaker, prompt: Prompt) -> Reply:
-        execution, pieces = step.execution, list[str]()
+    async def _complete(self, step: Step, call: PreparedCall) -> Reply:
+        execution, inherited = step.execution, step.inherited
+        shown: list[str] = []
+        held: list[str] = []
 
         def on_text(piece: str) -> None:
-            pieces.append(piece)
-            execution.emit(
-                "text" if speaker.to_user else "inner_text", step.path, text=piece, agent=speaker.name
-            )
+            held.append(piece)
+            if not inherited.holds_text and all(_passed(verdict) for verdict in inherited.verdicts):
+                shown.append("".join(held))
+                held.clear()
+                if shown[-1]:
+                    execution.emit(
+                        "text" if call.to_user else "inner_text", step.path, text=shown[-1], agent=call.agent
+                    )
 
         try:
-            return await speaker.model.complete(prompt, on_text if execution.listener else None)
+            streams = execution.listener and not inherited.is_helper
+            reply = await call.model.complete(call.prompt, on_text if streams else None)
         except asyncio.CancelledError:
-            if execution.run.cancelling and speaker.to_user and pieces:
+            if execution.run.cancelling and call.to_user and any(shown):
                 # The user has read this much, so the conversation must remember it.
-                execution.partial_text = "".join(pieces)
-                partial = store_message(Message("assistant", execution.partial_text))
-                step.write("cancelled", shared=True, role="assistant", output=partial)
+                execution.partial_output = "".join(shown)
+                step.write(
+                    "cancelled",
+                    shared=True,
+                    role="assistant",
+                    output={"role": "assistant", "text": "".join(shown)},
+                )
             raise
+        for meter in inherited.meters:
+            meter.usage += reply.usage
+        await inherited.cleared()
+        on_text("")
+        return reply
 
-    def _news(self, model: Model, prompt: Prompt) -> dict[str, Any]:
+    def _news(self, call: PreparedCall) -> dict[str, Any]:
         """The parts of the prompt that differ from the last call's. Its messages are entries already."""
         parts: dict[str, Any] = {
-            "system": model.system_text(prompt),
-            "tools": prompt.tools,
-            "output_schema": prompt.output_schema,
+            "system": call.model.system_text(call.prompt),
+            "tools": call.prompt.tools,
+            "output_schema": call.prompt.output_schema,
             "in_session": self._thread.shared,
+            "clip": call.clip,
         }
         news = {key: part for key, part in parts.items() if self._recorded.get(key, ...) != part}
         self._recorded = parts
         if "tools" in news:
-            news["tools"] = [dataclasses.asdict(spec) for spec in prompt.tools]
+            news["tools"] = [dataclasses.asdict(spec) for spec in call.prompt.tools]
         return news
 
 
-def _reserve(step: Step) -> None:
-    """Counted before the call and with no await in between, so parallel branches cannot overshoot."""
-    run = step.execution.run
-    if step.count("started"):
-        return
-    limit = run.budget.model_calls
-    if limit is not None and run.usage.model_calls >= limit:
-        raise Stopped(
-            f"The run used its budget of {limit} model calls. Resume it with a larger Budget to go on."
+def _passed(verdict: asyncio.Task[Any]) -> bool:
+    return verdict.done() and not verdict.cancelled() and verdict.exception() is None
+
+
+def check_priced(model: Model) -> None:
+    if not model.priced:
+        raise ModelError(
+            f"A cost budget cannot be kept, because the price of {model.name} is unknown. Give it one with "
+            'load_model(..., prices={"input": ..., "output": ...}), or limit tokens instead.'
         )
-    run.usage += Usage(model_calls=1)
+
+
+def _reserve(step: Step, model: Model) -> None:
+    """Counted before the call and with no await in between, so parallel branches cannot overshoot."""
+    meters = step.inherited.meters
+    if any(meter.budget.cost is not None for meter in meters):
+        check_priced(model)
+    if not step.count("started"):
+        for meter in meters:
+            meter.check_model_call()
+        for meter in meters:
+            meter.usage += Usage(model_calls=1)
 
 
 def _nonzero(usage: Usage) -> dict[str, Any]:
     return {name: value for name, value in dataclasses.asdict(usage).items() if value != 0}
+
+
+def _ranges(indexes: list[int]) -> list[list[int]]:
+    ranges: list[list[int]] = []
+    for index in indexes:
+        if ranges and ranges[-1][1] == index:
+            ranges[-1][1] += 1
+        else:
+            ranges.append([index, index + 1])
+    return ranges
+
+
+def messages_in(groups: list[Group], chosen: list[int]) -> tuple[Message, ...]:
+    messages = [message for index in chosen for message in groups[index].messages]
+    return tuple(messages if messages[0].role == "user" else [_LEFT_OUT, *messages])
 
 
 def prompt_of(started: Entry, journal: list[Entry], conversation: list[Entry]) -> Prompt:
@@ -125,5 +178,8 @@ def prompt_of(started: Entry, journal: list[Entry], conversation: list[Entry]) -
             parts |= entry.data
     if parts["in_session"]:
         earlier = [e for e in conversation if e.run_id != started.run_id or e.seq < started.seq]
+    groups = View(parts["in_session"], parts["clip"]).groups(earlier)
+    # Pruning may have taken some of the earlier runs away since.
+    chosen = [index for start, end in parts["messages"] for index in range(start, min(end, len(groups)))]
     tools = tuple(ToolSpec(**spec) for spec in parts["tools"])
-    return Prompt(parts["system"], tuple(messages_of(earlier)), tools, parts["output_schema"])
+    return Prompt(parts["system"], messages_in(groups, chosen or [-1]), tools, parts["output_schema"])

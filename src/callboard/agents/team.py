@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeGuard, cast
 
-from callboard.agents.handover import FinishTask, HandBack, HandOver, Transfer
+from callboard.agents.handover import FinishTask, HandBack, HandOver, ReadResult, Transfer
 from callboard.core.errors import CallboardError
 from callboard.core.node import Node
-from callboard.core.values import digest
+from callboard.core.values import digest, dumps
+from callboard.memory.tokens import estimate
 from callboard.models import ToolSpec
 
 if TYPE_CHECKING:
@@ -23,14 +24,19 @@ class Toolset:
         for node in nodes:
             if self._by_wire_name.setdefault(_wire_name(node), node) is not node or nodes.count(node) > 1:
                 raise CallboardError(f"{owner} has two tools or sub-agents named {node.name!r}. Rename one.")
-        for node in generated:
+        reader = ReadResult()
+        for node in [*generated, reader]:
             while node.name in self._by_wire_name:  # the user's own tool keeps the name
                 node.name += "_"
             self._by_wire_name[node.name] = node
-        self.specs = tuple(
-            ToolSpec(name, _description(name, node), node.parameters)
-            for name, node in self._by_wire_name.items()
-        )
+        specs = [
+            ToolSpec(name, _description(name, n), n.parameters) for name, n in self._by_wire_name.items()
+        ]
+        self.specs, self.reader = tuple(specs[:-1]), specs[-1]
+        self.tokens = sum(estimate(spec.name + spec.description + dumps(spec.parameters)) for spec in specs)
+
+    def wire_name(self, name: str) -> str:
+        return next((wire for wire, node in self._by_wire_name.items() if node.name == name), name)
 
     def find(self, name: str) -> Node | None:
         """By the name that the model was given, or else by the node's own."""
@@ -70,12 +76,37 @@ def check_tree(agent: "Agent") -> None:
                 f"{agent.name} is single_turn, so it has no conversation to hand to the chat agent "
                 f'{child.name}. Give {child.name} mode="single_turn".'
             )
+        _check_shares_conversation(child, agent)
+    if agent.router is not None:
+        for label in agent.router.labels:
+            target = next((child for child in agent.sub_agents if child.name == label), None)
+            if target is None or list(target.parameters["properties"]) != ["request"]:
+                raise CallboardError(
+                    f"The router of {agent.name} has the label {label!r}, but each label must name "
+                    "a sub-agent without an input_schema: a router can only pass the message on as it is."
+                )
     seen: dict[str, Node] = {}
     for member in _tree(agent):
         # One specialist may serve two parents, but a chat agent must know whom to go back to.
         if member.name in seen and (seen[member.name] is not member or _is_chat(member)):
             raise CallboardError(f"The name {member.name!r} appears twice in the team of {agent.name}.")
         seen[member.name] = member
+
+
+def _check_shares_conversation(child: "Agent", parent: "Agent") -> None:
+    """A chat sub-agent is a speaker in its leader's invocation, and has none of its own to be limited."""
+    supervision = child.supervision
+    has_own = supervision is not None and (
+        supervision.budget
+        or any(supervision.remedies.values())
+        or any(g.on != {"tool"} for g in supervision.guardrails)
+    )
+    if has_own or not child._history.is_default:
+        raise CallboardError(
+            f"{child.name} is a chat sub-agent, so it shares the conversation of {parent.name}. "
+            "Put its budget, remedies, input and output guardrails, and Window, Summary or Relevant "
+            f"on {parent.name}."
+        )
 
 
 def _tree(node: Node) -> Iterator[Node]:
@@ -91,6 +122,7 @@ def _is_chat(node: Node) -> TypeGuard["Agent"]:
 def _members(agent: "Agent", ancestors: tuple["Agent", ...], delegated: bool) -> Iterator[Member]:
     nodes = [
         *cast(tuple[Node, ...], agent.tools),
+        *(tool for memory in agent._memories for tool in memory.tools),
         *(HandOver(a) if _is_chat(a) else a for a in agent.sub_agents),
     ]
     generated: list[Node] = []

@@ -4,16 +4,35 @@ An entry with a `role` is a message: a model's reply, the outcome of a call, or 
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from callboard.core.errors import CallboardError
 from callboard.core.execution import user_messages
 from callboard.core.records import Entry
 from callboard.core.step import Scope
 from callboard.core.values import adapter, as_text
-from callboard.models import Message
+from callboard.memory.tokens import estimate_message, pages
+from callboard.models import File, Message
 
+MOST_OF_ONE_RESULT = 8000  # tokens
 _PENDING = "No result yet: this call is still pending, for instance on a person's approval. Do not repeat it."
 _ENDED = "No result: the run ended ({}) during this call. It may or may not have taken effect."
+
+
+@dataclass(frozen=True)
+class Group:
+    """Messages that are kept or dropped together: one message, or a model's calls with their results."""
+
+    place: int  # grows along the thread, and never changes once the group is complete
+    messages: tuple[Message, ...]
+    opens_turn: bool = False  # the user, or whoever called the agent, is speaking
+    is_clipped: bool = False
+
+    @cached_property
+    def tokens(self) -> int:
+        return sum(map(estimate_message, self.messages))
 
 
 class Thread:
@@ -23,7 +42,7 @@ class Thread:
         self.shared = shared
         self._scope = scope
         self._parent = parent
-        self._cache: dict[tuple[str, int], Message] = {}
+        self._view = View(shared, MOST_OF_ONE_RESULT)
         if shared:
             self.entries = scope.execution.conversation
         else:
@@ -35,19 +54,31 @@ class Thread:
         if "role" in entry.data:
             self.entries.append(entry)
 
-    def say(
-        self, name: str, role: str, content: Any, *, share: bool = False, synthetic: bool = False
-    ) -> bool:
-        """Add a message, unless this is a replay. A synthetic one has the user's role but not their words."""
+    def say(self, name: str, role: str, content: Any, *, share: bool = False, **marks: Any) -> bool:
+        """Add a message, unless this is a replay.
+
+        A `synthetic` one has the user's role but not their words, and an `aside` does not open a new turn.
+        """
         step = self._scope.step(name, "message")
         if step.entries:
             return False
-        marks = {"synthetic": True} if synthetic else {}
+        marks = {mark: value for mark, value in marks.items() if value}
         step.write("note", shared=self.shared or share, role=role, output=content, **marks)
         return True
 
-    def messages(self) -> list[Message]:
-        return messages_of(self.entries, self._cache)
+    def groups(self, clip: int) -> list[Group]:
+        if clip != self._view.clip:
+            self._view = View(self.shared, clip)
+        return self._view.groups(self.entries)
+
+    def page(self, result_id: str, number: int) -> str:
+        entry = next((e for e in self.entries if "call" in e.data and _result_id(e) == result_id), None)
+        if entry is None:
+            raise CallboardError(f"There is no result with the id {result_id!r}.")
+        found = pages(_message(entry).text, self._view.clip)
+        if not 1 <= number <= len(found):
+            raise CallboardError(f"That result has pages 1 to {len(found)}.")
+        return f"{found[number - 1]}\n[Page {number} of {len(found)}.]"
 
     def sources(self) -> Iterator[str]:
         """What a quoted argument may come from: nothing that a model merely claimed."""
@@ -63,6 +94,60 @@ class Thread:
             yield from user_messages(self._scope.execution.conversation)
 
 
+class View:
+    """Entries as a history that every provider accepts: each call has a result, whatever happened to it."""
+
+    def __init__(self, shared: bool, clip: int) -> None:
+        self.clip = clip  # the most tokens of one result that are shown
+        self._shared = shared
+        self._known: dict[tuple[Any, ...], Group] = {}
+
+    def groups(self, entries: list[Entry]) -> list[Group]:
+        endings = {entry.run_id: entry.data["status"] for entry in entries if entry.kind == "ended"}
+        results: dict[tuple[str, str, str], dict[int, Entry]] = {}
+        for entry in entries:
+            if "call" in entry.data:
+                results.setdefault(_turn(entry), {})[entry.data["call"]] = entry
+        groups = []
+        for entry in entries:
+            if entry.data.get("role") in ("user", "assistant"):
+                found, status = results.get(_turn(entry), {}), endings.get(entry.run_id)
+                key = (entry.run_id, entry.seq, status, *(result.seq for result in found.values()))
+                groups.append(
+                    self._known.get(key) or self._known.setdefault(key, self._group(entry, found, status))
+                )
+        return sorted((group for group in groups if group.messages), key=lambda group: group.place)
+
+    def _group(self, entry: Entry, results: dict[int, Entry], status: str | None) -> Group:
+        said = _message(entry)
+        if not said.calls:
+            opens_turn = said.role == "user" and not entry.data.get("aside")
+            return Group(self._place(entry), (said,) if said.text or said.role == "user" else (), opens_turn)
+        # Calls move down to where they ended, after whatever the user said meanwhile. But when a specialist
+        # gave up, the user's new subject has to stay last.
+        moves = len(results) == len(said.calls) and not any("handed_back" in r.data for r in results.values())
+        missing = Message("tool", _ENDED.format(status) if status else _PENDING, is_error=bool(status))
+        whole = {index: _message(result) for index, result in results.items()}
+        shown = {index: self._clipped(message, results[index]) for index, message in whole.items()}
+        messages = (said, *(shown.get(index, missing) for index in range(len(said.calls))))
+        place = max(map(self._place, results.values())) if moves else self._place(entry)
+        return Group(place, messages, is_clipped=shown != whole)
+
+    def _place(self, entry: Entry) -> int:
+        return (entry.position or 0) if self._shared else entry.seq
+
+    def _clipped(self, message: Message, entry: Entry) -> Message:
+        if len(message.text) <= self.clip or entry.data["type"] == "page":
+            return message
+        first, *rest = pages(message.text, self.clip)
+        note = f'\n[Page 1 of {len(rest) + 1}. For more, call read_result(id="{_result_id(entry)}", page=2).]'
+        return Message("tool", first + note, is_error=message.is_error) if rest else message
+
+
+def _result_id(entry: Entry) -> str:
+    return f"r{entry.position}" if entry.position else f"s{entry.seq}"
+
+
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, dict):
         value = [*value, *value.values()]
@@ -73,35 +158,6 @@ def _strings(value: Any) -> Iterator[str]:
         yield as_text(value)
 
 
-def messages_of(entries: list[Entry], cache: dict[tuple[str, int], Message] | None = None) -> list[Message]:
-    """A history that every provider accepts: each call is followed by a result, whatever happened to it."""
-    known = {} if cache is None else cache
-
-    def message(entry: Entry) -> Message:
-        key = entry.run_id, entry.seq
-        return known.get(key) or known.setdefault(key, _message(entry))
-
-    endings = {entry.run_id: entry.data["status"] for entry in entries if entry.kind == "ended"}
-    results = {(*_turn(e), e.data["call"]): i for i, e in enumerate(entries) if e.data.get("role") == "tool"}
-    groups: list[tuple[int, list[Message]]] = []
-    for place, entry in enumerate(entries):
-        if entry.data.get("role") not in ("user", "assistant"):
-            continue
-        said = message(entry)
-        if not said.calls:
-            groups += [(place, [said])] if said.text or said.role == "user" else []
-            continue
-        found = [results.get((*_turn(entry), index)) for index in range(len(said.calls))]
-        status = endings.get(entry.run_id)
-        missing = Message("tool", _ENDED.format(status) if status else _PENDING, is_error=bool(status))
-        # Calls move down to where they ended, after whatever the user said meanwhile. But when a specialist
-        # gave up, the user's new subject has to stay last.
-        if not any(i is None or entries[i].data.get("handed_back") for i in found):
-            place = max(i or 0 for i in found)
-        groups.append((place, [said, *(missing if i is None else message(entries[i]) for i in found)]))
-    return [message for _, group in sorted(groups, key=lambda group: group[0]) for message in group]
-
-
 def _turn(entry: Entry) -> tuple[str, str, str]:
     return entry.run_id, entry.scope, entry.name.partition("/")[0]
 
@@ -110,9 +166,11 @@ def _message(entry: Entry) -> Message:
     data = entry.data
     if entry.kind == "failed":
         return Message("tool", f"Error: {data['error']['text']}", is_error=True)
-    if data["type"] == "model":
+    if data["role"] == "assistant" and isinstance(data["output"], dict):
         return load_message(data["output"])
-    return Message(data["role"], as_text(data["output"]))
+    return Message(
+        data["role"], as_text(data["output"]), files=tuple(File(**f) for f in data.get("files", ()))
+    )
 
 
 def load_message(stored: dict[str, Any]) -> Message:

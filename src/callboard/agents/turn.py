@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from callboard.agents import react
 from callboard.agents.handover import Control, FinishTask
 from callboard.agents.team import Toolset
 from callboard.agents.thread import Thread
@@ -23,6 +24,7 @@ from callboard.tools.quoted import Sources
 from callboard.tools.tool import Tool
 
 CUT_OFF = "Your reply reached the model's output token limit and was cut off. Try again, more briefly."
+_LOOP_STEPS = ("routed", "question", "say", "heard", "warning", "continue")
 
 
 @dataclass
@@ -44,7 +46,8 @@ class Turn:
 
     async def run(self, calls: tuple[ToolCall, ...], names: list[str], truncated: bool) -> list[Entry]:
         """The outcome of each call, in order."""
-        self._scope.unique(f"{self._prefix}/model")  # taken, should a tool have that name too
+        for own in _LOOP_STEPS:  # taken, should a tool have one of these names too
+            self._scope.unique(f"{self._prefix}/{own}")
         gated: set[int] = set()
         for index, (call, name) in enumerate(zip(calls, names, strict=True)):
             planned = await self._plan(index, call, name, len(calls), truncated)
@@ -94,6 +97,8 @@ class Turn:
         return planned
 
     def _usable(self, call: ToolCall, node: Node | None, total: int) -> Node:
+        if call.name == react.UNREADABLE and node is None:
+            raise CallboardError(react.ADVICE)
         if node is None:
             names = ", ".join(spec.name for spec in self._tools.specs) or "none"
             raise CallboardError(f"There is no tool named {clip(call.name, 80)!r}. Your tools are: {names}.")

@@ -5,10 +5,12 @@ import dataclasses
 from typing import Any
 
 from callboard.core.execution import Execution
+from callboard.core.inherited import Inherited
 from callboard.core.node import Node, perform
 from callboard.core.records import Status
 from callboard.core.signals import Interrupted, Parked, Stopped
 from callboard.core.step import Scope
+from callboard.core.values import canonical
 
 
 async def advance(execution: Execution, root: Node | None) -> None:
@@ -17,8 +19,8 @@ async def advance(execution: Execution, root: Node | None) -> None:
     A run that is being cancelled needs no root.
     """
     run = execution.run
-    if run.status == "failed":
-        execution.reopen_before = run.seq
+    if run.status in ("failed", "stopped"):
+        execution.resumed_at = run.seq
     run.status, run.output, run.reason, run.due_at = "running", None, None, 0.0
     while root is not None and not run.cancelling:
         # A task of its own, so that cancelling the run can never cut the commit of its ending short.
@@ -29,33 +31,35 @@ async def advance(execution: Execution, root: Node | None) -> None:
             if await _park(execution, parked):
                 return
         except Stopped as stop:
-            return await _end(execution, "stopped", stop.output, stop.reason)
+            output = stop.output if execution.partial_output is None else execution.partial_output
+            return await _end(execution, "stopped", canonical(output), stop.reason, stop.voids_run)
         except (asyncio.CancelledError, Interrupted):
             if not run.cancelling:
                 raise
         else:
             return await _end(execution, status, output, reason)
-    await _end(execution, "cancelled", execution.partial_text or None, "The run was cancelled.")
+    await _end(execution, "cancelled", execution.partial_output, "The run was cancelled.")
 
 
 async def _call_root(execution: Execution, root: Node) -> tuple[Status, Any, str | None]:
     run = execution.run
     first, *entries = await execution.store.entries(run.id, "")
+    inherited = Inherited(execution.services.model, (execution.meter,))
     # The recorded name is used, so that renaming the root does not start a waiting run afresh.
-    step = Scope(execution, "", entries, execution.services.model).step(run.root, root.kind)
-    if execution.reopen_before and step.outcome is not None and step.outcome.kind == "failed":
+    step = Scope(execution, "", entries, inherited).step(run.root, root.kind)
+    if execution.resumed_at and step.outcome is not None and step.outcome.kind == "failed":
         execution.fault_path = step.outcome.data["error"]["origin"]
     try:
         await perform(root, step, root.bind((first.data["input"],), {}))
     except Exception as error:
         failure = step.outcome and step.outcome.data.get("error")
-        return "failed", None, failure["text"] if failure else str(error)
+        return "failed", execution.partial_output, failure["text"] if failure else str(error)
     assert step.outcome is not None
-    return "done", step.outcome.data["output"], None
+    return "done", step.outcome.data["output"], step.outcome.data.get("incident")
 
 
 async def _park(execution: Execution, parked: Parked) -> bool:
-    waiting = dataclasses.replace(execution.run, status="waiting", due_at=parked.wake_at)
+    waiting = dataclasses.replace(execution.summary(), status="waiting", due_at=parked.wake_at)
     while not execution.can_wake(parked) and not execution.run.cancelling:
         waiting.inbox = execution.run.inbox
         if await execution.journal.rest(waiting, parked.requests):
@@ -64,10 +68,13 @@ async def _park(execution: Execution, parked: Parked) -> bool:
     return False
 
 
-async def _end(execution: Execution, status: Status, output: Any, reason: str | None) -> None:
+async def _end(
+    execution: Execution, status: Status, output: Any, reason: str | None, void: bool = False
+) -> None:
     run = execution.run
     # Later runs of the session learn from this entry why some calls of this one have no result.
     spoke = any(entry.run_id == run.id for entry in execution.conversation)
-    execution.write("", "", "ended", {"status": status, "reason": reason}, spoke and status != "done")
-    ended = dataclasses.replace(run, status=status, output=output, reason=reason, due_at=None)
+    data = {"status": status, "reason": reason, **({"void": True} if void else {})}
+    execution.write("", "", "ended", data, spoke and reason is not None)
+    ended = dataclasses.replace(execution.summary(), status=status, output=output, reason=reason, due_at=None)
     await execution.journal.rest(ended, frozenset())

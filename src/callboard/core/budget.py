@@ -1,16 +1,83 @@
-"""Limits on what a run may consume."""
+"""Limits on what a run, or one part of it, may consume."""
 
+import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 from callboard.core.errors import CallboardError
+from callboard.core.signals import Stopped
+from callboard.core.usage import Usage
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Budget:
-    """Limits for one run, across its branches and restarts. A run that reaches one is `stopped`."""
+    """Limits that hold across parallel branches and restarts. Reaching one stops the work gracefully."""
 
     model_calls: int | None = None  # replaces the default limit on each agent's turns
+    tool_calls: int | None = None
+    tokens: int | None = None  # input and output together
+    cost: float | None = None  # US dollars
+    seconds: float | None = None  # of work; time spent waiting for a person or a timer does not count
 
     def __post_init__(self) -> None:
-        if self.model_calls is not None and (type(self.model_calls) is not int or self.model_calls < 0):
-            raise CallboardError(f"Budget(model_calls=) must be a whole number, not {self.model_calls!r}.")
+        for name, limit in dataclasses.asdict(self).items():
+            kinds = (int, float) if name in ("cost", "seconds") else (int,)
+            if limit is not None and not (type(limit) in kinds and 0 <= limit < float("inf")):
+                kind = "a number" if float in kinds else "a whole number"
+                raise CallboardError(f"Budget({name}=) must be {kind}, 0 or more, not {limit!r}.")
+
+
+@dataclass(slots=True)
+class Meter:
+    """What has been spent against one budget: the run's own (its path is ""), or a node's."""
+
+    path: str
+    budget: Budget
+    usage: Usage
+    seconds: float = 0.0
+    since: float | None = None  # when the current stretch of work began
+    reserved: int = 0  # model calls kept back for a last answer
+    answering: bool = False  # that last answer is being made, so of the model's limits only calls still hold
+    overtime: bool = False  # a remedy is at work, and may finish however late it is
+
+    def elapsed(self, now: float) -> float:
+        return self.seconds + (0.0 if self.since is None else max(0.0, now - self.since))
+
+    def seconds_left(self, now: float) -> float | None:
+        limit = self.budget.seconds
+        return None if limit is None or self.overtime else limit - self.elapsed(now)
+
+    def check_model_call(self) -> None:
+        budget, usage = self.budget, self.usage
+        kept_back = 0 if self.answering else self.reserved
+        if budget.model_calls is not None and usage.model_calls + kept_back >= budget.model_calls:
+            raise self.spent(f"{budget.model_calls} model calls")
+        if budget.tokens is not None and not self.answering:
+            known = usage.input_tokens is not None and usage.output_tokens is not None
+            tokens = (usage.input_tokens or 0) + (usage.output_tokens or 0) if known else None
+            self._check_amount(tokens, budget.tokens, f"{budget.tokens:,} tokens")
+        if budget.cost is not None and not self.answering:
+            self._check_amount(usage.cost, budget.cost, f"${budget.cost:g}")
+
+    def check_tool_call(self) -> None:
+        if self.budget.tool_calls is not None and self.usage.tool_calls >= self.budget.tool_calls:
+            raise self.spent(f"{self.budget.tool_calls} tool calls")
+
+    def out_of_time(self) -> Stopped:
+        return self.spent(f"{self.budget.seconds:g} s of working time")
+
+    def spent(self, limit: str) -> Stopped:
+        fix = "Raise that budget and resume" if self.path else "Resume it with a larger Budget"
+        return Stopped(
+            f"{self.path or 'The run'} used its budget of {limit}. {fix} to go on.", path=self.path
+        )
+
+    def saved(self, now: float) -> dict[str, Any]:
+        return {"usage": dataclasses.asdict(self.usage), "seconds": self.elapsed(now)}
+
+    def _check_amount(self, amount: float | None, limit: float, label: str) -> None:
+        if amount is None:
+            reason = f"A model did not report its usage, so the budget of {label} cannot be kept."
+            raise Stopped(reason, path=self.path)
+        if amount >= limit:
+            raise self.spent(label)

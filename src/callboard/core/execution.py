@@ -1,16 +1,20 @@
 """One stretch of a run in one process: from taking the lease until the run ends or waits."""
 
 import asyncio
+import contextlib
+import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from callboard.core.budget import Budget, Meter
 from callboard.core.journal import Journal
 from callboard.core.records import Answer, Entry, Lease, Run
 from callboard.core.results import RunEvent
 from callboard.core.signals import Parked
 from callboard.core.store import Store
+from callboard.core.usage import Usage
 
 Listener = Callable[[RunEvent], None]
 
@@ -34,33 +38,71 @@ class Execution:
         self.now = services.clock
         self.run = run
         self.listener = listener
-        self.journal = Journal(self.store, lease, run, self._announce)
+        self.journal = Journal(self.store, lease, run, self.summary, self._announce)
+        self.meter = Meter("", run.budget, run.usage, run.seconds, since=self.now())
+        self.instructions: list[str] = []  # what the user has added since the run began
         self.state: dict[str, str] = {}
         self.conversation: list[Entry] = []  # the session before this run, then this run's own part
         self.answers: dict[str, Answer] = {}  # arrived, and not yet in the journal
         self.open_requests: set[str] = set()
         self.work: asyncio.Task[Any] | None = None
-        self.partial_text = ""  # of a reply to the user that was cut off
+        self.partial_output: Any = None  # the best that there is to show, should the run not finish
         self.closing = False  # start nothing new
-        self.reopen_before = 0  # resuming a failed run: failures up to this entry may be tried again
-        self.fault_path = ""  # the step at which that failure began
+        self.resumed_at = 0  # the last entry of a failed or stopped run that someone chose to resume
+        self.fault_path = ""  # the step at which its failure began
+        self.is_latest = True  # no later run has spoken in the session
         self.poked = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._last_position = 0
         self._announced = run.seq
         self._taken: set[str] = set()
+        self._meters: dict[str, Meter] = {}
+        self._withheld: set[int] = set()
 
-    async def load(self) -> None:
+    async def load(self, horizon: Callable[[Mapping[str, str]], int]) -> None:
+        """`horizon` tells from the session's state how much of the conversation need not be read."""
         run = self.run
         self.state = await self.store.state(run.app, run.session)
-        session = await self.store.conversation(run.app, run.session)
-        self._last_position = (session[-1].position or 0) if session else 0
+        if run.history is None:
+            run.horizon = horizon(self.state)
+        session = await self.store.conversation(run.app, run.session, run.horizon)
+        self._last_position = (session[-1].position or 0) if session else run.horizon
         if run.history is None:
             run.history = self._last_position
         else:
             self.open_requests = {request.id for request in await self.store.inbox(run_id=run.id)}
             self.answers |= await self.store.answers(run.id)
+        if run.inbox:
+            await self._read_mail()
         self.conversation = seen_by(run, session)
+        self.is_latest = all(e.run_id == run.id for e in session if (e.position or 0) > run.history)
+
+    async def _read_mail(self) -> None:
+        mail = await self.store.mail(self.run.id)
+        self.instructions = [body["instruction"] for body in mail if "instruction" in body]
+
+    def summary(self) -> Run:
+        """The run as it stands, for a commit."""
+        now = self.now()
+        meters = self.run.meters | {path: meter.saved(now) for path, meter in self._meters.items()}
+        return dataclasses.replace(
+            self.run, usage=self.meter.usage, seconds=self.meter.elapsed(now), meters=meters
+        )
+
+    @contextlib.contextmanager
+    def metering(self, path: str, budget: Budget) -> Iterator[Meter]:
+        """The meter of one node's budget. Its count is kept with the run until the node finishes."""
+        saved = self.run.meters.pop(path, {"usage": {}, "seconds": 0.0})
+        meter = self._meters[path] = Meter(
+            path, budget, Usage(**saved["usage"]), saved["seconds"], self.now()
+        )
+        try:
+            yield meter
+        except BaseException:
+            self.run.meters[path] = meter.saved(self.now())
+            raise
+        finally:
+            del self._meters[path]
 
     def poke(self) -> None:
         """From any thread: something was sent to this run, so its driver should look now."""
@@ -71,6 +113,7 @@ class Execution:
         stored = await self.store.run(self.run.id)
         if stored is None or stored.inbox <= self.run.inbox:
             return
+        await self._read_mail()
         answers = await self.store.answers(self.run.id)
         self.answers |= {key: answer for key, answer in answers.items() if key not in self._taken}
         self.run.inbox = max(self.run.inbox, stored.inbox)
@@ -100,6 +143,10 @@ class Execution:
             self.conversation.append(entry)
         return entry
 
+    def withhold(self, entry: Entry) -> None:
+        """Keep an entry's output out of the stream, because no guardrail has passed it yet."""
+        self._withheld.add(entry.seq)
+
     def write_state(self, changes: dict[str, str | None]) -> None:
         for key, text in changes.items():
             self.journal.changes.state[key] = text
@@ -115,13 +162,22 @@ class Execution:
 
     def _announce(self, entry: Entry) -> None:
         self._announced = entry.seq
-        if self.listener is not None and entry.name and entry.kind != "note":
-            self.listener(RunEvent(entry.kind, entry.path, entry.seq, dict(entry.data), self.run.id))
+        if self.listener is None or not entry.name or entry.kind == "note":
+            return
+        data = dict(entry.data)
+        if entry.seq in self._withheld:
+            self._withheld.remove(entry.seq)
+            calls = data["output"].get("calls", []) if data["type"] == "model" else None
+            data["output"] = calls and {"calls": calls}
+            data.pop("reply", None)
+        self.listener(RunEvent(entry.kind, entry.path, entry.seq, data, self.run.id))
 
 
 def seen_by(run: Run, session: list[Entry]) -> list[Entry]:
     """A run keeps to its own history: it does not see what later runs said while it waited."""
-    return [e for e in session if e.run_id == run.id or (e.position or 0) <= (run.history or 0)]
+    seen = [e for e in session if e.run_id == run.id or (e.position or 0) <= (run.history or 0)]
+    void = {entry.run_id for entry in seen if entry.data.get("void")} - {run.id}
+    return [entry for entry in seen if entry.run_id not in void]
 
 
 def user_messages(conversation: list[Entry]) -> tuple[str, ...]:

@@ -12,12 +12,18 @@ from callboard.core.values import encode, same
 _ORIGIN = "_callboard_origin"
 
 
+def describe(error: BaseException) -> str:
+    return (
+        str(error) if isinstance(error, CallboardError) else f"{type(error).__name__}: {error}".rstrip(": ")
+    )
+
+
 def record(error: Exception, path: str) -> dict[str, Any]:
     """Describe an exception that ended the step at `path`."""
     kind = type(error)
     failure: dict[str, Any] = {
         "class": f"{kind.__module__}:{kind.__qualname__}",
-        "text": str(error) if isinstance(error, CallboardError) else f"{kind.__name__}: {error}".rstrip(": "),
+        "text": describe(error),
         "origin": _origin(error) or path,
     }
     if failure["text"] != str(error):

@@ -12,10 +12,11 @@ from callboard.core import recovery
 from callboard.core.calling import Callback, call
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError
+from callboard.core.guardrail import Blocked, screen
 from callboard.core.node import Node, check_name, preview
 from callboard.core.signature import Signature
 from callboard.core.step import Step
-from callboard.core.values import adapter, decode
+from callboard.core.values import adapter, canonical, decode
 
 Approval = bool | Callable[..., Any]
 
@@ -48,6 +49,9 @@ class FromFunction(Node):
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return self._signature.bind(args, kwargs)
 
+    def unbind(self, input: dict[str, Any]) -> Any:
+        return next(iter(input.values())) if len(input) == 1 else input or None
+
     def parse(self, arguments: dict[str, Any], context: Any) -> dict[str, Any]:
         return self._signature.validate(arguments, context)
 
@@ -61,6 +65,7 @@ class Function(FromFunction):
         *,
         name: str | None = None,
         description: str | None = None,
+        allow: Callable[..., Any] | None = None,
         approval: Approval = False,
         repeatable: bool = False,
         timeout: float | None = None,
@@ -71,9 +76,31 @@ class Function(FromFunction):
         self.repeatable = repeatable
         self._timeout = timeout
         self._approval = approval_rule(approval, self._argument_names(), self.name)
+        if allow is not None and not callable(allow):
+            raise CallboardError(
+                f"The allow rule of {self.name} must be a function of ctx and its arguments."
+            )
+        self._allow = allow and Callback(
+            allow, self._argument_names(), "arguments", f"The allow rule of {self.name}"
+        )
 
     def _argument_names(self) -> list[str]:
         return self._signature.names
+
+    async def admit(self, step: Step, input: dict[str, Any]) -> dict[str, Any]:
+        if any("tool" in guardrail.on for guardrail in step.inherited.guardrails):
+            call = {"tool": self.name, "arguments": canonical(input)}
+            screened = await screen(step.inherited.guardrails, "tool", step, call)
+            if screened != call:
+                input = self.bind((), screened["arguments"])
+        # Asked again after an approval, however late that comes; but not once the call may have happened.
+        if (
+            self._allow
+            and step.started is None
+            and not await decide(self._allow, step, self._signature.with_defaults(input))
+        ):
+            raise Blocked(f"This call to {self.name} is not permitted, so it was not made.")
+        return input
 
     async def needs_approval(self, step: Step, input: dict[str, Any]) -> bool:
         return await decide(self._approval, step, self._signature.with_defaults(input))

@@ -1,7 +1,6 @@
 """The writing end of one run's journal: it numbers entries, and commits them in groups."""
 
 import asyncio
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,15 @@ _RETRY_SECONDS = 0.2
 class Journal:
     """Writing never waits. Whoever is about to act on the outside world first awaits `committed`."""
 
-    def __init__(self, store: Store, lease: Lease, run: Run, on_commit: Callable[[Entry], None]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        lease: Lease,
+        run: Run,
+        summary: Callable[[], Run],
+        on_commit: Callable[[Entry], None],
+    ) -> None:
+        self._summary = summary
         self.run = run
         self.error: StoreError | None = None
         self._store = store
@@ -71,7 +78,7 @@ class Journal:
                 changes, self._changes = self._changes, None
                 included = len(self._waiters)
                 if changes is not None:
-                    await self._commit(dataclasses.replace(self.run), changes)
+                    await self._commit(self._summary(), changes)
                 self._wake(included)
         except Exception as error:
             self.error = error if isinstance(error, StoreError) else StoreError(f"Cannot store: {error!r}")

@@ -3,7 +3,7 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
@@ -13,8 +13,12 @@ from callboard.core.signals import Interrupted
 from callboard.core.step import Step
 from callboard.core.values import canonical, clip, decode, digest, dumps, encode, explain, jsonable
 
+if TYPE_CHECKING:
+    from callboard.core.supervision import Supervision
+
 log = logging.getLogger("callboard")
 _PREVIEW_LENGTH = 2000
+Work = Callable[["Node", Step, Any], Awaitable[Any]]
 
 
 class Node(ABC):
@@ -26,10 +30,15 @@ class Node(ABC):
     kind: str  # what traces and events call its steps
     repeatable: bool = False  # doing it twice does no harm
     is_scope: bool = False  # it acts only through steps of its own, so it can always be entered again
+    supervision: "Supervision | None" = None
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """Validate the arguments of a call made by code, and return them as this node's input."""
         raise NotImplementedError
+
+    def unbind(self, input: Any) -> Any:
+        """The input as one value, which `bind` takes back."""
+        return input
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -44,12 +53,23 @@ class Node(ABC):
         """The part of the input that must not change between a run and its replay; None if nothing."""
         return input
 
+    async def admit(self, step: Step, input: Any) -> Any:
+        """Refuse a call that may not be made, by raising; or give the input to go on with."""
+        return input
+
     async def needs_approval(self, step: Step, input: Any) -> bool:
         return False
 
     @abstractmethod
     async def execute(self, step: Step, input: Any) -> Any:
         """Do the work. Only called for a step that has no outcome yet."""
+
+    def horizon(self, state: Mapping[str, str]) -> int:
+        """As a root: the position up to which it will never look at the session's conversation again."""
+        return 0
+
+    async def announce(self, step: Step, output: Any) -> None:  # noqa: B027
+        """Pass on an output that was given in this node's place, as the node itself would have."""
 
     def store(self, step: Step, output: Any) -> Any:
         what = f"{self.name} ran, but its result"
@@ -86,7 +106,7 @@ async def perform(node: Node, step: Step, input: Any, before: Callable[[], None]
                 raise Interrupted
             if before is not None:
                 before()
-            cause = await attempt(step, lambda: _approve_and_execute(node, step, input))
+            cause = await attempt(step, lambda: _supervise(node, step, input))
         stored = outcome_of(step, cause)
         try:
             return stored if step.by_model else node.restore(stored, input)
@@ -123,7 +143,7 @@ def reopen_failure(step: Step) -> None:
     """When a failed run is resumed, forget the failures on the way from its root to the fault."""
     execution, outcome = step.execution, step.outcome
     on_the_way = f"{execution.fault_path}/".startswith(f"{step.path}/")
-    if on_the_way and outcome and outcome.kind == "failed" and outcome.seq <= execution.reopen_before:
+    if on_the_way and outcome and outcome.kind == "failed" and outcome.seq <= execution.resumed_at:
         step.write("retry")
 
 
@@ -156,7 +176,20 @@ def _reconcile(node: Node, step: Step, input: Any) -> None:
         step.write("retry")  # enter it again: each step inside checks its own arguments
 
 
-async def _approve_and_execute(node: Node, step: Step, input: Any) -> Any:
-    if step.gated if step.gated is not None else await is_gated(node, step, input):
-        approve(node.name, step, input)
-    return node.store(step, await node.execute(step, input))
+async def _supervise(node: Node, step: Step, input: Any) -> Any:
+    supervision = node.supervision
+    output = await (supervision.run(node, step, input, _work) if supervision else _work(node, step, input))
+    return node.store(step, output)
+
+
+async def _work(node: Node, step: Step, input: Any) -> Any:
+    if not node.is_scope:
+        await step.inherited.cleared()
+    admitted = await node.admit(step, input)
+    if step.gated if step.gated is not None and admitted is input else await is_gated(node, step, admitted):
+        await step.inherited.cleared()
+        approve(node.name, step, admitted)
+    if node.is_scope:
+        return await node.execute(step, admitted)
+    async with step.in_time(interrupt=node.repeatable):
+        return await node.execute(step, admitted)

@@ -45,6 +45,9 @@ class Run:
     budget: Budget = field(default_factory=Budget)
     seq: int = 1  # of its last entry; the first holds its input
     history: int | None = None  # how long the session's conversation was when the run began
+    horizon: int = 0  # the conversation up to here had been trimmed away by then
+    seconds: float = 0.0  # of work
+    meters: dict[str, Any] = field(default_factory=dict)  # what unfinished nodes with budgets have spent
     due_at: float | None = 0.0  # when it next needs a driver; a running run always does
     inbox: int = 0  # counts what has been sent to it from outside
     cancelling: bool = False

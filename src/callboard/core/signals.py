@@ -25,11 +25,15 @@ class Parked(Unwind):
 
 
 class Stopped(Unwind):
-    """A limit was reached. `output` is the work so far."""
+    """A limit was reached. `output` is the work so far, and `path` the node whose limit it was."""
 
-    def __init__(self, reason: str, output: Any = None) -> None:
+    voids_run = False  # its input was blocked, so later runs must not see what it said
+
+    def __init__(self, reason: str, output: Any = None, *, path: str | None = None) -> None:
+        super().__init__(reason)
         self.reason = reason
         self.output = output
+        self.path = path
 
 
 class Interrupted(Unwind):

@@ -1,10 +1,13 @@
 """Scopes and steps: the structure by which a replay finds its own past in the journal."""
 
+import asyncio
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from callboard.core.execution import Execution
+from callboard.core.inherited import Inherited
 from callboard.core.records import Answer, Entry, Request
 from callboard.core.signals import Parked
 from callboard.core.usage import Usage
@@ -14,10 +17,10 @@ from callboard.core.values import digest
 class Scope:
     """The steps that one node takes directly. Only an unfinished scope is ever read back."""
 
-    def __init__(self, execution: Execution, path: str, entries: list[Entry], model: Any) -> None:
+    def __init__(self, execution: Execution, path: str, entries: list[Entry], inherited: Inherited) -> None:
         self.execution = execution
         self.path = path
-        self.model = model  # what agents below inherit
+        self.inherited = inherited
         self.on_write: Callable[[Entry], None] | None = None
         self.unvisited: dict[str, list[Entry]] = {}
         self.furthest = 0  # the latest recorded step that the replay has reached
@@ -53,12 +56,19 @@ class Step:
         self.kind = kind
         self.entries = entries
         self.path = f"{scope.path}/{name}" if scope.path else name
+        self.inherited = scope.inherited
         self.fingerprint: str | None = None
         self.extra: dict[str, Any] = {}  # goes into the outcome's entry
         self.shared = False  # the outcome joins the session's conversation
         self.save_state: Callable[[], None] | None = None  # called as the step finishes
         self.caller: Any = None  # the agent whose model made this call
         self.gated: bool | None = None  # whether it needs approval, if the caller has found that out
+
+        self._asides: dict[str, Step] = {}
+
+    @property
+    def is_root(self) -> bool:
+        return not self.scope.path and self.name == self.execution.run.root
 
     @property
     def by_model(self) -> bool:
@@ -98,14 +108,47 @@ class Step:
             data["fingerprint"] = self.fingerprint
         entry = self.execution.write(self.scope.path, self.name, kind, {"type": self.kind, **data}, shared)
         self.entries.append(entry)
+        if "output" in data and self.execution.listener and self.inherited.holds_text:
+            self.execution.withhold(entry)
         if self.scope.on_write is not None:
             self.scope.on_write(entry)
         return entry
 
     def start(self, **data: Any) -> None:
         if self.by_model and not self.count("started"):
-            self.execution.run.usage += Usage(tool_calls=1)
+            for meter in self.scope.inherited.meters:
+                meter.check_tool_call()
+            for meter in self.scope.inherited.meters:
+                meter.usage += Usage(tool_calls=1)
         self.write("started", **data)
+
+    def aside(self, label: str, helper: bool = False) -> "Step":
+        """A step that stands beside this one, such as a guardrail's verdict. Code may add and drop these."""
+        name = f"{self.name}~{label.replace('/', '_')}"
+        if name not in self._asides:
+            self._asides[name] = Step(self.scope, name, "check", self.scope.unvisited.pop(name, []))
+        aside = self._asides[name]
+        aside.inherited = self.inherited.for_helper() if helper else self.inherited
+        return aside
+
+    @contextlib.asynccontextmanager
+    async def in_time(self, interrupt: bool) -> AsyncIterator[None]:
+        """Stop if a budget's working time is up; with `interrupt`, also in the middle of the block."""
+        now = self.execution.now()
+        timed = [(left, m) for m in self.inherited.meters if (left := m.seconds_left(now)) is not None]
+        if not timed:
+            yield
+            return
+        left, meter = min(timed, key=lambda pair: pair[0])
+        if left <= 0:
+            raise meter.out_of_time()
+        try:
+            async with asyncio.timeout(left if interrupt else None) as limit:
+                yield
+        except TimeoutError:
+            if limit.expired():
+                raise meter.out_of_time() from None
+            raise
 
     def end(self, kind: str, **data: Any) -> Entry:
         return self.write(kind, shared=self.shared, **data, **self.extra)
@@ -118,7 +161,7 @@ class Step:
             entries = await self.execution.store.entries(self.execution.run.id, self.path)
         if self.started is None:
             self.start(**data)
-        return Scope(self.execution, self.path, entries, self.scope.model)
+        return Scope(self.execution, self.path, entries, self.inherited)
 
     def ask(
         self,

@@ -130,7 +130,7 @@ class EmbeddedDriver:
         self._live[execution.run.id] = execution
         watcher = asyncio.create_task(self._watch(execution, lease))
         try:
-            await execution.load()
+            await execution.load(self._root.horizon if self._root else lambda state: 0)
             await advance(execution, self._root)
         except Interrupted:
             message = f"The runner closed before run {execution.run.id} ended. Resume it to go on."

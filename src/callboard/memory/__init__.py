@@ -1,7 +1,9 @@
-"""What agents remember."""
+"""What agents remember. Give one or several as `Agent(memory=...)`."""
 
 from callboard.core.shelves import Passage
 from callboard.memory.documents import Documents
 from callboard.memory.long_term import LongTerm
+from callboard.memory.scratchpad import Scratchpad
+from callboard.memory.short_term import Relevant, Summary, Window
 
-__all__ = ["Documents", "LongTerm", "Passage"]
+__all__ = ["Documents", "LongTerm", "Passage", "Relevant", "Scratchpad", "Summary", "Window"]

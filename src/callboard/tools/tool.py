@@ -16,6 +16,7 @@ from callboard.tools.template import Template, Wording
 
 class Options(TypedDict, total=False):
     description: str | None
+    allow: Callable[..., Any] | None
     approval: Approval
     repeatable: bool
     timeout: float | None
@@ -32,6 +33,7 @@ class Tool(Function):
         *,
         name: str | None = None,
         description: str | None = None,
+        allow: Callable[..., Any] | None = None,
         approval: Approval = False,
         repeatable: bool = False,
         timeout: float | None = None,
@@ -42,6 +44,7 @@ class Tool(Function):
             function,
             name=name,
             description=description,
+            allow=allow,
             approval=approval,
             repeatable=repeatable,
             timeout=timeout,
@@ -141,6 +144,7 @@ def tool(
     """Give a function options. Without any, a plain function is already a tool.
 
     Args:
+        allow: A predicate on `ctx` and the arguments. A call that fails it is refused.
         approval: True, or a predicate on the arguments: a person must approve the call first.
         repeatable: Running it twice does no harm, so after a crash it runs again without asking.
         timeout: Seconds after which the call counts as failed.
