@@ -8,7 +8,6 @@ from typing import Any
 from callboard.agents.thread import Group, Thread, View, store_message
 from callboard.core.node import attempt, outcome_of, reopen_failure
 from callboard.core.records import Entry
-from callboard.core.signals import Interrupted
 from callboard.core.step import Step
 from callboard.core.usage import Usage
 from callboard.models import Message, Model, ModelError, Prompt, Reply, ToolSpec
@@ -42,8 +41,6 @@ class ModelCalls:
         reopen_failure(step)
         cause = None
         if step.outcome is None:
-            if step.execution.closing:
-                raise Interrupted
             call = await prepare()
             cause = await attempt(step, lambda: self._call(step, call))
         outcome_of(step, cause)

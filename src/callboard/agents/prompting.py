@@ -15,7 +15,7 @@ from callboard.core import calling
 from callboard.core.context import Context
 from callboard.core.function import Function
 from callboard.core.node import Node, perform
-from callboard.core.signals import Stopped
+from callboard.core.signals import Interrupted, Stopped
 from callboard.core.state import PINNED
 from callboard.core.step import Scope, Step
 from callboard.core.supervision import screen_or_stop
@@ -122,6 +122,8 @@ class Prompter:
         """Take in what the user has added to the run, and a cancellation, before the model is asked again."""
         execution = self._scope.execution
         await execution.check_inbox()
+        if execution.closing:
+            raise Interrupted
         while self._instructions_heard < len(execution.instructions) and not self._scope.inherited.is_helper:
             text = execution.instructions[self._instructions_heard]
             self._instructions_heard += 1

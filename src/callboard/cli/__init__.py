@@ -25,6 +25,7 @@ for command in (
     running.run,
     running.resume,
     running.answer,
+    running.instruct,
     inspecting.runs,
     inspecting.show,
     inspecting.inbox,

@@ -42,10 +42,14 @@ class LiveView:
         data = event.data
         if event.kind == "text":
             self._print_text(event.path, data["agent"], data["text"])
-        elif "/" not in event.path or data.get("type") in ("finish", "ask", "sleep", "parallel"):
+        elif (
+            "/" not in event.path
+            or "~" in event.path
+            or data.get("type") in ("finish", "ask", "sleep", "parallel", "check")
+        ):
             return
         elif data.get("type") == "model":
-            for call in data["output"].get("calls", []) if event.kind == "finished" else []:
+            for call in (data["output"] or {}).get("calls", []) if event.kind == "finished" else []:
                 self._print_step(
                     event.path, "→ " + one_line(call_text(call["name"], call.get("arguments", {})))
                 )
@@ -55,7 +59,7 @@ class LiveView:
             )
         elif event.kind == "failed":
             self._print_step(event.path, f"✗ {one_line(data['error']['text'])}")
-        elif event.kind == "finished" and data["type"] == "tool":
+        elif event.kind == "finished" and data["type"] == "tool" and data["output"] is not None:
             self._print_step(event.path, f"← {one_line(data['output'])}")
 
     def conclude(self, result: Result) -> None:

@@ -239,6 +239,18 @@ def answer(
         _exit_for(result)
 
 
+@click.command()
+@click.argument("app")
+@click.argument("run_id", metavar="RUN")
+@click.argument("text")
+@store_option
+def instruct(app: str, run_id: str, text: str, store: str) -> None:
+    """Add an instruction to an unfinished run. Its agents see it before their next turn."""
+    with _opened(app, store, None, False, None) as desk:
+        wait_for(desk.runner.instruct(run_id, text))
+        say(f"Sent to run {run_id}.")
+
+
 def _read_value(text: str, request: Request) -> Any:
     """Whichever reading fits the request, so that an order number stays text and "yes" approves."""
     readings: list[Any] = [text]
