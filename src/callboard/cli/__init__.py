@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from callboard.cli import cleaning, inspecting, new, running
+from callboard.cli import batch, cleaning, inspecting, new, running
 from callboard.cli.terminal import complain, prepare_streams
 from callboard.core.errors import CallboardError
 
@@ -25,6 +25,7 @@ for command in (
     running.run,
     running.resume,
     running.answer,
+    batch.batch,
     running.instruct,
     inspecting.runs,
     inspecting.show,

@@ -1,0 +1,97 @@
+"""Writing a table that is safe to open in a spreadsheet. The file appears whole or not at all."""
+
+import contextlib
+import csv
+import io
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+from callboard.core.errors import CallboardError
+from callboard.core.values import as_text, dumps
+from callboard.tables.table import ABSENT, folded
+
+_FORMATS = (".csv", ".tsv", ".jsonl", ".xlsx")
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+_NUMBER = re.compile(r"\s*[+-]?[\d.,]*([eE][+-]?\d+)?%?\s*")
+
+
+def check_writable(path: Path) -> None:
+    """Find out before the work what would go wrong after it."""
+    if path.suffix.lower() not in _FORMATS:
+        raise CallboardError(f"Cannot tell the format of {path}. End its name with {', '.join(_FORMATS)}.")
+    with _draft(path):
+        if path.exists():
+            path.open("r+b").close()
+
+
+def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> list[str]:
+    """Write in the format that the name ends with, and return notes for the user."""
+    suffix, notes = path.suffix.lower(), []
+    with _draft(path) as draft:
+        with draft.open("wb") as file:
+            if suffix == ".xlsx":
+                from callboard.tables.xlsx import write_xlsx  # openpyxl is slow to import
+
+                notes = write_xlsx(file, columns, rows)
+            elif suffix == ".jsonl":
+                _write_jsonl(file, columns, rows)
+            else:
+                _write_delimited(file, "\t" if suffix == ".tsv" else ",", chain([columns], rows))
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path.resolve())
+    return notes
+
+
+def unused_name(name: str, columns: Iterable[str]) -> str:
+    taken = set(map(folded, columns))
+    names = chain([name], (f"{name}_{number}" for number in range(2, len(taken) + 2)))
+    return next(each for each in names if folded(each) not in taken)
+
+
+@contextlib.contextmanager
+def _draft(path: Path) -> Iterator[Path]:
+    draft = path.resolve().with_name(f".callboard-{secrets.token_hex(4)}.tmp")
+    try:
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        draft.touch()
+        yield draft
+    except OSError as error:
+        advice = (
+            " If another program has it open, close it there." if isinstance(error, PermissionError) else ""
+        )
+        raise CallboardError(f"Cannot write {path}: {error.strerror or error}.{advice}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _write_delimited(file: IO[bytes], delimiter: str, rows: Iterable[Sequence[Any]]) -> None:
+    # Without the byte-order mark, Excel reads the file in the system's code page.
+    text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace", newline="")
+    csv.writer(text, delimiter=delimiter).writerows(map(_inert, row) for row in rows)
+    text.detach()
+
+
+def _inert(value: Any) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    text = "" if value is None else as_text(value)
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def _write_jsonl(file: IO[bytes], columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    keys: list[str] = []
+    for place, name in enumerate(columns, 1):
+        is_free = name and name not in keys
+        keys.append(name if is_free else unused_name(name or f"column_{place}", [*columns, *keys]))
+    for row in rows:
+        fields = {key: cell for key, cell in zip(keys, row, strict=True) if cell is not ABSENT}
+        file.write(f"{dumps(fields)}\n".encode())
