@@ -3,11 +3,17 @@
 With tools, each answer is `{"function": NAME, "arguments": {...}}` or `{"reply": ANSWER}`. The wording is
 short because small models read slowly. A reply is not listed among the functions because, listed there,
 it draws them away from every real one.
+
+Two things in an instruction are taken further than words can go. Lines like `TEXT -> tool {"x": 1}` become
+turns of the conversation, which a small model copies far better than it follows a description. And
+`CALLS_ONLY` is enforced by the grammar, for agents whose tools word their own replies.
 """
 
 import json
 import re
-from typing import Any
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from callboard.core.values import dumps
 from callboard.models.hosted.schemas import inline, open_root
@@ -15,6 +21,9 @@ from callboard.models.messages import Message, Prompt, ToolCall, ToolSpec
 
 Json = dict[str, Any]
 
+CALLS_ONLY = "Answer only with a function call."
+
+_EXAMPLE = re.compile(r"^(.+?) -> ([\w-]+) (\{.*\})$\n?", re.MULTILINE)
 _REPLY_START = re.compile(r'\s*\{\s*"reply"\s*:\s*')
 # The whole characters of a JSON string that may be unfinished. Half a surrogate pair is not one.
 _STRING_SO_FAR = re.compile(
@@ -22,16 +31,23 @@ _STRING_SO_FAR = re.compile(
 )
 
 
+class _Exchange(NamedTuple):
+    """What the user said, and all that followed until they spoke again."""
+
+    said: list[Message]
+    steps: list[tuple[ToolCall, Message]]  # each call with its result
+    replies: list[Message]
+
+
 def system_text(prompt: Prompt) -> str:
     """The instruction, followed by one line for each tool and the form of an answer."""
     shape = None if prompt.output_schema is None else _shape(_flat(prompt.output_schema))
-    parts = [prompt.system]
+    parts = [_split_examples(prompt)[0]]
     if prompt.tools:
         parts.append("\n".join(["Functions:", *map(_signature, prompt.tools)]))
-        parts.append(
-            'Answer with one call as JSON: {"function": name, "arguments": {...}}. '
-            f'When you have the result, or no function fits: {{"reply": {shape or "text"}}}'
-        )
+        form = 'Answer with one call as JSON: {"function": name, "arguments": {...}}.'
+        reply = f' When you have the result, or no function fits: {{"reply": {shape or "text"}}}'
+        parts.append(form if _calls_only(prompt) else form + reply)
     elif shape:
         parts.append(f"Answer with JSON of this form: {shape}")
     return "\n\n".join(filter(None, parts))
@@ -47,19 +63,13 @@ def chat_messages(prompt: Prompt) -> list[dict[str, str]]:
         else:
             turns.append({"role": role, "content": text})
 
-    unanswered: list[ToolCall] = []
-    for message in prompt.messages:
-        if message.role == "user":
-            add("user", message.text)
-        elif message.role == "tool":
-            # Each call is shown just before its result, since the model itself makes one at a time.
-            call = unanswered.pop(0) if unanswered else ToolCall("a function")
-            add("assistant", _json({"function": call.name, "arguments": call.arguments}))
-            add("user", f"{'Error from' if message.is_error else 'Result of'} {call.name}: {message.text}")
-        elif message.calls:
-            unanswered = list(message.calls)
+    for item in (*_split_examples(prompt)[1], *_history(prompt)):
+        if isinstance(item, ToolCall):
+            add("assistant", _json({"function": item.name, "arguments": item.arguments}))
+        elif item.role == "assistant":
+            add("assistant", _json({"reply": item.text}) if prompt.tools else item.text)
         else:
-            add("assistant", _json({"reply": message.text}) if prompt.tools else message.text)
+            add("user", item.text)
     if not turns or turns[0]["role"] != "user":
         turns.insert(0, {"role": "user", "content": "Begin."})
     if turns[-1]["role"] != "user":
@@ -71,11 +81,21 @@ def answer_schema(prompt: Prompt) -> Json | None:
     """What the grammar must allow, or None if the answer is free text."""
     if not prompt.tools:
         return None if prompt.output_schema is None else _moved(prompt.output_schema, "#")
-    choices = [
+    tools, may_reply = list(prompt.tools), True
+    if _calls_only(prompt):
+        # A call that has not ended the turn was handed back, and making it again would only loop.
+        steps = _exchanges(prompt)[-1].steps
+        done = {call.name for call, result in steps if not result.is_error}
+        tools = [tool for tool in tools if tool.name not in done]
+        may_reply = not tools or any(result.is_error for _, result in steps)
+    choices: list[Json] = [
         {"function": {"const": tool.name}, "arguments": {"type": "object", **tool.parameters}}
-        for tool in prompt.tools
+        for tool in tools
     ]
-    choices.append({"reply": {"type": "string"} if prompt.output_schema is None else prompt.output_schema})
+    if may_reply:
+        choices.append(
+            {"reply": {"type": "string"} if prompt.output_schema is None else prompt.output_schema}
+        )
     return {
         "anyOf": [
             {
@@ -115,6 +135,61 @@ def text_so_far(prompt: Prompt, output: str) -> str:
     start = _REPLY_START.match(output) if prompt.output_schema is None else None
     string = _STRING_SO_FAR.match(output, start.end()) if start else None
     return str(json.loads(string[0] + '"', strict=False)) if string else ""
+
+
+def _calls_only(prompt: Prompt) -> bool:
+    return bool(prompt.tools) and CALLS_ONLY in prompt.system
+
+
+def _split_examples(prompt: Prompt) -> tuple[str, list[Message | ToolCall]]:
+    """The instruction without its examples, and those as turns."""
+    turns: list[Message | ToolCall] = []
+
+    def take(line: re.Match[str]) -> str:
+        with suppress(ValueError):
+            if any(tool.name == line[2] for tool in prompt.tools):
+                turns.extend([Message("user", line[1]), ToolCall(line[2], json.loads(line[3]))])
+                return ""
+        return line[0]
+
+    rest = _EXAMPLE.sub(take, prompt.system)
+    return re.sub(r"\n{3,}", "\n\n", rest).strip() if turns else rest, turns
+
+
+def _exchanges(prompt: Prompt) -> list[_Exchange]:
+    exchanges = [_Exchange([], [], [])]
+    unanswered: list[ToolCall] = []
+    for message in prompt.messages:
+        if message.role == "user":
+            exchanges.append(_Exchange([message], [], []))
+        elif message.role == "tool":
+            call = unanswered.pop(0) if unanswered else ToolCall("unknown")
+            label = "Error from" if message.is_error else "Result of"
+            exchanges[-1].steps.append((call, replace(message, text=f"{label} {call.name}: {message.text}")))
+        elif message.calls:
+            unanswered = list(message.calls)
+        else:
+            exchanges[-1].replies.append(message)
+    return exchanges
+
+
+def _history(prompt: Prompt) -> list[Message | ToolCall]:
+    """Each call comes just before its result, since the model itself makes one at a time."""
+    history: list[Message | ToolCall] = []
+    names = {tool.name for tool in prompt.tools}
+    exchanges = _exchanges(prompt)
+    for exchange in exchanges:
+        said, steps, replies = exchange
+        if _calls_only(prompt) and steps:
+            # Such an agent is not shown old results or other agents' calls, which it would echo.
+            own = [step for step in steps if step[0].name in names]
+            if exchange is not exchanges[-1]:
+                history += [*said, own[-1][0]] if own else []
+                continue
+            was_handed_over = steps[-1][0].name not in names
+            steps, replies = [] if was_handed_over else own, []
+        history += [*said, *(part for step in steps for part in step), *replies]
+    return history
 
 
 def _json(value: Any) -> str:

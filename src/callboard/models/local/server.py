@@ -61,6 +61,9 @@ def _start(source: Source, settings: dict[str, Any]) -> Any:
     with tempfile.TemporaryFile() as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
+        if not any("GPU" in device["type"].name for device in xllamacpp.get_device_info()):
+            # On a CPU, flash attention cuts the speed of writing by a third.
+            params.flash_attn_type = xllamacpp.llama_flash_attn_type.LLAMA_FLASH_ATTN_TYPE_DISABLED
         try:
             return xllamacpp.Server(params)
         except RuntimeError as error:

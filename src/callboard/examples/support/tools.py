@@ -1,0 +1,125 @@
+"""What the agents can do. A model chooses the tool; the tool finds the facts and words the reply."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, Field
+
+from callboard import Context, Quoted, tool
+
+from .consent import asked_for_refund
+from .shop import APPROVAL_ABOVE, Assessment, open_shop
+from .tables import NUMBER
+from .wording import say, translated
+
+Word = Annotated[str, Field(max_length=40)]
+# A number that the customer never gave does not reach a tool: the customer is asked for it.
+Number = Annotated[str, Field(pattern=f"^({NUMBER})?$", max_length=40)]
+OrderNumber = Annotated[Number, Quoted(ask=lambda ctx: say(ctx, "ask_order"))]
+TrackingNumber = Annotated[Number, Quoted(ask=lambda ctx: say(ctx, "ask_parcel"))]
+
+
+class OrderStatus(BaseModel):
+    status: str
+    message: str
+
+
+@tool(repeatable=True, reply="{result}")
+def small_talk(ctx: Context) -> str:
+    """Greetings, or chat that has nothing to do with shopping. 你好、谢谢、闲聊"""
+    return say(ctx, "welcome")
+
+
+@tool(repeatable=True, reply="{message}")
+def get_order_status(order_id: OrderNumber, ctx: Context) -> OrderStatus:
+    """Look an order up."""
+    with open_shop() as shop:
+        if (order := shop.order(order_id)) is None:
+            return OrderStatus(status="not_found", message=say(ctx, "not_found", number=order_id))
+        status = "already_refunded" if shop.is_refunded(order) else order.status
+    return OrderStatus(status=status, message=say(ctx, status, order))
+
+
+@tool(repeatable=True, reply="{result}")
+def track_parcel(tracking_no: TrackingNumber, ctx: Context) -> str:
+    """Look a parcel up, by its tracking number or its order's number."""
+    with open_shop() as shop:
+        order = shop.order(tracking_no)
+        events = shop.route(order.tracking_no or "" if order else tracking_no)
+    status = str(get_order_status(tracking_no, ctx).message)
+    if not events:
+        return status
+    where = say(ctx, "parcel", events[-1], route=" → ".join(translated(ctx, e, "event") for e in events))
+    return f"{status}\n{where}" if order and order.order_id == tracking_no.upper() else where
+
+
+@tool(repeatable=True, reply="{result}")
+def answer_question(product: Word, category: Word, ctx: Context) -> str:
+    """A question: can I, how long, what if, what is the policy? 能退吗、可以吗、什么、多久、是否、怎样、规定"""
+    with open_shop() as shop:
+        for number in re.findall(NUMBER, ctx.user_messages[-1]):
+            if case := shop.assess(number):
+                return _explain(ctx, case)
+    # Naming the product first is what lets a small model get its category right.
+    return _policies(ctx, category if product else "all")
+
+
+def ask_which_order(ctx: Context) -> str:
+    """A model may take a question for a demand. Then the question is answered as well."""
+    question = say(ctx, "ask_order")
+    return question if asked_for_refund(ctx.user_messages) else f"{_policies(ctx, 'all')}\n{question}"
+
+
+def with_price(order_id: str) -> str:
+    """An approver is shown the call's arguments, so the number is followed by what is at stake."""
+    with open_shop() as shop:
+        order = shop.order(order_id)
+    return f"{order.order_id} ({order.item}, ¥{order.amount:.2f})" if order else order_id
+
+
+def needs_supervisor(order_id: str, ctx: Context) -> bool:
+    """Nobody is asked about a refund that would not be paid anyway."""
+    with open_shop() as shop:
+        case = shop.assess(order_id.split()[0])
+    is_large = case is not None and case.verdict == "allowed" and case.order.amount > APPROVAL_ABOVE
+    return is_large and asked_for_refund(ctx.user_messages)
+
+
+@tool(
+    approval=needs_supervisor,
+    repeatable=True,  # safe after a crash, because the shop pays once for each key
+    reply="{result}",
+    rejected=lambda order_id, ctx: say(ctx, "declined", order_id=order_id.split()[0]),
+)
+def refund_now(
+    order_id: Annotated[Number, AfterValidator(with_price), Quoted(ask=ask_which_order)], ctx: Context
+) -> str:
+    """A demand: I want to return it, please refund, cancel. 我要退、帮我退、申请退款、不要了、退钱"""
+    number, is_wanted = order_id.split()[0], asked_for_refund(ctx.user_messages)
+    with open_shop() as shop:
+        case = shop.refund(number, ctx.idempotency_key) if is_wanted else shop.assess(number)
+    if case is None:
+        return say(ctx, "not_found", number=number)
+    return say(ctx, "paid", case.order) if is_wanted and case.verdict == "allowed" else _explain(ctx, case)
+
+
+@tool(repeatable=True, reply="{result}")
+def record_complaint(ctx: Context) -> str:
+    """The customer is angry, and tells what went wrong. 投诉、太差、生气"""
+    with open_shop() as shop:
+        number = shop.add_complaint(ctx.user_messages[-1], ctx.idempotency_key)
+    return say(ctx, "complaint", number=number)
+
+
+def _explain(ctx: Context, case: Assessment) -> str:
+    verdict = say(ctx, case.verdict, case.order)
+    return f"{verdict}\n{say(ctx, case.policy.condition, case.policy)}" if case.policy else verdict
+
+
+def _policies(ctx: Context, category: str) -> str:
+    with open_shop() as shop:
+        policies = shop.policies()
+    asked = [
+        each for each in policies if category.lower() in (each.category, each.name.lower(), each.name_zh)
+    ]
+    return "\n".join(say(ctx, policy.condition, policy) for policy in asked or policies)

@@ -1,0 +1,101 @@
+"""Every sentence that states a fact, in English and Chinese. A small model would get them wrong."""
+
+import re
+from typing import Any
+
+from pydantic import BaseModel
+
+from callboard import Context
+
+SENTENCES = {
+    "welcome": (
+        "This is the Yunxiao service desk. I can help with orders, parcels, refunds and complaints.",
+        "这里是云销客服，可以帮您查订单、查物流、办退款或处理投诉。",
+    ),
+    "ask_order": ("What is your order number?", "请告诉我您的订单号。"),
+    "ask_parcel": ("What is your tracking number or order number?", "请告诉我快递单号或订单号。"),
+    "not_found": ("I cannot find {number}. Please check the number.", "没有找到 {number}，请核对单号。"),
+    # An order's status
+    "preparing": (
+        "Order {order_id} ({item}) has not shipped yet: the warehouse is preparing it.",
+        "订单 {order_id}（{item}）待发货，仓库正在备货。",
+    ),
+    "shipped": (
+        "Order {order_id} ({item}) has shipped: {carrier} {tracking_no}.",
+        "订单 {order_id}（{item}）已发货：{carrier} {tracking_no}。",
+    ),
+    "delivered": (
+        "Order {order_id} ({item}) was delivered on {delivered_on}.",
+        "订单 {order_id}（{item}）已于 {delivered_on} 签收。",
+    ),
+    "parcel": (
+        "Parcel {tracking_no} is now {event}. Route: {route}.",
+        "包裹 {tracking_no} 当前：{event}。轨迹：{route}。",
+    ),
+    # Policies
+    "unopened": (
+        "You can return {name} within {days} days of delivery, if unopened.",
+        "{name}签收后 {days} 天内可退，商品须未拆封。",
+    ),
+    "intact": (
+        "You can return {name} within {days} days of delivery, if the item and its packaging are intact.",
+        "{name}签收后 {days} 天内可退，商品及包装须完好。",
+    ),
+    # Refunds
+    "paid": (
+        "I have refunded ¥{amount:.2f} for order {order_id} ({item}).",
+        "订单 {order_id}（{item}）已退款 ¥{amount:.2f}。",
+    ),
+    "declined": (
+        "A supervisor declined the refund of order {order_id}, so nothing was paid.",
+        "订单 {order_id} 的退款申请未通过主管审批。",
+    ),
+    "allowed": (
+        'Order {order_id} ({item}) qualifies for ¥{amount:.2f} back. To go ahead, say "refund {order_id}".',
+        "订单 {order_id}（{item}）可退 ¥{amount:.2f}。如需办理，请说“我要退款 {order_id}”。",
+    ),
+    "already_refunded": (
+        "Order {order_id} ({item}) has already been refunded.",
+        "订单 {order_id}（{item}）此前已退款。",
+    ),
+    "in_transit": (
+        "Order {order_id} cannot be refunded while it is on its way. Please ask again once it arrives.",
+        "订单 {order_id} 正在运输中，暂时无法退款，请签收后再申请。",
+    ),
+    "no_policy": (
+        "Order {order_id} cannot be refunded: no return policy covers {item}.",
+        "订单 {order_id} 无法退款：{item}不在退货范围内。",
+    ),
+    "too_late": (
+        "Order {order_id} cannot be refunded: it was delivered on {delivered_on}, too long ago.",
+        "订单 {order_id} 无法退款：已于 {delivered_on} 签收，超过了退货期限。",
+    ),
+    "bad_condition": (
+        "Order {order_id} cannot be refunded: our records show that it was opened or damaged.",
+        "订单 {order_id} 无法退款：记录显示商品已拆封或有损坏。",
+    ),
+    "complaint": (
+        "I am sorry about this. I have recorded it as complaint {number}. Is there anything to add?",
+        "非常抱歉，已为您登记投诉，编号 {number}。还有需要补充的吗？",
+    ),
+}
+
+
+def say(ctx: Context, sentence: str, row: BaseModel | None = None, **facts: Any) -> str:
+    """A sentence in the customer's language, filled in from a row of the database."""
+    fields = {name: translated(ctx, row, name) for name, _ in row} if row else {}
+    return SENTENCES[sentence][speaks_chinese(ctx)].format_map(fields | facts)
+
+
+def translated(ctx: Context, row: BaseModel, column: str) -> Any:
+    return (speaks_chinese(ctx) and getattr(row, f"{column}_zh", "")) or getattr(row, column)
+
+
+def speaks_chinese(ctx: Context) -> bool:
+    """Goes by the latest message that shows a language. A bare number or an "OK" shows none."""
+    for message in reversed(ctx.user_messages):
+        chinese = len(re.findall(r"[一-鿿]", message))
+        english = sum(word.isalpha() for word in re.findall(r"[A-Za-z0-9-]+", message))
+        if chinese or english > 1:
+            return chinese >= english
+    return False
