@@ -13,12 +13,17 @@ from callboard.core.results import Result, RunEvent
 from callboard.runner import Runner
 from callboard.tools.quoted import Quoted
 from callboard.tools.tool import Tool, tool
+from callboard.workflow.edges import Join
+from callboard.workflow.event import Event
+from callboard.workflow.workflow import Workflow
 
 __all__ = [
     "Agent",
     "Budget",
     "CallboardError",
     "Context",
+    "Event",
+    "Join",
     "Quoted",
     "Rejected",
     "Request",
@@ -26,6 +31,7 @@ __all__ = [
     "RunEvent",
     "Runner",
     "Tool",
+    "Workflow",
     "node",
     "tool",
 ]

@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from callboard.cli import batch, cleaning, inspecting, new, running
+from callboard.cli import batch, checking, cleaning, inspecting, new, running
 from callboard.cli.terminal import complain, prepare_streams
 from callboard.core.errors import CallboardError
 
@@ -33,6 +33,8 @@ for command in (
     inspecting.cancel,
     cleaning.prune,
     cleaning.delete,
+    checking.check,
+    checking.graph,
     new.new,
 ):
     cli.add_command(command)

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import math
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 from callboard.core.execution import Execution
@@ -28,26 +29,41 @@ async def gather(
     """
     if count == 1:
         return [await branch(0)()]
-    return await _Group(execution, count, branch, limit or count, after or {}).run()
+    results: list[Any] = [None] * count
+    held = {index: set(before) for index, before in (after or {}).items() if before}
+
+    def keeping_result(index: int) -> Branch:
+        work: Branch | None = None
+
+        async def run() -> None:
+            nonlocal work
+            work = work or branch(index)
+            results[index] = await work()
+            for later, before in list(held.items()):
+                before.discard(index)
+                if not before:
+                    del held[later]
+                    group.add(later, keeping_result(later))
+
+        return run
+
+    at_first_held = set(held)
+    free = ((index, keeping_result(index)) for index in range(count) if index not in at_first_held)
+    group = Group(execution, limit, free)
+    await group.run()
+    return results
 
 
-class _Group:
+class Group:
+    """Branches that run at once, and may add more. Of several errors, the lowest index's is raised."""
+
     def __init__(
-        self,
-        execution: Execution,
-        count: int,
-        branch: Callable[[int], Branch],
-        limit: int,
-        after: Mapping[int, set[int]],
+        self, execution: Execution, limit: int | None = None, backlog: Iterable[tuple[int, Branch]] = ()
     ) -> None:
         self._execution = execution
-        self._branch = branch
-        self._limit = limit
-        self._results: list[Any] = [None] * count
-        self._held = {index: set(before) for index, before in after.items() if before}
-        self._ready: deque[tuple[int, Branch | None]] = deque(
-            (index, None) for index in range(count) if index not in self._held
-        )
+        self._limit = limit or math.inf
+        self._backlog = iter(backlog)  # read only as slots come free
+        self._ready: deque[tuple[int, Branch]] = deque()
         self._running: dict[int, asyncio.Task[None]] = {}
         self._parked: dict[int, tuple[Branch, Parked]] = {}
         self._errors: dict[int, BaseException] = {}
@@ -55,13 +71,15 @@ class _Group:
         self._inbox = execution.run.inbox
         self._wake_at: float | None = None
 
-    async def run(self) -> list[Any]:
+    def add(self, index: int, branch: Branch) -> None:
+        """No other unfinished branch may have this index."""
+        self._ready.append((index, branch))
+
+    async def run(self) -> None:
         try:
             while True:
                 self._wake_parked()
-                while self._ready and not self._errors and len(self._running) < self._limit:
-                    index, branch = self._ready.popleft()
-                    self._running[index] = asyncio.create_task(self._run(index, branch))
+                self._start_ready()
                 if not self._running:
                     break
                 self._changed.clear()
@@ -78,29 +96,24 @@ class _Group:
             raise min(self._errors.items(), key=_precedence)[1]
         if self._parked:
             raise Parked.together(parked for _, parked in self._parked.values())
-        return self._results
 
-    async def _run(self, index: int, branch: Branch | None) -> None:
+    def _start_ready(self) -> None:
+        while not self._errors and len(self._running) < self._limit:
+            coming = self._ready.popleft() if self._ready else next(self._backlog, None)
+            if coming is None:
+                return
+            self._running[coming[0]] = asyncio.create_task(self._run(*coming))
+
+    async def _run(self, index: int, branch: Branch) -> None:
         try:
-            branch = branch or self._branch(index)
-            try:
-                self._results[index] = await branch()
-            except Parked as parked:
-                self._park(index, branch, parked.with_traceback(None))
-            else:
-                self._release(index)
+            await branch()
+        except Parked as parked:
+            self._park(index, branch, parked.with_traceback(None))
         except (Exception, Unwind) as error:
             self._errors[index] = error
         finally:
             del self._running[index]
             self._changed.set()
-
-    def _release(self, finished: int) -> None:
-        for index, before in list(self._held.items()):
-            before.discard(finished)
-            if not before:
-                del self._held[index]
-                self._ready.append((index, None))
 
     def _park(self, index: int, branch: Branch, parked: Parked) -> None:
         if self._execution.can_wake(parked):

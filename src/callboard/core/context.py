@@ -172,6 +172,13 @@ class Context(BaseContext, Generic[Deps]):
         seconds = duration.total_seconds() if isinstance(duration, timedelta) else float(duration)
         return Call(self, Sleep(), seconds)
 
+    def stop(self, reason: str, output: Any = None) -> NoReturn:
+        """Give up. As the root, the run is `stopped` with this output; anywhere else, this step fails."""
+        self._orchestrating("stop")
+        self._raise_if_unwinding()
+        self._save_state()
+        recovery.stop(self._step, reason, output)
+
     def _orchestrating(self, method: str) -> Scope:
         if self._scope is None:
             raise CallboardError(
@@ -196,6 +203,8 @@ class Context(BaseContext, Generic[Deps]):
         self._use(call)
         self._save_state()
         step = scope.step(scope.unique(call.node.name), call.node.kind)
+        if isinstance(call.node, Parallel):
+            recovery.reopen_collected(step)
         try:
             result: T = await perform(call.node, step, call.input, lambda: recovery.check_skipped(scope))
         except (Unwind, asyncio.CancelledError) as signal:

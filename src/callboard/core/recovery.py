@@ -1,10 +1,11 @@
 """Going on after a fault: trying a failed step again, and asking where only a person can tell how."""
 
-from typing import Any
+from typing import Any, NoReturn
 
-from callboard.core.errors import RunFault, StepError
+from callboard.core.errors import CallboardError, RunFault, StepError
+from callboard.core.signals import Stopped
 from callboard.core.step import Scope, Step
-from callboard.core.values import digest
+from callboard.core.values import digest, jsonable
 
 IN_DOUBT = "It may still have taken effect"  # in the error of a function that was cut off
 
@@ -93,11 +94,11 @@ def check_skipped(scope: Scope, remaining: set[str] | None = None) -> None:
         del scope.unvisited[name]
 
 
-async def reopen(step: Step, *, functions: bool) -> None:
+async def reopen(step: Step, *, functions: bool) -> bool:
     """Forget a step's failure, and those inside it on the way to its origin. Finished work stays finished.
 
-    Without `functions`, do nothing if that would call a function again. With it, a function that was cut
-    off goes back to being in flight, so that a person decides about it.
+    It declines if a person chose the failure, or, without `functions`, if a function would run again.
+    A function that was cut off goes back to being in flight, so that a person decides about it.
     """
     assert step.outcome is not None
     error, way = step.outcome.data["error"], [step]
@@ -109,13 +110,32 @@ async def reopen(step: Step, *, functions: bool) -> None:
             break
         way.append(scope.step(name, scope.unvisited[name][0].data["type"]))
     is_function = way[-1].kind == "tool"
-    if is_function and not functions:
-        return
-    for failed in way:
-        if failed.outcome is not None and failed.outcome.kind == "failed":
-            failed.write("retry")
+    if (is_function and not functions) or [e.kind for e in way[-1].entries[-2:]] == ["answer", "failed"]:
+        return False
+    for ended in way:
+        if ended.outcome is not None:
+            ended.write("retry")
     if is_function and IN_DOUBT in error["text"]:
         way[-1].write("started")
+    return True
+
+
+def reopen_collected(step: Step) -> None:
+    """On resuming: a step that collected its branches' errors finished, yet one of them failed the run."""
+    execution, outcome = step.execution, step.outcome
+    if (
+        outcome
+        and outcome.seq <= execution.reopen_before
+        and execution.fault_path.startswith(f"{step.path}/")
+    ):
+        step.write("retry")
+
+
+def stop(step: Step, reason: str, output: Any) -> NoReturn:
+    """End a node that cannot go on. Only the root stops the run: any other's caller may have a way round."""
+    if step.scope.path:
+        raise CallboardError(reason)
+    raise Stopped(reason, jsonable(output, "The work so far"))
 
 
 async def reopen_branch(parent: Step, branch: Step, repeatable: bool) -> None:

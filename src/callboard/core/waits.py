@@ -1,5 +1,6 @@
 """Nodes that wait: for a person, and for a time."""
 
+import asyncio
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,9 +38,11 @@ class Ask(Node):
                 title, refused = f"{self.title} (The last answer was refused: {explain(error)})", refused + 1
 
 
+@dataclass
 class Sleep(Node):
-    """Its input is a number of seconds."""
+    """Its input is a number of seconds. The run parks only if more than `stay_up` of them are left."""
 
+    stay_up: float = 0.0
     name = "sleep"
     kind = "sleep"
 
@@ -51,5 +54,7 @@ class Sleep(Node):
         until = step.started.data["until"] if step.started else now + input
         if step.started is None:
             step.start(until=until)
-        if now < until:
+        if until - now > self.stay_up:
             raise Parked(wake_at=until)
+        if now < until:
+            await asyncio.sleep(until - now)

@@ -4,14 +4,13 @@ from typing import Annotated, Any, Union
 
 from pydantic import BeforeValidator, Field
 
-from callboard.core import failures, orchestration
+from callboard.core import orchestration
 from callboard.core.context import Context, Target
 from callboard.core.errors import CallboardError
 from callboard.core.function import as_node
 from callboard.core.node import Node
 from callboard.core.parallel import OnError, check_count, collects
-from callboard.core.values import canonical
-from callboard.patterns.pattern import Pattern
+from callboard.patterns.pattern import Pattern, failure_of
 from callboard.workflow.composite import END, START, Outline
 from callboard.workflow.event import Failure
 from callboard.workflow.types import item_of, list_of, one_of, shared_input
@@ -71,10 +70,6 @@ def fan_out(
         gives=list_of(result),
         outline=Outline({"each": worker}, arrows),
     )
-
-
-def failure_of(node: Node, error: Exception, input: Any) -> Failure:
-    return Failure(node.name, failures.record(error, "")["text"], canonical(input))
 
 
 def _counted(worker: Node) -> Node:

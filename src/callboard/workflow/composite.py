@@ -1,5 +1,6 @@
 """What workflows and patterns have in common: they are made of nodes, and take one input."""
 
+from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,19 +14,23 @@ from callboard.core.node import Node, check_name
 from callboard.core.values import adapter, explain
 from callboard.workflow.types import IGNORED
 
-START, END = "START", "END"
+START, END, ITSELF = "START", "END", ""
 
 
 @dataclass
 class Outline:
     """The inside of a node, for `graph` to draw and `check` to look through.
 
-    An arrow is (from, to, label). Its ends are keys of `parts`, START, END, or else names of junctions.
+    An arrow is (from, to, label). Its ends are keys of `parts`, ITSELF, or else names of junctions. A node
+    with an arrow from START is drawn as a frame around its parts.
     """
 
     parts: dict[str, Node] = field(default_factory=dict)
     arrows: list[tuple[str, str, str]] = field(default_factory=list)
+    names: dict[str, str] = field(default_factory=dict)  # for parts that do not go by their own
     notes: dict[str, str] = field(default_factory=dict)  # shown under a part's name
+    caption: str = ""  # what sort of node this is
+    warnings: list[str] = field(default_factory=list)
 
 
 class Composite(Node):
@@ -39,6 +44,9 @@ class Composite(Node):
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name}>"
+
+    @abstractmethod
+    def outline(self) -> Outline: ...
 
     @cached_property
     def _shape(self) -> Shape:

@@ -1,6 +1,7 @@
 """The values by which a step steers a workflow, or learns that another one failed."""
 
 import enum
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, get_args
 
@@ -15,6 +16,7 @@ Route = TypeVar("Route", default=Any, covariant=True)
 Output = TypeVar("Output", default=Any, covariant=True)
 Label = str | int | bool
 UNCHANGED: Any = ...
+_TRIMMINGS = " \t\r\n.。\"'`*"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,3 +79,12 @@ def stored_as(dump: Any, load: Any) -> core_schema.CoreSchema:
     return core_schema.no_info_after_validator_function(
         load, core_schema.any_schema(), serialization=core_schema.plain_serializer_function_ser_schema(dump)
     )
+
+
+def match_label(chosen: Any, labels: Iterable[Label]) -> Label | None:
+    """The label that was meant, allowing for the capitals and full stop that a model may add."""
+    labels = list(labels)
+    if chosen in labels:
+        return labels[labels.index(chosen)]
+    bare = chosen.strip(_TRIMMINGS).casefold() if isinstance(chosen, str) else None
+    return next((label for label in labels if str(label).casefold() == bare), None)

@@ -72,7 +72,7 @@ def _could_be(value: Any, kind: type) -> bool:
 def one_of(annotations: Iterable[Any]) -> Any:
     """The type of a value that has any one of these types."""
     found = _distinct(part for each in annotations for part in _alternatives(each))
-    return _union(sorted(found, key=lambda member: member is Any))
+    return _union(sorted(found, key=lambda member: member is not Any))
 
 
 def _union(members: list[Any]) -> Any:
@@ -104,8 +104,8 @@ def members(annotation: Any) -> list[Any]:
     return [type(None) if annotation is None else annotation]
 
 
-def record_of(name: str, fields: Mapping[str, Any]) -> Any:
-    return TypedDict(name, dict(fields))  # type: ignore[operator]
+def record_of(name: str, fields: Mapping[str, Any], total: bool = True) -> Any:
+    return TypedDict(name, dict(fields), total=total)  # type: ignore[operator]
 
 
 def list_of(item: Any) -> Any:
@@ -142,15 +142,27 @@ def input_type(node: Node) -> Any:
     if not isinstance(node, FromFunction):
         return getattr(node, "input_type", Any)
     signature = node._signature
-    parameters = signature._parameters.values()
-    if len(signature._required) > 1 and not signature.takes_extra:  # then a dict is spread over them
-        fields = {
-            p.name: p.annotation if p.default is p.empty else NotRequired[p.annotation] for p in parameters
-        }
-        return record_of(f"arguments of {node.name}", fields)
-    if signature.takes_extra:
-        return Any
-    return next((parameter.annotation for parameter in parameters), IGNORED)
+    if len(signature._required) > 1:
+        return Any if signature.takes_extra else named_input(node)
+    nothing = Any if signature.takes_extra else IGNORED
+    return next((parameter.annotation for parameter in signature._parameters.values()), nothing)
+
+
+def parameter_names(node: Node) -> list[str]:
+    return node._signature.names if isinstance(node, FromFunction) else []
+
+
+def takes_by_name(node: Node, names: Iterable[str]) -> bool:
+    """Whether several named results go to the node's parameters of those names, and not as one dict."""
+    parameters = parameter_names(node)
+    return len(parameters) > 1 and set(names) <= set(parameters)
+
+
+def named_input(node: FromFunction) -> Any:
+    """A function's parameters, as the type of a dict that is spread over them."""
+    parameters = node._signature._parameters.values()
+    fields = {p.name: p.annotation if p.default is p.empty else NotRequired[p.annotation] for p in parameters}
+    return record_of(f"({', '.join(fields)})", fields)
 
 
 def shared_input(nodes: Iterable[Node]) -> Any:
@@ -171,9 +183,11 @@ def _is_storable(annotation: Any) -> bool:
 class KnownTypes:
     """The types that some nodes mention, which let a function among them return one without saying so."""
 
-    def __init__(self, nodes: Iterable[Node]) -> None:
-        mentioned = _distinct(each for node in nodes for each in _mentioned_by(node))
+    def __init__(self, nodes: Iterable[Node], also: Iterable[Any] = ()) -> None:
+        mentioned = _distinct([*(each for node in nodes for each in _mentioned_by(node)), *also])
         known = _distinct(part for each in mentioned for part in _parts(each))
+        single = _union([Any, *known])
+        known += [list_of(single), types.GenericAlias(dict, (str, single))] if known else []
         self.any = _union([Any, *known])
         self._any_result = _union([Any, Event[Any, self.any], *known])  # type: ignore[name-defined]
 

@@ -1,0 +1,143 @@
+"""What can be known about a workflow before it runs: the type on each link, and its faults."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from callboard.core.errors import CallboardError
+from callboard.workflow.composite import END, START
+from callboard.workflow.edges import Link
+from callboard.workflow.event import Failure, Label
+from callboard.workflow.fitting import can_route, declared_routes, misfit, result_type
+from callboard.workflow.graph import Graph, components, is_loop
+from callboard.workflow.types import KnownTypes, event_parts, is_event, members, one_of, record_of
+
+
+class CheckError(CallboardError):
+    """A definition has faults that are certain before it runs."""
+
+    def __init__(self, name: str, faults: list[str]) -> None:
+        super().__init__(f"{name} cannot run:" + "".join(f"\n- {fault}" for fault in faults))
+        self.name, self.faults = name, faults
+
+
+def refuse(name: str, faults: Iterable[str | None]) -> None:
+    if found := list(dict.fromkeys(filter(None, faults))):
+        raise CheckError(name, found)
+
+
+class Flow:
+    """The type of what each step sends on."""
+
+    def __init__(self, graph: Graph, known: KnownTypes) -> None:
+        self._graph, self._known = graph, known
+        self._sent: dict[str, Any] = {}
+        for name in graph.places:
+            self._sent[name] = self._work_out(name)
+
+    def carried(self, link: Link) -> Any:
+        return Failure if link.when == "error" else self._sent.get(link.source, self._known.any)
+
+    def output(self, name: str) -> Any:
+        graph = self._graph
+        endings = graph.entering[END] + [Link(last, END) for last in graph.places if graph.is_dead_end(last)]
+        kinds = [self.carried(link) for link in endings]
+        several = [self._record(name, endings)] if len({link.source for link in endings}) > 1 else []
+        nothing = [None] if any(map(graph.is_router, graph.steps)) else []  # an empty list of routes
+        return one_of([*kinds, *several, *nothing])
+
+    def _work_out(self, name: str) -> Any:
+        graph = self._graph
+        if name == START:
+            return self._known.any
+        if name in graph.joins:
+            return self._record(name, graph.entering[name])
+        received = [self.carried(link) for link in graph.entering[name]]
+        declared, sent = result_type(graph.steps[name].node), []
+        if not graph.is_router(name) and not any(map(is_event, members(declared))):
+            return self._known.any if declared is Any else declared
+        for member in members(declared):
+            output = event_parts(member)[1] if is_event(member) else member
+            if output is Any:
+                sent.append(self._known.any)
+            elif is_event(member) or not (graph.is_router(name) and can_route(member)):
+                sent.append(output)
+            else:  # a bare label, so the step's input goes on
+                sent += received
+        return one_of(sent)
+
+    def _record(self, name: str, links: list[Link]) -> Any:
+        kinds: dict[str, list[Any]] = {}
+        for link in links:
+            kinds.setdefault(link.source, []).append(self.carried(link))
+        return record_of(name, {source: one_of(each) for source, each in kinds.items()}, total=False)
+
+
+def faults(graph: Graph, flow: Flow) -> Iterator[str | None]:
+    if not graph.leaving[START]:
+        yield 'No edge begins at "START".'
+        return
+    for name in (name for name in graph.steps if name not in graph.places):
+        yield f'{name} is unreachable: no path leads to it from "START".'
+    yield from _join_faults(graph)
+    yield from _unbounded_loops(graph)
+    for name, placed in graph.steps.items():
+        yield from _route_faults(graph, name)
+        for link in graph.entering[name]:
+            giver = f"The error route of {link.source}" if link.when == "error" else link.source
+            yield misfit(giver, flow.carried(link), placed.node, name)
+
+
+def _join_faults(graph: Graph) -> Iterator[str]:
+    for name in graph.joins:
+        if name not in graph.places:
+            yield f'The join {name} can never fire: no path leads to it from "START".'
+        for link in graph.entering[name]:
+            if link in graph.laps:
+                yield (
+                    f"The join {name} can never fire: it waits for {link.source}, which comes after it. "
+                    "To loop, lead back to a step."
+                )
+
+
+def _unbounded_loops(graph: Graph) -> Iterator[str]:
+    bounded = {name for name, placed in graph.steps.items() if placed.max_visits}
+    free = {name: [] if name in bounded else targets for name, targets in graph.successors.items()}
+    for group in components(free, free):
+        if is_loop(group, free):
+            names = [name for name in graph.steps if name in group] or group
+            twice = ' To run it at two places, give one a name="...".' if len(group) == 1 else ""
+            yield (
+                f"The loop through {', '.join(names)} has no bound. "
+                f"Give it one with Workflow.step({names[0]}, max_visits=...).{twice}"
+            )
+
+
+def _route_faults(graph: Graph, name: str) -> Iterator[str]:
+    declared, links = result_type(graph.steps[name].node), graph.leaving[name]
+    if graph.is_router(name) and not can_route(declared):
+        yield f"{name} has routes, but returns neither an Event nor a label."
+    elif graph.is_router(name) or all(map(is_event, members(declared))):
+        handled = [link.label for link in links if link.label is not None]
+        has_default = any(link.when == "default" for link in links)
+        yield from route_mismatches(name, declared_routes(declared), handled, has_default)
+
+
+def route_mismatches(
+    name: str, declared: list[Label] | None, handled: list[Label], has_default: bool
+) -> Iterator[str]:
+    if declared is None:
+        return
+    for label in declared:
+        if label not in handled and not has_default:
+            yield f"{name} can choose the route {label!r}, which leads nowhere. Add it, or a default."
+    for label in handled:
+        if label not in declared:
+            yield f"{name} never chooses the route {label!r}. {known_routes(label, declared)}"
+
+
+def known_routes(label: Any, routes: Iterable[Label]) -> str:
+    routes = list(dict.fromkeys(routes))
+    close = difflib.get_close_matches(str(label), [str(route) for route in routes], n=1)
+    guess = f" Did you mean {close[0]!r}?" if close else ""
+    return f"Its routes are {', '.join(map(repr, routes))}.{guess}" if routes else "It has no routes."

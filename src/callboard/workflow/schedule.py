@@ -1,0 +1,224 @@
+"""Running a workflow.
+
+Nothing here is journaled but the steps, because nothing depends on timing. A step takes its values one at a
+time. Where several links meet, and at the end of a loop, values wait until nothing upstream is busy and then
+go on in the order of the edges. So the nth visit of a step is the same visit in every replay.
+"""
+
+import enum
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from callboard.core import recovery
+from callboard.core.concurrency import Branch, Group
+from callboard.core.context import surroundings
+from callboard.core.errors import CallboardError
+from callboard.core.node import Node
+from callboard.core.step import Scope, Step
+from callboard.core.values import clip
+from callboard.workflow.attempts import has_failed, try_step
+from callboard.workflow.checks import known_routes
+from callboard.workflow.composite import END, START
+from callboard.workflow.edges import Link
+from callboard.workflow.event import UNCHANGED, Event, Failure, Label, match_label
+from callboard.workflow.graph import Graph, Place
+from callboard.workflow.types import takes_by_name
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class _Token:
+    """A value on its way, with those that it came from."""
+
+    source: str
+    visit: int
+    value: Any
+    earlier: tuple["_Token", ...]
+
+
+class Schedule:
+    def __init__(self, graph: Graph, nodes: Mapping[str, Node], step: Step, scope: Scope) -> None:
+        self._graph, self._nodes, self._step, self._scope = graph, nodes, step, scope
+        self._group = Group(step.execution)
+        self._held: dict[Place, list[_Token]] = {}
+        self._queues: dict[Place, deque[_Token]] = defaultdict(deque)  # the first is being worked on
+        self._busy = 0
+        self._visits: Counter[str] = Counter()
+        self._results: list[_Token] = []
+        self._leftovers: list[_Token] = []  # from steps that lead nowhere
+
+    async def run(self, input: Any) -> Any:
+        recorded = self._scope.unvisited
+        recovery.check_skipped(self._scope, {n for n in recorded if n.partition("#")[0] in self._nodes})
+        self._input = input
+        self._send(_Token(START, 1, input, ()), self._graph.leaving[START])
+        self._release()
+        await self._group.run()
+        recovery.check_skipped(self._scope, remaining=set())
+        outputs = self._by_source(self._results or self._leftovers, list(self._graph.places))
+        return outputs if len(outputs) > 1 else next(iter(outputs.values()), None)
+
+    def _send(self, token: _Token, links: list[Link]) -> None:
+        graph = self._graph
+        if not links and graph.is_dead_end(token.source):
+            self._leftovers.append(token)
+        for link in {link.target: link for link in links}.values():
+            if link.target == END:
+                self._results.append(token)
+                continue
+            place = graph.laps.get(link) or graph.places[link.target]
+            if place.gathers:
+                self._busy |= place.bit
+                self._held.setdefault(place, []).append(token)
+            else:
+                self._enqueue(place, token)
+
+    def _release(self) -> None:
+        graph = self._graph
+        while place := next((place for place in self._held if not self._busy & place.upstream), None):
+            tokens, name = self._held.pop(place), place.name
+            sources = list(dict.fromkeys(link.source for link in graph.entering[name]))
+            self._busy &= ~place.bit
+            if name in graph.joins:
+                self._visits[name] += 1
+                joined = _Token(name, self._visits[name], self._by_source(tokens, sources), tuple(tokens))
+                self._send(joined, graph.leaving[name])
+            else:
+                for token in sorted(tokens, key=lambda token: sources.index(token.source)):
+                    self._enqueue(place.head or place, token)
+
+    def _by_source(self, tokens: list[_Token], order: list[str]) -> dict[str, Any]:
+        latest = {token.source: token.value for token in tokens}
+        return {source: latest[source] for source in order if source in latest}
+
+    def _enqueue(self, place: Place, token: _Token) -> None:
+        self._busy |= place.bit
+        self._queues[place].append(token)
+        if len(self._queues[place]) == 1:
+            self._group.add(place.index, self._visit(place, token))
+
+    def _visit(self, place: Place, token: _Token) -> Branch:
+        name = place.name
+        self._visits[name] += 1
+        visit, limit = self._visits[name], self._graph.steps[name].max_visits
+        step = None
+        if limit is None or visit <= limit:
+            step = self._scope.step(name if visit == 1 else f"{name}#{visit}", self._nodes[name].kind)
+        timers: dict[int, Step] = {}
+
+        async def run() -> None:
+            surroundings.set(_View(self._input, token))
+            value, links = await self._take(name, step, token, timers) if step else self._refuse(name, token)
+            queue = self._queues[place]
+            queue.popleft()
+            if queue:
+                self._group.add(place.index, self._visit(place, queue[0]))
+            else:
+                self._busy &= ~place.bit
+            self._send(_Token(name, visit, value, (token,)), links)
+            self._release()
+
+        return run
+
+    async def _take(
+        self, name: str, step: Step, token: _Token, timers: dict[int, Step]
+    ) -> tuple[Any, list[Link]]:
+        node, on_error = self._nodes[name], self._error_links(name)
+        try:
+            input = self._bind(node, token)
+        except CallboardError as error:
+            if on_error and not step.entries:
+                return Failure(name, str(error), token.value), on_error
+            raise CallboardError(f"{name} cannot take what {token.source} gave it. {error}") from None
+        if step.entries and not on_error:
+            await recovery.reopen_branch(self._step, step, node.repeatable)
+        try:
+            result = await try_step(self._graph.steps[name], node, step, input, timers)
+        except Exception:
+            if not (on_error and step.outcome and has_failed(step)):
+                raise
+            return Failure(name, step.outcome.data["error"]["text"], token.value), on_error
+        return self._follow(name, result, token.value)
+
+    def _bind(self, node: Node, token: _Token) -> Any:
+        # A copy, because a change that a function made to a shared value would be missing from a replay.
+        value = deepcopy(token.value)
+        if token.source in self._graph.joins and takes_by_name(node, self._graph.sources(token.source)):
+            return node.bind((), value)
+        return node.bind((value,), {})
+
+    def _refuse(self, name: str, token: _Token) -> tuple[Any, list[Link]]:
+        limit = self._graph.steps[name].max_visits or 0
+        reason = f"{name} reached its limit of {limit} visits."
+        # The error route is taken only once, since it may itself lead back here.
+        if (on_error := self._error_links(name)) and self._visits[name] == limit + 1:
+            return Failure(name, reason, token.value), on_error
+        recovery.stop(self._step, f"{reason} Raise its max_visits, or give it an on_error.", token.value)
+
+    def _error_links(self, name: str) -> list[Link]:
+        return [link for link in self._graph.leaving[name] if link.when == "error"]
+
+    def _follow(self, name: str, result: Any, input: Any) -> tuple[Any, list[Link]]:
+        """What a step sends on, and along which links."""
+        links, is_router = self._graph.leaving[name], self._graph.is_router(name)
+        taken = [link for link in links if link.when == "always"]
+        if not isinstance(result, Event):
+            if not is_router:
+                return result, taken
+            is_label = result is None or isinstance(result, Label | enum.Enum)
+            result = Event(route=result) if is_label else Event(output=result)
+        labels = [link.label for link in links if link.label is not None]
+        for chosen in result.route if isinstance(result.route, list) else [result.route]:
+            label = match_label(chosen, labels)
+            way = "default" if label is None else "route"
+            found = [link for link in links if link.when == way and link.label == label]
+            if not found and (is_router or chosen is not None):
+                said = (
+                    "no route" if chosen is None else f"the route {clip(repr(chosen), 80)}, which has no edge"
+                )
+                raise CallboardError(f"{name} chose {said}. {known_routes(chosen, labels)}")
+            taken += found
+        return input if result.output is UNCHANGED else result.output, taken
+
+
+@dataclass(frozen=True, slots=True)
+class _View:
+    """What `ctx.input` and `ctx.outputs` show: a step's own past, never a branch that runs beside it."""
+
+    given: Any
+    token: _Token
+
+    def input(self) -> Any:
+        return deepcopy(self.given)
+
+    def outputs(self) -> Mapping[str, Any]:
+        latest: dict[str, _Token] = {}
+        seen, pending = {self.token}, [self.token]
+        while pending:
+            token = pending.pop()
+            if token.source != START and token.visit >= latest.get(token.source, token).visit:
+                latest[token.source] = token
+            pending += [earlier for earlier in token.earlier if earlier not in seen]
+            seen.update(token.earlier)
+        return _Outputs(dict(reversed(latest.items())))
+
+
+@dataclass(frozen=True, eq=False)
+class _Outputs(Mapping[str, Any]):
+    _tokens: dict[str, _Token]
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._tokens:
+            raise KeyError(f"{name} has not run on the way to this step; these have: {', '.join(self)}")
+        return deepcopy(self._tokens[name].value)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tokens)
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
