@@ -4,7 +4,7 @@ import pytest
 from pydantic import BaseModel
 
 from callboard import Agent, Budget, CallboardError, Context, node
-from callboard.models import Message, Reply
+from callboard.models import File, Message, Reply
 from callboard.testing import ScriptedModel, call
 from tests.helpers import calls_then_reports
 
@@ -151,3 +151,11 @@ async def test_storage_grows_in_line_with_the_turns(runner_for, tmp_path, shape)
     small, large = await size_after(100), await size_after(200)
     assert large < 2.1 * small
     assert shape != "one run" or large < 2.5 * 200 * 1000
+
+
+async def test_a_message_can_carry_files(runner_for):
+    picture = File.from_bytes(b"\x89PNG screenshot", "屏幕.png")
+    agent = Agent("a", model=ScriptedModel(["A bug.", "Red."]))
+    await runner_for(agent).run(["What is this?", picture], session="s")
+    await runner_for(agent).run("Which colour?", session="s")
+    assert agent.model.prompts[-1].messages[0] == Message("user", "What is this?", files=(picture,))

@@ -4,6 +4,7 @@ import re
 import pytest
 
 from callboard import Agent, CallboardError, node, tool
+from callboard.routing import ExampleRouter
 from callboard.testing import ScriptedModel, call
 from tests.helpers import assert_paired, calls_then_reports, results_in
 
@@ -211,3 +212,25 @@ def test_an_invalid_team_is_refused_when_built(build, words):
 def test_an_agent_cannot_be_changed():
     with pytest.raises(AttributeError):
         Agent("a").instruction = "other"
+
+
+async def test_a_router_that_is_sure_saves_the_routing_call(runner_for):
+    router = ExampleRouter(
+        {
+            "退款": ["我要退款", "申请退货退款", "钱什么时候退"],
+            "parcels": ["where is my parcel", "track my parcel", "parcel is late"],
+        }
+    )
+    team = [
+        Agent(name, model=ScriptedModel(lambda prompt, name=name: name), mode="single_turn", reply="{result}")
+        for name in router.labels
+    ]
+    desk = scripted("desk", "Hello!", sub_agents=team, router=router)
+    results = [
+        await runner_for(desk).run(text, session="s")
+        for text in ("我要申请退款", "where is the parcel", "早上好")
+    ]
+    assert [(r.output, r.usage.model_calls) for r in results] == [("退款", 1), ("parcels", 1), ("Hello!", 1)]
+    assert_paired(desk.model.prompts[0])
+    with pytest.raises(CallboardError, match="has the label"):
+        Agent("desk", sub_agents=team[:1], router=router)

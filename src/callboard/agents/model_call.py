@@ -50,9 +50,7 @@ class ModelCalls:
     async def _call(self, step: Step, call: PreparedCall) -> dict[str, Any]:
         async with step.in_time(interrupt=True):
             _reserve(step, call.model)
-            step.start(
-                agent=call.agent, model=call.model.name, messages=_ranges(call.chosen), **self._news(call)
-            )
+            step.start(agent=call.agent, model=call.model.name, **self._news(call))
             await step.execution.journal.committed()
             reply = await self._complete(step, call)
         message = reply.message
@@ -115,6 +113,7 @@ class ModelCalls:
             "output_schema": call.prompt.output_schema,
             "in_session": self._thread.shared,
             "clip": call.clip,
+            "messages": _ranges(call.chosen),
         }
         news = {key: part for key, part in parts.items() if self._recorded.get(key, ...) != part}
         self._recorded = parts
@@ -152,13 +151,14 @@ def _nonzero(usage: Usage) -> dict[str, Any]:
 
 
 def _ranges(indexes: list[int]) -> list[list[int]]:
+    """As [start, end] pairs. The last runs to the thread's end, so it stays the same from turn to turn."""
     ranges: list[list[int]] = []
     for index in indexes:
         if ranges and ranges[-1][1] == index:
             ranges[-1][1] += 1
         else:
             ranges.append([index, index + 1])
-    return ranges
+    return [*ranges[:-1], ranges[-1][:1]]
 
 
 def messages_in(groups: list[Group], chosen: list[int]) -> tuple[Message, ...]:
@@ -177,6 +177,7 @@ def prompt_of(started: Entry, journal: list[Entry], conversation: list[Entry]) -
         earlier = [e for e in conversation if e.run_id != started.run_id or e.seq < started.seq]
     groups = View(parts["in_session"], parts["clip"]).groups(earlier)
     # Pruning may have taken some of the earlier runs away since.
-    chosen = [index for start, end in parts["messages"] for index in range(start, min(end, len(groups)))]
+    *closed, (start,) = parts["messages"]
+    chosen = [index for span in (*closed, (start, None)) for index in range(len(groups))[slice(*span)]]
     tools = tuple(ToolSpec(**spec) for spec in parts["tools"])
     return Prompt(parts["system"], messages_in(groups, chosen or [-1]), tools, parts["output_schema"])

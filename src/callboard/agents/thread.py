@@ -131,7 +131,8 @@ class View:
         shown = {index: self._clipped(message, results[index]) for index, message in whole.items()}
         messages = (said, *(shown.get(index, missing) for index in range(len(said.calls))))
         place = max(map(self._place, results.values())) if moves else self._place(entry)
-        return Group(place, messages, is_clipped=shown != whole)
+        is_paging = any(result.data["type"] == "page" for result in results.values())
+        return Group(place, messages, is_clipped=shown != whole or is_paging)
 
     def _place(self, entry: Entry) -> int:
         return (entry.position or 0) if self._shared else entry.seq
