@@ -57,13 +57,11 @@ async def _narrow(store: Shelves, shelf: Shelf, terms: Sequence[str], first_coun
     """Require one term after another, skipping any that would leave nothing, until few passages are left."""
     required, left, wasted = [terms[0]], list[int](), 0.0
     for term in terms[1:_NARROWING_TERMS]:
-        if not term.isascii() and any(term in pair for pair in required):
-            continue
         (found,) = await store.holding(shelf, [[*required, term]], _CANDIDATES // 2)
-        if found:
-            required, left = [*required, term], found
-        else:
+        if not found:
             wasted += first_count
+        elif found != left:  # a term that changes nothing would only slow the next look-up
+            required, left = [*required, term], found
         if 0 < len(found) < _CANDIDATES // 2 or wasted > _FRUITLESS:
             break
     return left
