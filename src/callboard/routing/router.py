@@ -15,12 +15,12 @@ from callboard.core.errors import CallboardError
 from callboard.core.values import clip
 from callboard.models.embeddings import EmbedderSpec, load_embedder
 from callboard.routing.scoring import Scorer
-from callboard.routing.spaces import UNRELATED, Dense, Embeddings, NGrams
+from callboard.routing.spaces import PROBES, Dense, Embeddings, NGrams
 
 log = logging.getLogger("callboard.routing")
 _LONGEST_TEXT = 4000  # characters that are read; a request says early what it is about
 _NGRAMS_WEIGHT = 0.2  # beside embeddings
-_SELF_TESTS = 200
+_THRESHOLD_DECLINE = 0.19  # from 0.5 for two labels to 0.31 for 150, where some rival is always near
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,62 +45,55 @@ class _Odds:
         return 1 / (rivals + math.exp(min((none - best) / self.none_scale, 100)))
 
 
-_NGRAM_ODDS = _Odds(0.08, 0.08, 0.2, 0.03)
-_EMBEDDING_ODDS = _Odds(0.08, 0.08, 0.4, 0.05)
+_NGRAM_ODDS = _Odds(0.06, 0.175, 0.355, 0.02)
+_EMBEDDING_ODDS = _Odds(0.095, 0.135, 0.575, 0.005)
 
 
 class _Learnt:
-    """What the examples teach. `vectors` holds their embeddings, and then those of `UNRELATED`."""
+    """What the examples teach. `vectors` holds their embeddings, if any, and then those of `PROBES`."""
 
     def __init__(self, groups: list[list[str]], vectors: Sequence[Dense]) -> None:
         self._grams = NGrams(groups)
         self._by_grams = Scorer(self._grams, [[*map(self._grams.vector, group)] for group in groups])
-        self.by_meaning: Scorer[Dense] | None = None
+        self.lacks_chinese = False
         if vectors:
             rest = iter(vectors)
             embedded = [list(islice(rest, len(group))) for group in groups]
-            unrelated = [list(islice(rest, len(language))) for language in UNRELATED]
-            by_meaning = Scorer(Embeddings([*chain(*embedded)], unrelated), embedded)
-            if not self._misleads(by_meaning, groups):
-                self.by_meaning = by_meaning
+            space = Embeddings([*chain(*embedded)], list(rest))
+            self._by_meaning, self.lacks_chinese = Scorer(space, embedded), space.lacks_chinese
 
-    def scores(self, text: str, vector: Dense) -> list[float]:
+    def scores(self, text: str, vector: Dense | None) -> list[float]:
         scores = self._by_grams.scores(self._grams.vector(text))
-        if self.by_meaning is None:
+        if vector is None:
             return scores
-        return [a + _NGRAMS_WEIGHT * b for a, b in zip(self.by_meaning.scores(vector), scores, strict=True)]
-
-    def _misleads(self, by_meaning: Scorer[Dense], groups: list[list[str]]) -> bool:
-        """Whether it does far worse on the examples than n-grams do, as in a language that it lacks."""
-        places = [(label, index) for label, group in enumerate(groups) for index in range(len(group) - 1)]
-        places = places[:: 1 + len(places) // _SELF_TESTS]
-        wrong = sum(not by_meaning.recognises(*place) for place in places)
-        wrong_by_grams = sum(not self._by_grams.recognises(*place) for place in places)
-        return wrong >= 2 * wrong_by_grams + max(4, len(places) / 10)
+        return [a + _NGRAMS_WEIGHT * b for a, b in zip(self._by_meaning.scores(vector), scores, strict=True)]
 
 
 class ExampleRouter:
     """Picks the label whose examples a text is most like, or says that it is unsure.
 
     It compares character n-grams, and embeddings too if `embedder` (see `load_embedder`) is given. It learns
-    at its first call, and may be shared between runs, threads and loops.
+    at its first call, and may be shared between runs, threads and loops. The default `threshold` is 0.5 for
+    two labels, and a little lower for more.
     """
 
     def __init__(
         self,
         examples: Mapping[str, Iterable[str]],
         embedder: EmbedderSpec | None = None,
-        threshold: float = 0.5,
+        threshold: float | None = None,
     ) -> None:
         if not isinstance(examples, Mapping) or not examples:
             raise CallboardError("ExampleRouter needs examples by label, as in {'refund': ['Money back?']}.")
-        if isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 <= threshold <= 1:
+        if threshold is None:
+            threshold = 1 / (1 + max(1, len(examples) / 2) ** _THRESHOLD_DECLINE)
+        elif isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 <= threshold <= 1:
             raise CallboardError(f"The threshold must be a number from 0 to 1, not {threshold!r}.")
         # A label's name says something too, so it counts as its last example.
         self._groups = [[*_checked(label, texts), _spelt_out(label)] for label, texts in examples.items()]
         self.labels = tuple(examples)
         self._embedder = None if embedder is None else load_embedder(embedder)
-        self._threshold = threshold
+        self.threshold = threshold
         self._learnt: _Learnt | None = None
         self._learning: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
@@ -111,26 +104,24 @@ class ExampleRouter:
         scores, odds = await self._scores(text.strip()[:_LONGEST_TEXT])
         confidence = odds.confidence(scores) if text.strip() else 0.0
         label = self.labels[scores.index(max(scores))]
-        return Choice(label if confidence >= self._threshold else None, confidence)
+        return Choice(label if confidence >= self.threshold else None, confidence)
 
     async def _scores(self, text: str) -> tuple[list[float], _Odds]:
         learnt = self._learnt or await self._learn()
-        vector: Dense = ()
-        odds = _NGRAM_ODDS
-        if self._embedder and learnt.by_meaning:
+        vector, odds = None, _NGRAM_ODDS
+        if self._embedder and not (learnt.lacks_chinese and _is_chinese(text)):
             [vector], odds = await self._embedder.embed([text]), _EMBEDDING_ODDS
         return await in_thread(partial(learnt.scores, text, vector)), odds
 
     async def _learn(self) -> _Learnt:
         async with self._learning.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
             if self._learnt is None:
-                texts = [*chain(*self._groups, *UNRELATED)]
+                texts = [*chain(*self._groups, PROBES)]
                 vectors = await self._embedder.embed(texts) if self._embedder else []
                 learnt: _Learnt = await in_thread(partial(_Learnt, self._groups, vectors))
-                if self._embedder and not learnt.by_meaning:
+                if self._embedder and learnt.lacks_chinese and any(map(_is_chinese, chain(*self._groups))):
                     log.warning(
-                        "%s tells the router's examples apart far worse than character n-grams do, so it is "
-                        "not used. Choose an embedder that knows their language.",
+                        "%s does not know Chinese, so Chinese texts are routed by their characters alone.",
                         self._embedder.name,
                     )
                 self._learnt = learnt
@@ -146,6 +137,10 @@ def _checked(label: object, texts: object) -> list[str]:
             f"The label {label!r} needs a list of example texts, none empty, not {clip(repr(texts), 80)}."
         )
     return [text.strip()[:_LONGEST_TEXT] for text in listed]
+
+
+def _is_chinese(text: str) -> bool:
+    return len(re.findall("[\u4e00-\u9fff]", text)) > len(re.findall("[A-Za-z]+", text))
 
 
 def _spelt_out(label: str) -> str:

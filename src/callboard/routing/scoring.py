@@ -28,7 +28,7 @@ class Scorer(Generic[V]):
         self._centres = [self._centre(group) for group in groups]
 
     def scores(self, query: V) -> list[float]:
-        scores = self._to_centres(query)
+        scores = [self._space.likeness(query, centre) / length for centre, length in self._centres]
         shortlist = heapq.nlargest(_SHORTLIST, range(len(scores)), key=scores.__getitem__)
         candidates = [(self._kernel(query, v), label, v) for label in shortlist for v in self._groups[label]]
         near, labels, vectors = zip(*heapq.nlargest(_NEIGHBOURS, candidates, key=lambda c: c[0]), strict=True)
@@ -37,21 +37,10 @@ class Scorer(Generic[V]):
             scores[label] += _NEIGHBOURS_WEIGHT * vote
         return scores
 
-    def recognises(self, label: int, index: int) -> bool:
-        """Whether an example would get its own label, judged by the other examples alone."""
-        group = self._groups[label]
-        scores = self._to_centres(group[index])
-        centre, length = self._centre([*group[:index], *group[index + 1 :]])
-        scores[label] = self._space.likeness(group[index], centre) / length
-        return scores[label] == max(scores) > 0
-
     def _centre(self, vectors: Sequence[V]) -> tuple[V, float]:
         centre = self._space.mean(vectors)
         squared = self._space.likeness(centre, centre)
         return centre, math.sqrt(squared) if squared > _TINY else math.inf
-
-    def _to_centres(self, query: V) -> list[float]:
-        return [self._space.likeness(query, centre) / length for centre, length in self._centres]
 
     def _kernel(self, a: V, b: V) -> float:
         return math.exp(_SHARPNESS * (self._space.likeness(a, b) - 1))

@@ -17,23 +17,23 @@ _GRAM_LENGTHS = (3, 4)
 _FILLER_WEIGHT = 0.5
 _LEAST_WEIGHT = 0.3  # of a piece that every label uses alike
 _HIGHEST_FLOOR = 0.9
+_CLEAR_INSIGHT = 0.15
 
-# Sentences about nothing that anyone routes, in English and Chinese. They show how alike an embedder finds
-# texts that have nothing in common: about 0.05 for some models, and 0.7 for others.
-UNRELATED = (
-    (
-        "Why does moss grow on old stone walls?",
-        "The violins came in half a bar late.",
-        "I once dreamt of a purple giraffe.",
-        "Please name three moons of Saturn.",
-    ),
-    (
-        "老石墙上为什么会长青苔？",
-        "小提琴晚了半拍才进来。",
-        "我梦见过一只紫色的长颈鹿。",
-        "请说出土星的三颗卫星。",
-    ),
+# Pairs that say one thing in different words, about nothing that anyone routes. They show how alike an
+# embedder finds unrelated texts (0.05 for some models, 0.7 for others), and whether it knows Chinese.
+_ENGLISH = (
+    *("Why does moss grow on old stone walls?", "What makes lichen cover ancient rocks?"),
+    *("The violins came in half a bar late.", "An orchestra's strings missed their cue."),
+    *("I once dreamt of a purple giraffe.", "A violet zebra appeared in my sleep."),
+    *("Please name three moons of Saturn.", "Which satellites orbit Jupiter?"),
 )
+_CHINESE = (
+    *("老石墙上为什么会长青苔？", "古旧岩壁布满地衣是何原因"),
+    *("小提琴晚了半拍才进来。", "乐团的弦乐声部没跟上节奏"),
+    *("我梦见过一只紫色的长颈鹿。", "睡觉时眼前出现了蓝斑马"),
+    *("请说出土星的三颗卫星。", "哪些天体绕着太阳运行"),
+)
+PROBES = _ENGLISH + _CHINESE
 
 
 class Space(Protocol[V]):
@@ -95,9 +95,12 @@ def _grams(text: str) -> Sparse:
 class Embeddings:
     """Cosines, rescaled so that one threshold suits every embedder."""
 
-    def __init__(self, examples: Sequence[Dense], unrelated: Sequence[Sequence[Dense]]) -> None:
+    def __init__(self, examples: Sequence[Dense], probes: Sequence[Dense]) -> None:
+        english, chinese = probes[: len(_ENGLISH)], probes[len(_ENGLISH) :]
+        self.lacks_chinese = _insight(english) > max(_CLEAR_INSIGHT, 3 * _insight(chinese))
         typical = self.mean(examples)
-        floor = max(_dot(typical, self.mean(language)) for language in unrelated)
+        languages = [english] if self.lacks_chinese else [english, chinese]
+        floor = max(_dot(typical, self.mean(language)) for language in languages)
         self._floor = min(max(floor, 0), _HIGHEST_FLOOR)
 
     def likeness(self, a: Dense, b: Dense) -> float:
@@ -107,5 +110,11 @@ class Embeddings:
         return [fmean(column) for column in zip(*vectors, strict=True)]
 
 
+def _insight(probes: Sequence[Dense]) -> float:
+    """How much more alike two sentences are when they mean the same."""
+    firsts, seconds = probes[::2], probes[1::2]
+    return fmean(map(_dot, firsts, seconds)) - fmean(_dot(a, b) for a in firsts for b in seconds)
+
+
 def _dot(a: Dense, b: Dense) -> float:
-    return sum(map(mul, a, b))
+    return float(sum(map(mul, a, b)))

@@ -12,6 +12,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+_STRAY_ZEROS = 4  # exports from databases have the odd one
 _SAMPLE = 200_000
 _FIX = "Save it as CSV UTF-8, or give its encoding, such as gbk, big5, shift_jis or cp1251."
 
@@ -29,7 +30,7 @@ def decode(data: bytes, encoding: str | None, notes: list[str]) -> str:
             raise Unreadable(f"is not {(encoding or 'UTF-8').upper()} text at line {line}. {_FIX}") from None
         text, name = guess
         notes.append(f"It is not UTF-8, and was read as {name}.")
-    if "\0" in text[:1000].rstrip("\0"):
+    if text[:1000].rstrip("\0").count("\0") > _STRAY_ZEROS:
         raise Unreadable("is not a text file. Save it as CSV UTF-8 or as xlsx.")
     return text.lstrip("\ufeff").rstrip("\0\x1a")
 

@@ -1,0 +1,36 @@
+import pytest
+
+from callboard import Runner
+from callboard.examples.reviews import root_agent
+from callboard.testing import ScriptedModel
+
+
+def script(prompt):
+    said = prompt.messages[0].text
+    if prompt.output_schema is None:
+        return f"about {said.splitlines()[0]}"
+    return "no JSON" if said == "?" else f'{{"sentiment": "{"negative" if "差" in said else "positive"}"}}'
+
+
+async def test_a_users_table_is_counted_by_code_and_summed_up(runner_for, tmp_path):
+    (tmp_path / "评论.csv").write_bytes("编号;评论\n1;很好用\n2;太差了\n3;?\n".encode("gbk"))
+    runner = runner_for(root_agent, model=ScriptedModel(script))
+    assert (await runner.run(str(tmp_path / "评论.csv"))).output.splitlines() == [
+        "Reviews: 3 (1 positive, 1 negative, 0 neutral, 1 unread).",
+        "Praise: about - 很好用",
+        "Complaints: about - 太差了",
+    ]
+    assert (await runner.run("sample")).output.startswith("Sample data. Reviews: 10 (")
+    assert (await runner.run("太差了")).output == "negative"
+    assert "Cannot read missing.csv" in (await runner.run("missing.csv")).reason
+
+
+@pytest.mark.local_model
+@pytest.mark.timeout(900)
+async def test_it_runs_on_the_local_model():
+    async with Runner(root_agent, store="memory", model="local:") as runner:
+        assert (await runner.run("The lid broke after two days. Awful.")).output == "negative"
+        report = (await runner.run("sample")).output
+    assert "Praise: " in report
+    assert "Complaints: " in report
+    assert "unread" not in report
