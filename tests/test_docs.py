@@ -25,11 +25,15 @@ def example_of(schema, root):
     if "const" in schema or "enum" in schema:
         return schema.get("enum", [schema.get("const")])[0]
     return {
-        "object": lambda: {name: example_of(part, root) for name, part in schema.get("properties", {}).items()},
+        "object": lambda: {
+            name: example_of(part, root) for name, part in schema.get("properties", {}).items()
+        },
         "array": lambda: [example_of(schema.get("items", {}), root)] * max(1, schema.get("minItems", 1)),
         "boolean": lambda: True,
         "null": lambda: None,
-        **dict.fromkeys(["integer", "number"], lambda: schema.get("maximum", max(1, schema.get("minimum", 1)))),
+        **dict.fromkeys(
+            ["integer", "number"], lambda: schema.get("maximum", max(1, schema.get("minimum", 1)))
+        ),
     }.get(schema.get("type"), lambda: "Some text.")()
 
 
@@ -57,7 +61,9 @@ async def test_the_examples_run(page, tmp_path, monkeypatch):
         monkeypatch.setenv("OPENAI_BASE_URL", server.url)
         monkeypatch.setenv("OPENAI_API_KEY", "test")
         for block in blocks_in(page):
-            code = compile(block, name_of(page), "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+            code = compile(
+                block, name_of(page), "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True
+            )
             if inspect.iscoroutine(running := eval(code, vars(module))):
                 await running
 

@@ -73,6 +73,16 @@ async def test_a_parallel_check_holds_tools_and_text_until_its_verdict(runner_fo
     assert ("first" in str(agent.model.prompts[-1])) == allowed
 
 
+async def test_a_blocked_message_is_forgotten_even_when_a_fallback_answers_it(runner_for):
+    check = Guardrail(lambda text: text != "bad", parallel=True)
+    agent = echoing(guardrails=[check], on_stop=Fallback(lambda: "No."))
+    assert [(await runner_for(agent).run(text, session="s")).output for text in ("bad", "ok")] == [
+        "No.",
+        "Re: ok",
+    ]
+    assert len(agent.model.prompts[-1].messages) == 1
+
+
 async def test_a_parallel_check_holds_the_steps_of_any_node(runner_for):
     ran = []
 

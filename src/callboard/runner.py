@@ -143,6 +143,8 @@ class Runner:
 
     async def resume(self, run_id: str, *, budget: Budget | None = None) -> Result:
         """Go on with a run that crashed, stopped, or failed at a step that is safe to repeat."""
+        if budget is not None and budget.cost is not None:
+            self._check_models(budget)
         return await self._advance(await self._own(run_id), resume=True, budget=budget)
 
     async def run_due(self) -> list[Result]:

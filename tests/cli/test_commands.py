@@ -123,3 +123,27 @@ def test_an_app_can_be_a_folder_a_module_or_a_typed_function(cli):
     (cli.folder / "shop" / "agent.py").write_text(source, encoding="utf-8")
     for app in ("shop", "shop/agent.py", "shop.agent:root_agent"):
         assert cli("run", app, "-m", "2").out == "24\n"
+
+
+def test_an_instruction_reaches_a_waiting_run(cli):
+    waiting = cli("run", "app.py", "-m", "refund", "--json").json
+    assert cli("instruct", "app.py", waiting["run_id"], "Be brief").code == 0
+    assert "You said Be brief" in cli("answer", "app.py", waiting["requests"][0]["id"], "yes").out
+
+
+def test_nothing_is_contacted_but_the_configured_model(cli):
+    source = """
+import sys
+from callboard import Agent
+from tests.helpers import append
+def watch(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo"):
+        append("contacted", arguments[1][0] if event == "socket.connect" else arguments[0])
+sys.addaudithook(watch)
+root_agent = Agent("a", model="openai-chat:gpt-4o")
+"""
+    (cli.folder / "watched.py").write_text(source, encoding="utf-8")
+    with ModelServer(chat("Hello")) as server:
+        settings = {"OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": "key"}
+        assert cli("run", "watched.py", "-m", "hi", env=settings).out == "Hello\n"
+    assert set(lines(cli.folder / "contacted")) == {"127.0.0.1"}

@@ -159,6 +159,16 @@ async def test_a_parked_run_keeps_its_own_history_while_the_session_is_trimmed(r
     assert_paired(agent.model.prompts[-1])
 
 
+async def test_a_parked_run_keeps_the_summary_that_it_began_with(runner_for):
+    model = summarising(lambda prompt: call("pay") if prompt.messages[-1].text == "pay" else "ok")
+    pay = tool(lambda: "paid", name="pay", approval=True)
+    runner = runner_for(Agent("a", model=model, tools=[pay], memory=[Window(messages=6), Summary()]))
+    for text in ["hi", "MUSTearly", *"12345", "pay", "MUSTlate", *"123456"]:
+        await runner.run(text, session="s")
+    await runner.answer((await runner.inbox())[0].id, True)
+    assert "MUSTearly" in model.prompts[-1].system and "MUSTlate" not in str(model.prompts[-1])
+
+
 async def test_pinned_facts_are_never_dropped(runner_for):
     def note(fact: str, keep: bool, ctx: Context):
         (ctx.pin if keep else ctx.unpin)(fact)

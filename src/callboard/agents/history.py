@@ -71,11 +71,13 @@ class History:
         self._scope = scope
         self._thread = thread
         self._summarise = summarise
+        execution = scope.execution
         notes = [entries[0] for name, entries in scope.unvisited.items() if name.startswith("trimmed:")]
-        state = scope.execution.state if thread.shared else {}
-        self._trimmed = policy.trimmed(dumps(notes[-1].data["output"]) if notes else state.get(_TRIMMED))
-        if thread.shared and not notes and self._trimmed.cut > (scope.execution.run.history or 0):
-            self._trimmed = policy.trimmed(None)  # that cut was made by a later run, while this one waited
+        stored = dumps(notes[-1].data["output"]) if notes else None
+        if not notes and thread.shared and execution.is_latest and _TRIMMED in execution.state:
+            # Noted with the run, which may wait while later ones trim the session further.
+            stored = dumps(scope.note("trimmed:before", lambda: json.loads(execution.state[_TRIMMED])))
+        self._trimmed = policy.trimmed(stored)
 
     @property
     def notes(self) -> str:

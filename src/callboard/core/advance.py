@@ -32,7 +32,7 @@ async def advance(execution: Execution, root: Node | None) -> None:
                 return
         except Stopped as stop:
             output = stop.output if execution.partial_output is None else execution.partial_output
-            return await _end(execution, "stopped", canonical(output), stop.reason, stop.voids_run)
+            return await _end(execution, "stopped", canonical(output), stop.reason)
         except (asyncio.CancelledError, Interrupted):
             if not run.cancelling:
                 raise
@@ -68,13 +68,11 @@ async def _park(execution: Execution, parked: Parked) -> bool:
     return False
 
 
-async def _end(
-    execution: Execution, status: Status, output: Any, reason: str | None, void: bool = False
-) -> None:
+async def _end(execution: Execution, status: Status, output: Any, reason: str | None) -> None:
     run = execution.run
     # Later runs of the session learn from this entry why some calls of this one have no result.
     spoke = any(entry.run_id == run.id for entry in execution.conversation)
-    data = {"status": status, "reason": reason, **({"void": True} if void else {})}
+    data = {"status": status, "reason": reason}
     execution.write("", "", "ended", data, spoke and reason is not None)
     ended = dataclasses.replace(execution.summary(), status=status, output=output, reason=reason, due_at=None)
     await execution.journal.rest(ended, frozenset())

@@ -125,7 +125,7 @@ def reopen_collected(step: Step) -> None:
     execution, outcome = step.execution, step.outcome
     if (
         outcome
-        and outcome.seq <= execution.reopen_before
+        and outcome.seq <= execution.resumed_at
         and execution.fault_path.startswith(f"{step.path}/")
     ):
         step.write("retry")

@@ -27,8 +27,6 @@ class Parked(Unwind):
 class Stopped(Unwind):
     """A limit was reached. `output` is the work so far, and `path` the node whose limit it was."""
 
-    voids_run = False  # its input was blocked, so later runs must not see what it said
-
     def __init__(self, reason: str, output: Any = None, *, path: str | None = None) -> None:
         super().__init__(reason)
         self.reason = reason

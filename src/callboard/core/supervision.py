@@ -230,9 +230,9 @@ async def screen_output(guardrails: Sequence[Guardrail], node: Node, step: Step,
 
 
 def _stop(step: Step, place: Place, reason: str) -> Stopped:
-    stop = GuardrailStop(reason, path=step.path)
-    stop.voids_run = place == "input" and step.is_root
-    return stop
+    if place == "input" and step.is_root and not (mark := step.aside("void")).entries:
+        mark.write("note", shared=True, void=True)  # later runs of the session leave this one out
+    return GuardrailStop(reason, path=step.path)
 
 
 def _telling(hook: Callable[[Incident], Any], incident: Incident) -> Callable[[], Any]:
