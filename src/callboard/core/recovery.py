@@ -123,19 +123,15 @@ async def reopen(step: Step, *, functions: bool) -> bool:
 def reopen_collected(step: Step) -> None:
     """On resuming: a step that collected its branches' errors finished, yet one of them failed the run."""
     execution, outcome = step.execution, step.outcome
-    if (
-        outcome
-        and outcome.seq <= execution.resumed_at
-        and execution.fault_path.startswith(f"{step.path}/")
-    ):
+    if outcome and outcome.seq <= execution.resumed_at and execution.fault_path.startswith(f"{step.path}/"):
         step.write("retry")
 
 
 def stop(step: Step, reason: str, output: Any) -> NoReturn:
     """End a node that cannot go on. Only the root stops the run: any other's caller may have a way round."""
-    if step.scope.path:
+    if not step.is_root:
         raise CallboardError(reason)
-    raise Stopped(reason, jsonable(output, "The work so far"))
+    raise Stopped(reason, jsonable(output, "The work so far"), path=step.path)
 
 
 async def reopen_branch(parent: Step, branch: Step, repeatable: bool) -> None:

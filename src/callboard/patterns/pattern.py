@@ -54,7 +54,7 @@ def named(nodes: Mapping[Any, Target] | Sequence[Target], what: str) -> dict[Any
 
 
 def failure_of(node: Node, error: Exception, input: Any) -> Failure:
-    return Failure(node.name, failures.record(error, "")["text"], canonical(input))
+    return Failure(node.name, failures.describe(error), canonical(input))
 
 
 def check_number(value: Any, option: str, least: float = -math.inf, most: float = math.inf) -> None:

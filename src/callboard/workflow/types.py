@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal, NotRequired, Union, get_args, get_origin
 
 from pydantic import PydanticUserError, ValidationError
+from pydantic_core import core_schema
 from typing_extensions import TypedDict, is_typeddict
 
 from callboard.agents.agent import Agent
@@ -14,7 +15,7 @@ from callboard.core.errors import CallboardError
 from callboard.core.function import FromFunction
 from callboard.core.node import Node
 from callboard.core.values import adapter, decode, encode, same
-from callboard.workflow.event import Event, stored_as
+from callboard.workflow.event import Event
 
 _TYPE, _VALUE = "$type", "$value"
 IGNORED: Any = Annotated[Any, "ignored"]  # the input of a node that takes none
@@ -32,7 +33,10 @@ class _OneOf:
             self.members[tag] = member
 
     def __get_pydantic_core_schema__(self, _source: Any, _handler: Any) -> Any:
-        return stored_as(self._dump, self._load)
+        dump = core_schema.plain_serializer_function_ser_schema(self._dump)
+        return core_schema.no_info_after_validator_function(
+            self._load, core_schema.any_schema(), serialization=dump
+        )
 
     def _dump(self, value: Any) -> Any:
         for index, (tag, member) in enumerate(self.members.items()):
@@ -201,9 +205,11 @@ class KnownTypes:
         return twin
 
     def _precise(self, member: Any) -> Any:
-        if is_event(member) and event_parts(member)[1] is Any:
-            return Event[Any, self.any]  # type: ignore[name-defined]
-        return member
+        if not is_event(member):
+            return member
+        # Routes are held to the edges, not to the annotation, so that the error can name the known ones.
+        output = self.any if event_parts(member)[1] is Any else event_parts(member)[1]
+        return Event[Any, output]  # type: ignore[valid-type]
 
 
 def event_parts(annotation: Any) -> tuple[Any, Any]:

@@ -1,0 +1,55 @@
+"""Finding an article, and the checks that code can make on what a model wrote about it."""
+
+import re
+from pathlib import Path
+
+SAMPLES = Path(__file__).parent / "samples"
+_ENGLISH = re.compile(r"\b(?:the|of|and|to|is|that|with|for|has|it|by|from|were|are|on|at)\b", re.IGNORECASE)
+_NUMBER = re.compile(r"\d+(?:[.,\u202f\u00a0]\d+)*")
+_SHORTEST = 60
+
+
+def read_article(source: str) -> str:
+    """The text of a bundled sample or of a file in the working folder, or else `source` itself."""
+    source, samples = source.strip(), {path.stem: path for path in sorted(SAMPLES.glob("*.txt"))}
+    if source in samples:
+        text = samples[source].read_text(encoding="utf-8")
+    elif source.lower().endswith((".txt", ".md")) and "\n" not in source:
+        path = Path(source).resolve()
+        if not path.is_relative_to(Path.cwd().resolve()):  # whoever sends the message may be a stranger
+            raise ValueError(f"{source} is outside the working folder. Copy it here first.")
+        text = _decode(path.read_bytes())
+    elif re.fullmatch(r"https?://\S+", source):
+        raise ValueError("This example does not fetch web pages. Paste the article, or name a .txt file.")
+    else:
+        text = source
+    if len(text.strip().encode()) < _SHORTEST:
+        raise ValueError(
+            "That is too short for an article. Paste one, name a .txt or .md file, "
+            f"or try a sample: {', '.join(samples)}."
+        )
+    return text.strip()
+
+
+def _decode(content: bytes) -> str:
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise ValueError("The file is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def is_english(text: str) -> bool:
+    """Mostly ASCII, with a fair share of the commonest English words."""
+    is_ascii = sum(map(str.isascii, text)) > 0.95 * len(text)
+    return is_ascii and len(_ENGLISH.findall(text)) >= len(text.split()) / 10
+
+
+def missing_numbers(original: str, translation: str) -> list[str]:
+    """Numbers up to 12 are let off, since they may rightly become a word or a month."""
+    kept = set(map(_digits, _NUMBER.findall(translation)))
+    numbers = dict.fromkeys(_NUMBER.findall(original))
+    return [number for number in numbers if _digits(number) not in kept and float(_digits(number)) > 12]
+
+
+def _digits(number: str) -> str:
+    return re.sub(r"\D", "", number)
