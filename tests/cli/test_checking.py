@@ -29,8 +29,8 @@ flow = Workflow("flow", [("START", (a, b), c, pick, {"bug": team, 'x"]; click n0
 skipping = Workflow("skipping", [("START", a, {1: b, 2: c}, Join("j"), both)])
 writer = Agent("writer")
 patterns = chain(
-    route(a, [b, c], fallback="ask"), gate(a), parallel([a, b], c), fan_out(a), vote(writer, judge=Agent("judge")),
-    refine(writer, Agent("editor")),
+    route(a, [b, c], fallback="ask"), gate(a), parallel([a, b], c), fan_out(a),
+    vote(writer, judge=Agent("judge")), refine(writer, Agent("editor")),
 )
 """
 FAULTY = """

@@ -115,7 +115,7 @@ def expected(seed):
 
 
 def build(seed, on_call):
-    """`on_call(text, ctx)` is awaited inside every function. It tells whether this is that call's first try."""
+    """`on_call(text, ctx)` is awaited in every function, and tells whether this is the call's first try."""
 
     def function(name, route=None, fails=None):
         async def work(given: Box | Failure | dict[str, Box], ctx: Context):
