@@ -15,7 +15,7 @@ from typing import Any, Literal, get_args
 from callboard.cli.running import Desk
 from callboard.core.errors import CallboardError
 from callboard.core.records import Request
-from callboard.core.results import Result, result_of
+from callboard.core.results import Result
 from callboard.core.usage import Usage
 from callboard.core.values import as_text, digest, dumps, jsonable
 from callboard.models import AuthenticationError, ModelError, QuotaError, RateLimitError, UnavailableError
@@ -92,15 +92,15 @@ class Batch:
 
     async def _follow(self, index: int, key: str) -> None:
         """A row that was started over has several runs, whose keys grow by a "+" each time."""
-        store, run = self._desk.store, None
-        while run_id := await store.keyed(self._desk.runner.app, key):
-            if run := await store.run(run_id):
-                self.usage += run.usage
-                self._set(index, _outcome(await result_of(store, run)))
-                if run.status in ("done", "running", "waiting"):
-                    break
+        runner = self._desk.runner
+        while run_id := await self._desk.store.keyed(runner.app, key):
+            result = await runner.get(run_id)
+            self.usage += result.usage
+            self._set(index, _outcome(result))
+            if self.outcomes[index].standing != "failed":
+                break
             key += "+"
-        if run is None or run.status != "done":
+        if self.outcomes[index].standing != "done":
             self._keys[index] = key
 
     async def _run_row(self, index: int) -> None:
