@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -68,6 +69,7 @@ class Group:
         self._parked: dict[int, tuple[Branch, Parked]] = {}
         self._errors: dict[int, BaseException] = {}
         self._changed = asyncio.Event()
+        self._context = contextvars.copy_context()  # so that no branch inherits what another one set
         self._inbox = execution.run.inbox
         self._wake_at: float | None = None
 
@@ -87,6 +89,7 @@ class Group:
                     async with asyncio.timeout(_POLL_SECONDS if self._parked else None):
                         await self._changed.wait()
         finally:
+            self._limit = 0
             tasks = list(self._running.values())
             for task in tasks:
                 task.cancel()
@@ -102,7 +105,7 @@ class Group:
             coming = self._ready.popleft() if self._ready else next(self._backlog, None)
             if coming is None:
                 return
-            self._running[coming[0]] = asyncio.create_task(self._run(*coming))
+            self._running[coming[0]] = asyncio.create_task(self._run(*coming), context=self._context.copy())
 
     async def _run(self, index: int, branch: Branch) -> None:
         try:
@@ -113,7 +116,10 @@ class Group:
             self._errors[index] = error
         finally:
             del self._running[index]
-            self._changed.set()
+            if self._parked or not self._running:
+                self._changed.set()
+        # Here and not in `run`, so that the next intent is in time to share a commit with this result.
+        self._start_ready()
 
     def _park(self, index: int, branch: Branch, parked: Parked) -> None:
         if self._execution.can_wake(parked):

@@ -13,8 +13,14 @@ from callboard.core.errors import CallboardError
 Route = TypeVar("Route", default=Any, covariant=True)
 Output = TypeVar("Output", default=Any, covariant=True)
 Label = str | int | bool
-UNCHANGED: Any = enum.Enum("Output", ["UNCHANGED"])["UNCHANGED"]  # a marker that survives copying
 _TRIMMINGS = " \t\r\n.。\"'`*"
+
+
+class _Marker(enum.Enum):
+    UNCHANGED = "unchanged"  # an Enum, so that a copy is still the same marker
+
+
+UNCHANGED: Any = _Marker.UNCHANGED
 
 
 @dataclass(frozen=True, kw_only=True)
