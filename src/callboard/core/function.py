@@ -124,7 +124,7 @@ class Function(FromFunction):
         except TimeoutError:
             if not limit.expired():
                 raise
-            doubt = "" if self.repeatable else " It may still have taken effect, so do not simply repeat it."
+            doubt = "" if self.repeatable else f" {recovery.IN_DOUBT}, so do not simply repeat it."
             raise TimeoutError(f"{self.name} timed out after {self._timeout:g} s.{doubt}") from None
         return await self._conclude(step, input, result, context)
 
