@@ -99,3 +99,47 @@ def test_every_beginning_of_a_reply_streams_a_beginning_of_its_text(escaped):
     assert all(text.startswith(part) for part in seen)
     assert seen == sorted(seen, key=len)
     assert seen[-1] == text
+
+
+ASK = ToolSpec("ask", "", {"type": "object", "properties": {}})
+
+
+def choices(prompt):
+    options = [option["properties"] for option in constrained.answer_schema(prompt)["anyOf"]]
+    return [option["function"]["const"] if "function" in option else "reply" for option in options]
+
+
+def calling(name, result="done", is_error=False):
+    return Message("assistant", calls=(ToolCall(name),)), Message("tool", result, is_error=is_error)
+
+
+def test_example_lines_become_turns():
+    rest = 'Route it.\nin -> out {"not": "a tool"}\nx -> ask {not json}'
+    prompt = Prompt(f'{rest}\n\n你好 -> ask {{"n": 1}}\n', (Message("user", "hi"),), (ASK,))
+    assert constrained.system_text(prompt).startswith(f"{rest}\n\nFunctions:")
+    said = [turn["content"] for turn in constrained.chat_messages(prompt)]
+    assert said == ["你好", '{"function": "ask", "arguments": {"n": 1}}', "hi"]
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"),
+    [
+        ((), ["book", "ask"]),
+        ((*calling("book"), *calling("transfer_to_agent")), ["ask"]),
+        (calling("book", is_error=True), ["book", "ask", "reply"]),
+        ((*calling("book"), *calling("ask")), ["reply"]),
+    ],
+    ids=["at first", "after a hand-back", "after an error", "with nothing left"],
+)
+def test_an_agent_told_only_to_call_can_neither_improvise_nor_loop(steps, expected):
+    assert choices(Prompt(constrained.CALLS_ONLY, (Message("user", "hi"), *steps), (BOOK, ASK))) == expected
+
+
+def test_an_agent_told_only_to_call_sees_just_its_own_earlier_choices():
+    history = (
+        *(Message("user", "one"), *calling("ask", "secret"), Message("assistant", "secret")),
+        *(Message("user", "for someone else"), *calling("other"), Message("assistant", "secret")),
+        *(Message("user", "two"), *calling("transfer_to_agent")),
+    )
+    turns = constrained.chat_messages(Prompt(constrained.CALLS_ONLY, history, (ASK,)))
+    assert [turn["content"] for turn in turns] == ["one", '{"function": "ask", "arguments": {}}', "two"]

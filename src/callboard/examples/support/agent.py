@@ -41,7 +41,9 @@ logistics_agent = Agent(
 refund_agent = Agent(
     name="refund_agent",
     mode="task",
-    description="Anything about returning a product or a refund: rules, time limits, requests. 退、退货、退款",
+    description=(
+        "Anything about returning a product or a refund: rules, time limits, requests. 退、退货、退款"
+    ),
     instruction=instructions.refunds,
     tools=[tools.answer_question, tools.refund_now],
 )

@@ -15,7 +15,7 @@ _QUESTION = re.compile(
 )
 _POLITE_DEMAND = re.compile(r"\b(can|could|would|will) you (please )?(refund|cancel)\b|(帮|给)我退")
 _REFUSAL = re.compile(
-    r"(n['’]?t|\bnot|\bno|\bnever) (want |need )?(a |to )?(refund|return|cancel)|(不|别)[想要用]?退"
+    r"(n['’]t|\b(dont|not|no|never)) (want |need )?(a |to )?(refund|return|cancel)|(不|别)[想要用]?退"
 )
 _YES = re.compile(r"(yes|ok|okay|sure|go ahead|please|好的?|是的?|确认|确定|\W)+")
 

@@ -20,7 +20,7 @@ Can I return shoes? -> refund_agent {"request": "Can I return shoes?"}
 Has ORD-51 come? -> order_agent {"order_id": "ORD-51"}
 Nobody helps me. Terrible! -> complaint_handler {}
 Can ORD-28 be sent back? -> refund_agent {"request": "Can ORD-28 be sent back?"}
-ORD-64 到哪了 -> order_agent {"order_id": "ORD-64"}
+您好，ORD-64 到哪了 -> order_agent {"order_id": "ORD-64"}
 退货期限 -> refund_agent {"request": "退货期限"}
 Still no package -> order_agent {"order_id": ""}
 return policy for toys -> refund_agent {"request": "return policy for toys"}

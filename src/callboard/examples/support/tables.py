@@ -25,7 +25,7 @@ def _word(text: str) -> str:
 
 
 def _money(text: str) -> str:
-    figure = re.sub(r"[\s'¥元]|CNY|RMB", "", text)
+    figure = re.sub(r"[\s'¥元]|CNY|RMB", "", unicodedata.normalize("NFKC", text))
     if re.fullmatch(r"\d{1,3}(\.\d{3})+,\d\d?|\d+,\d\d?", figure):  # a decimal comma
         return figure.replace(".", "").replace(",", ".")
     if re.fullmatch(r"(\d{1,3}(,\d{3})+|\d+)(\.\d\d?)?", figure):
@@ -81,6 +81,10 @@ class Policy(BaseModel):
     days: Annotated[int, Field(ge=0)]
     condition: Annotated[Literal["unopened", "intact"], BeforeValidator(_word)]
     examples: str = ""
+
+    def is_named_in(self, message: str) -> bool:
+        names = filter(None, map(str.strip, [self.name, self.name_zh, *re.split("[,，、]", self.examples)]))
+        return any(re.search(rf"(?<![a-z]){re.escape(name)}", message, re.IGNORECASE) for name in names)
 
 
 Row = TypeVar("Row", bound=BaseModel)

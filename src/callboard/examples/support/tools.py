@@ -55,7 +55,9 @@ def track_parcel(tracking_no: TrackingNumber, ctx: Context) -> str:
 
 @tool(repeatable=True, reply="{result}")
 def answer_question(product: Word, category: Word, ctx: Context) -> str:
-    """A question: can I, how long, what if, what is the policy? 能退吗、可以吗、什么、多久、是否、怎样、规定"""
+    """A question: can I, how long, what if, what is the policy?
+    能退吗、可以吗、什么、多久、是否、怎样、规定
+    """
     with open_shop() as shop:
         for number in re.findall(NUMBER, ctx.user_messages[-1]):
             if case := shop.assess(number):
@@ -117,9 +119,9 @@ def _explain(ctx: Context, case: Assessment) -> str:
 
 
 def _policies(ctx: Context, category: str) -> str:
+    """Those that the customer named in the shop's own words, or else the model's choice, or else all."""
     with open_shop() as shop:
         policies = shop.policies()
-    asked = [
-        each for each in policies if category.lower() in (each.category, each.name.lower(), each.name_zh)
-    ]
-    return "\n".join(say(ctx, policy.condition, policy) for policy in asked or policies)
+    named = [policy for policy in policies if policy.is_named_in(ctx.user_messages[-1])]
+    chosen = [policy for policy in policies if policy.category == category.lower()]
+    return "\n".join(say(ctx, policy.condition, policy) for policy in named or chosen or policies)

@@ -24,7 +24,9 @@ from callboard.models.local.source import Source
 
 _PACKAGES = ("xllamacpp", "gguf", "huggingface_hub", "filelock")
 _ENVIRONMENT = {
-    "GOMP_SPINCOUNT": "1000",  # idle threads that spin longer starve the working one on a small machine
+    # A tenth of the default, which starves the working thread on a busy machine. Much less, and threads
+    # fall asleep within every token.
+    "GOMP_SPINCOUNT": "30000",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_VERBOSITY": "error",
 }

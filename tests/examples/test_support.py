@@ -1,0 +1,198 @@
+"""The desk's own code, with a scripted model that does exactly as each test says."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+from datetime import date
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+from callboard import CallboardError
+from callboard.examples import support
+from callboard.examples.support import root_agent
+from callboard.examples.support.consent import asked_for_refund
+from callboard.examples.support.shop import open_shop
+from callboard.testing import ScriptedModel, call
+
+SMALL, LARGE = "ORD-20260905-004", "ORD-20260905-005"
+
+
+@pytest.fixture(autouse=True)
+def data(tmp_path, monkeypatch):
+    folder = shutil.copytree(Path(support.__file__).parent / "data", tmp_path / "data")
+    monkeypatch.setenv("SUPPORT_DATA", str(folder))
+    monkeypatch.delenv("SUPPORT_DB", raising=False)
+    monkeypatch.chdir(tmp_path)
+    return folder
+
+
+@pytest.fixture
+def desk(runner_for):
+    return lambda *script: runner_for(root_agent, model=ScriptedModel(script))
+
+
+def refunding(order_id):
+    return call("refund_agent", request="refund"), call("refund_now", order_id=order_id)
+
+
+def refunds():
+    with closing(sqlite3.connect(".callboard/shop.db")) as db:
+        return db.execute("SELECT order_id, amount FROM refunds").fetchall()
+
+
+def edit(file, old, new):
+    text = file.read_text(encoding="utf-8")
+    assert old in text
+    file.write_text(text.replace(old, new), encoding="utf-8")
+
+
+async def test_a_small_refund_is_paid_once_at_the_shops_price(desk):
+    first = await desk(*refunding(SMALL)).run(f"Refund {SMALL}, all ¥9999 of it")
+    assert first.output == f"I have refunded ¥89.00 for order {SMALL} (towel set)."
+    second = await desk(*refunding(SMALL)).run(f"我要退款 {SMALL}")
+    assert "此前已退款" in second.output
+    assert refunds() == [(SMALL, "89.00")]
+
+
+def test_a_repeated_attempt_reports_the_same_payment():
+    for key, verdict in [("one", "allowed"), ("one", "allowed"), ("two", "already_refunded")]:
+        with open_shop() as shop:
+            assert shop.refund(SMALL, key).verdict == verdict
+    assert len(refunds()) == 1
+
+
+@pytest.mark.parametrize(
+    ("approved", "reply", "paid"),
+    [(True, "已退款 ¥1899.00", [(LARGE, "1899.00")]), (False, "未通过主管审批", [])],
+)
+async def test_a_large_refund_waits_for_a_person_while_the_chat_goes_on(desk, approved, reply, paid):
+    [request] = (await desk(*refunding(LARGE)).run(f"我要退款 {LARGE}", session="s")).requests
+    assert request.kind == "approval" and f"{LARGE} (tablet, ¥1899.00)" in request.title
+    await desk(call("small_talk")).run("在吗？", session="s")
+    assert refunds() == []
+    assert reply in (await desk().answer(request.id, approved)).output
+    assert refunds() == paid
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "why"),
+    [
+        ("today-2,unopened", "today-8,unopened", "too long ago"),
+        ("today-2,unopened", "today-2,intact", "opened or damaged"),
+        ("1899.00,delivered,,,", "1899.00,shipped,,,SF5", "on its way"),
+        ("平板电脑,electronics", "平板电脑,food", "no return policy"),
+    ],
+)
+async def test_nobody_is_asked_about_a_refund_that_the_policy_refuses(desk, data, old, new, why):
+    edit(data / "orders.csv", old, new)
+    result = await desk(*refunding(LARGE)).run(f"Please refund {LARGE}")
+    assert result.status == "done" and why in result.output
+    assert refunds() == []
+
+
+def test_the_last_day_of_the_window_counts(data):
+    edit(data / "orders.csv", "today-2,", "today-7,")
+    with open_shop() as shop:
+        assert shop.assess(LARGE).verdict == "allowed"
+
+
+@pytest.mark.parametrize("order_id", [SMALL, LARGE])
+async def test_a_question_pays_nothing_even_if_the_model_calls_the_refund(desk, order_id):
+    result = await desk(*refunding(order_id)).run(f"Can {order_id} be refunded?")
+    assert result.status == "done" and f'say "refund {order_id}"' in result.output
+    assert refunds() == []
+
+
+@pytest.mark.parametrize(
+    ("messages", "expected"),
+    [
+        (["Could you refund ORD-1?"], True),
+        (["Why is it broken? I'm sending ORD-1 back."], True),
+        (["I want to return a lamp", "it's ORD-1"], True),
+        (["ORD-1 能退吗", "好的"], True),
+        (["I want a refund for ORD-1"], True),
+        (["ORD-1 能退吗"], False),
+        (["what happens if I return ORD-1"], False),
+        (["I don't want a refund for ORD-1"], False),
+        (["ORD-1 先不退了"], False),
+        (["我要退款", "ORD-1 发货了吗"], False),
+        (["What is the refund policy?", "ORD-1"], False),
+        (["ORD-1"], False),
+        (["hello", "yes"], False),
+    ],
+)
+def test_only_a_demand_counts_as_asking_for_a_refund(messages, expected):
+    assert asked_for_refund(messages) == expected
+
+
+async def test_an_invented_number_is_asked_for_in_the_customers_language(desk):
+    runner = desk(*refunding(SMALL), call("refund_now", order_id=SMALL))
+    assert (await runner.run("我要退款", session="s")).output == "请告诉我您的订单号。"
+    assert refunds() == []
+    assert (await runner.run(SMALL.lower(), session="s")).output == f"订单 {SMALL}（毛巾套装）已退款 ¥89.00。"
+
+
+async def test_a_parcel_is_found_by_its_orders_number(desk):
+    number = {"tracking_no": "ORD-20260901-001"}
+    runner = desk(call("logistics_agent", **number), call("track_parcel", **number))
+    output = (await runner.run("Where is ORD-20260901-001?")).output
+    assert "has shipped" in output and "now at the Guangzhou transit centre" in output
+
+
+async def test_a_complaint_is_kept_in_the_customers_own_words(desk):
+    assert "编号 1" in (await desk(call("complaint_handler"), call("record_complaint")).run("太差了")).output
+    with closing(sqlite3.connect(".callboard/shop.db")) as db:
+        assert db.execute("SELECT text FROM complaints").fetchall() == [("太差了",)]
+
+
+def test_edited_files_are_followed_and_paid_refunds_stay(data):
+    with open_shop() as shop:
+        shop.refund(SMALL, "key")
+    edit(data / "orders.csv", "towel set", "bath mat")
+    with open_shop() as shop:
+        case = shop.assess(SMALL)
+    assert (case.order.item, case.verdict) == ("bath mat", "already_refunded")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "gbk", "utf-16"])
+def test_a_spreadsheets_export_is_read(data, encoding):
+    lines = [
+        "九月订单",
+        "",
+        "Order ID;Item;Category;Amount;Status;Delivered On;Condition",
+        ";;;;;;",
+        "a-1; 台灯 ;Home;1.299,50;已签收;2026/9/6;完好",
+    ]
+    (data / "orders.csv").write_bytes("\r\n".join(lines).encode(encoding))
+    with open_shop() as shop:
+        order = shop.order("A-1")
+    assert (order.item, order.amount, order.delivered_on) == ("台灯", Decimal("1299.50"), date(2026, 9, 6))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (
+            "2026-09-06",
+            "06/09/2026",
+            r"line 4: delivered_on is '06/09/2026': write a date with the year first",
+        ),
+        ("399.00", "1.399", r"line 2: amount is '1.399'"),
+        ("preparing", "lost", r"line 3: status is 'lost'.*'shipped'"),
+        ("ORD-20260901-002", "ORD-20260901-001", r"line 3: ORD-20260901-001 is listed twice"),
+        ("today-3,intact", "today-3,", r"line 5: .*needs delivered_on and condition"),
+        (",amount,", ",price,", r"no header line with the columns .*amount"),
+    ],
+)
+def test_a_faulty_file_is_refused_with_its_line_and_cause(data, old, new, message):
+    edit(data / "orders.csv", old, new)
+    with pytest.raises(CallboardError, match=rf"orders\.csv.*{message}"), open_shop():
+        pass
+
+
+async def test_a_missing_file_fails_the_run_before_any_model_can_improvise(desk, data):
+    (data / "parcels.csv").unlink()
+    result = await desk().run("hello")
+    assert result.status == "failed" and "parcels.csv" in result.reason
