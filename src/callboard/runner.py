@@ -10,7 +10,7 @@ from typing import Any, Self
 from pydantic import PydanticUserError, ValidationError
 
 from callboard.agents.agent import Agent
-from callboard.agents.model_call import check_priced
+from callboard.agents.inputs import text_and_files
 from callboard.core import answers
 from callboard.core.budget import Budget
 from callboard.core.errors import CallboardError
@@ -24,7 +24,7 @@ from callboard.core.supervision import Guardrails, Remedies, supervised
 from callboard.core.sync import wait_for
 from callboard.core.values import decode, jsonable, same
 from callboard.drivers.embedded import EmbeddedDriver, report_failure
-from callboard.models import Model, load_model
+from callboard.models import File, Model, load_model
 from callboard.stores import DEFAULT_STORE, Location, deletion, open_store
 
 
@@ -48,11 +48,13 @@ class Runner:
         if budget is not None and not isinstance(budget, Budget):
             raise CallboardError(f"A budget is given as Budget(model_calls=...), not {budget!r}.")
         self._root = supervised(root, guardrails=guardrails, on_stop=on_stop, on_failure=on_failure)
-        self._door = list(dict.fromkeys(g for g in _guardrails_in(self._root) if g.before_storing))
+        self._door = tuple(dict.fromkeys(g for g in _guardrails_in(self._root) if g.before_storing))
         self.app = app or self._root.name
         self._budget = budget or Budget()
         self._store = open_store(store)
-        self._services = Services(self._store, deps, None if model is None else load_model(model), clock)
+        self._services = Services(
+            self._store, deps, None if model is None else load_model(model), clock, self._door
+        )
         self._driver = EmbeddedDriver(self._services, self._root)
 
     async def __aenter__(self) -> Self:
@@ -101,7 +103,7 @@ class Runner:
         key: str | None = None,
     ) -> str:
         """Like `run`, but return the run's id as soon as it is stored, and go on in the background."""
-        run = await self._submit(input, session, user, key)
+        run = await self._submit(input, session, user, key, patient=False)
         self._driver.advance(run).add_done_callback(report_failure)
         return run.id
 
@@ -188,7 +190,9 @@ class Runner:
         if not await self._store.post(run_id, {"instruction": text}):
             raise CallboardError(f"Run {run_id} has ended. Send the instruction as a new message.")
 
-    async def _submit(self, input: Any, session: str | None, user: str | None, key: str | None) -> Run:
+    async def _submit(
+        self, input: Any, session: str | None, user: str | None, key: str | None, patient: bool = True
+    ) -> Run:
         for name, value in (("session", session), ("user", user), ("key", key)):
             if value is not None and not (isinstance(value, str) and value):
                 raise CallboardError(f"The {name} must be text that is not empty, not {value!r}.")
@@ -197,14 +201,23 @@ class Runner:
             screened, rewriters = await screen_unstored(self._door, jsonable(input, "The input"))
             input = screened if rewriters else input
         remark = f"rewritten by {', '.join(rewriters)} before storing" if rewriters else None
+        parts = jsonable(input, "The input") if session and isinstance(input, list | tuple | File) else input
+        can_answer = isinstance(input, str) or (parts is not input and bool(text_and_files(parts)[1]))
         while True:
             if key is not None and (run_id := await self._store.keyed(self.app, key)):
                 return await find_run(self._store, run_id)
-            question = await self._open_question(session) if isinstance(input, str) else None
-            if question is None:
+            if not (session and can_answer):
                 break
-            if await self._store.answer(question.id, Answer(input, now, user, remark), key):
-                return await find_run(self._store, question.run_id)
+            if question := await self._open_question(session):
+                if await self._store.answer(question.id, Answer(parts, now, user, remark), key):
+                    return await find_run(self._store, question.run_id)
+            elif patient and (
+                ahead := await self._store.runs(app=self.app, session=session, status="running", limit=1)
+            ):
+                await self._driver.wait_for_turn(ahead[0])  # it may be about to ask what this message answers
+                patient = False
+            else:
+                break
         self._check_models(self._budget)
         run_id = f"run_{secrets.token_hex(7)}"
         session = session or f"ses_{secrets.token_hex(7)}"
@@ -218,14 +231,11 @@ class Runner:
     def _check_models(self, budget: Budget) -> None:
         """A missing model or price is the caller's mistake, so it is refused before anything is spent."""
         if isinstance(self._root, Agent):
-            own = self._root.supervision and self._root.supervision.budget
-            for model in self._root._models(self._services.model):
-                if budget.cost is not None or (own and own.cost is not None):
-                    check_priced(model)
+            self._root._check_models(self._services.model, budget.cost is not None)
 
-    async def _open_question(self, session: str | None) -> Request | None:
+    async def _open_question(self, session: str) -> Request | None:
         """The one that the user was shown last: the first that the latest asking run put."""
-        requests = await self._store.inbox(app=self.app, session=session) if session else []
+        requests = await self._store.inbox(app=self.app, session=session)
         questions = [request for request in requests if request.for_user]
         return next((q for q in questions if q.run_id == questions[-1].run_id), None)
 
@@ -261,5 +271,5 @@ class Runner:
 def _guardrails_in(node: Node) -> Iterator[Guardrail]:
     """Of a whole team, since it is not known yet which of its agents a message will reach."""
     yield from node.supervision.guardrails if node.supervision else ()
-    for child in getattr(node, "sub_agents", ()):
+    for child in node._delegates() if isinstance(node, Agent) else ():
         yield from _guardrails_in(child)

@@ -35,7 +35,7 @@ async def trace(store: Store, run: Run) -> list[Span]:
             check = Span(name, f"{name}:before storing", "check", entry.at, "finished")
             check.data["output"] = {"verdict": "rewrite"}
             spans[""].children.append(check)
-        if not entry.name or entry.data["type"] == "value" or "void" in entry.data:
+        if not entry.name or entry.data["type"] == "value":
             continue
         by_scope.setdefault(entry.scope, []).append(entry)
         if entry.path not in spans:

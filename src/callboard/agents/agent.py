@@ -1,7 +1,7 @@
 """The definition of an agent. All that changes during a run lives elsewhere."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Literal
@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from callboard.agents.history import Policy
 from callboard.agents.loop import Invocation
+from callboard.agents.model_call import check_priced
 from callboard.agents.shapes import Shape
 from callboard.agents.team import Team, check_tree
 from callboard.core.budget import Budget
@@ -201,11 +202,16 @@ class Agent(Node):
             await step.execution.journal.committed()
             step.execution.emit("text", step.path, text=output, agent=self.name)
 
-    def _models(self, inherited: Model | None) -> Iterator[Model]:
-        """The model of this agent, and of each agent that it can delegate to."""
-        yield (model := self._choose_model(inherited))
-        for child in (*self.sub_agents, *self.tools):
-            yield from child._models(model) if isinstance(child, Agent) else ()
+    def _check_models(self, inherited: Model | None, needs_price: bool) -> None:
+        """Refuse a missing model or price, of this agent or of any that it can delegate to."""
+        model, budget = self._choose_model(inherited), self.supervision and self.supervision.budget
+        if needs_price := needs_price or bool(budget and budget.cost is not None):
+            check_priced(model)
+        for child in self._delegates():
+            child._check_models(model, needs_price)
+
+    def _delegates(self) -> list["Agent"]:
+        return [child for child in (*self.sub_agents, *self.tools) if isinstance(child, Agent)]
 
     def store(self, step: Step, output: Any) -> Any:
         # With chat sub-agents the answer may be anyone's, so it need not have this agent's type.

@@ -32,6 +32,7 @@ class Trimmed:
 
     settings: str
     cut: int = 0  # groups up to this place are out
+    horizon: int = 0  # entries up to this place need not be read
     summary: str = ""
     opening: str = ""  # the first message, since it so often holds the requirements
 
@@ -53,7 +54,9 @@ class Policy:
         return stored if stored and stored.settings == self._settings else Trimmed(self._settings)
 
     def horizon(self, state: Mapping[str, str]) -> int:
-        return max(0, self.trimmed(state.get(_TRIMMED)).cut - (self.relevant.within if self.relevant else 0))
+        return max(
+            0, self.trimmed(state.get(_TRIMMED)).horizon - (self.relevant.within if self.relevant else 0)
+        )
 
     def limit(self, model: Model) -> int | None:
         """The most tokens that a whole prompt may have."""
@@ -159,9 +162,19 @@ class History:
                 )
                 trimmed.summary = pages(written.strip(), limit // 5)[0]
         trimmed.cut = cut
+        # A call that ends late moves down to its result, so its own entry has to stay within reach.
+        trimmed.horizon = min(
+            [cut, *(g.began - 1 for g in groups if g.is_pending or (g.place > cut and g.messages[0].calls))]
+        )
         self._scope.note(f"trimmed:{cut}", lambda: asdict(trimmed))
-        if self._thread.shared and self._scope.execution.is_latest:
-            self._scope.execution.write_state({_TRIMMED: dumps(asdict(trimmed))})
+
+    def save(self) -> None:
+        """Pass the cut on to the session's later runs, now that a model has accepted it."""
+        execution = self._scope.execution
+        if self._trimmed.cut and self._thread.shared and execution.is_latest:
+            text = dumps(asdict(self._trimmed))
+            if text != execution.state.get(_TRIMMED):
+                execution.write_state({_TRIMMED: text})
 
     def _relevant(self, groups: list[Group], current: int, kept: set[int], room: int | None) -> list[int]:
         if self._policy.relevant is None:

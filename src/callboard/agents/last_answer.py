@@ -7,8 +7,8 @@ from callboard.agents.agent import Agent
 from callboard.agents.loop import Invocation
 from callboard.core.node import Node, perform
 from callboard.core.remedies import Incident, WrapUp
+from callboard.core.screening import screen_output
 from callboard.core.step import Step
-from callboard.core.supervision import screen_output
 from callboard.core.values import canonical, digest
 
 
@@ -29,7 +29,7 @@ class LastAnswer(WrapUp):
             "work_so_far": incident.output,
             "problem": incident.reason,
         }
-        answer = await perform(writer, step.aside(name, helper=True), brief)
+        answer = await perform(writer, step.aside(name, writer.kind, helper=True), brief)
         return await screen_output(
             node.supervision.guardrails if node.supervision else (), node, step, answer
         )

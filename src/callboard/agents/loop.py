@@ -19,9 +19,9 @@ from callboard.core.context import Context
 from callboard.core.errors import CallboardError, Rejected
 from callboard.core.node import perform
 from callboard.core.records import Entry
+from callboard.core.screening import screen_or_stop, screen_output, screen_sent
 from callboard.core.signals import Stopped
 from callboard.core.step import Scope, Step
-from callboard.core.supervision import screen_or_stop, screen_output
 from callboard.core.values import adapter, as_text, decode, explain, jsonable
 from callboard.core.waits import Ask
 from callboard.models import Message, ToolCall, TruncationError
@@ -62,6 +62,7 @@ class Invocation:
         self._prompter = Prompter(agent, step, scope, self._thread, text)
         self._progress = Progress(agent, step)
         self._faults = 0
+        self._is_new = True  # whoever resumes a run has seen its earlier faults, and wants another try
         self._heard = [] if step.by_model else [text]
         self._work_so_far: Any = None
         self._unsaid = False  # the model's text is not in the thread, since a guardrail has yet to pass it
@@ -110,6 +111,7 @@ class Invocation:
         )
         message, truncated = load_message(data["output"]), data.get("truncated", False)
         self._work_so_far, self._unsaid = message.text or self._work_so_far, "role" not in data
+        self._is_new = data.get("is_new", True)
         if not message.calls:
             return await self._after_text(turn, message.text, truncated)
         names = data.get("steps", [call.name for call in message.calls])
@@ -148,7 +150,7 @@ class Invocation:
 
     async def _after_text(self, turn: str, text: str, truncated: bool) -> _Done | None:
         agent = self._agent
-        if agent.mode != "task" and agent.output_schema is None:
+        if agent.mode != "task" and agent.output_schema is None and (self._is_new or not truncated):
             if truncated:
                 reason = f"The reply of {agent.name} was cut off by the model's output token limit."
                 raise Stopped(reason, text, path=self._step.path)
@@ -219,9 +221,10 @@ class Invocation:
         if not said:
             question = await screen_or_stop(guardrails, "output", step, question)
             await self._tell_user(f"{turn}/say", question)
-        answer = await perform(Ask(question, str, for_user=True), step, None)
-        self._heard.append(await screen_or_stop(guardrails, "input", step, answer))
-        self._thread.say(f"{turn}/heard", "user", self._heard[-1], share=True)
+        answer = await perform(Ask(question, Any, for_user=True, screens=False), step, None)
+        text, files = text_and_files(await screen_sent(guardrails, step, answer))
+        self._heard.append(text)
+        self._thread.say(f"{turn}/heard", "user", text, share=True, files=files)
         self._step.extra["user_spoke"] = True
         self._progress.reset()
         self._faults = 0
@@ -260,7 +263,7 @@ class Invocation:
         self._thread.say(f"{turn}/correction", "user", advice, synthetic=True, aside=True)
 
     def _count_fault(self, failure: Exception) -> None:
-        self._faults += 1
+        self._faults += self._is_new
         if self._faults > RETRIES:
             raise failure
 

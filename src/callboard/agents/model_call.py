@@ -37,7 +37,10 @@ class ModelCalls:
         self._recorded: dict[str, Any] = {}
 
     async def make(self, step: Step, prepare: Callable[[], Awaitable[PreparedCall]]) -> dict[str, Any]:
-        """The data of the call's outcome. `prepare` is skipped on replay, so prompts are free to change."""
+        """The data of the call's outcome, and whether it `is_new` since the run was last resumed.
+
+        `prepare` is skipped on replay, so prompts are free to change.
+        """
         reopen_failure(step)
         cause = None
         if step.outcome is None:
@@ -45,7 +48,7 @@ class ModelCalls:
             cause = await attempt(step, lambda: self._call(step, call))
         outcome_of(step, cause)
         assert step.outcome is not None
-        return step.outcome.data
+        return {**step.outcome.data, "is_new": step.outcome.seq > step.execution.resumed_at}
 
     async def _call(self, step: Step, call: PreparedCall) -> dict[str, Any]:
         async with step.in_time(interrupt=True):
@@ -77,7 +80,7 @@ class ModelCalls:
 
         def on_text(piece: str) -> None:
             held.append(piece)
-            if not inherited.holds_text and all(_passed(verdict) for verdict in inherited.verdicts):
+            if not inherited.holds_text and inherited.is_cleared:
                 shown.append("".join(held))
                 held.clear()
                 if shown[-1]:
@@ -98,6 +101,8 @@ class ModelCalls:
                     role="assistant",
                     output={"role": "assistant", "text": "".join(shown)},
                 )
+            elif not execution.run.cancelling:
+                step.write("retry")  # it was given up, so the next attempt is a new call
             raise
         for meter in inherited.meters:
             meter.usage += reply.usage
@@ -122,10 +127,6 @@ class ModelCalls:
         return news
 
 
-def _passed(verdict: asyncio.Task[Any]) -> bool:
-    return verdict.done() and not verdict.cancelled() and verdict.exception() is None
-
-
 def check_priced(model: Model) -> None:
     if not model.priced:
         raise ModelError(
@@ -139,7 +140,7 @@ def _reserve(step: Step, model: Model) -> None:
     meters = step.inherited.meters
     if any(meter.budget.cost is not None for meter in meters):
         check_priced(model)
-    if not step.count("started"):
+    if step.started is None:  # only a repeat after a crash is free
         for meter in meters:
             meter.check_model_call()
         for meter in meters:

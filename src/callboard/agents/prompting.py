@@ -15,10 +15,10 @@ from callboard.core import calling
 from callboard.core.context import Context
 from callboard.core.function import Function
 from callboard.core.node import Node, perform
+from callboard.core.screening import screen_sent
 from callboard.core.signals import Interrupted, Stopped
 from callboard.core.state import PINNED
 from callboard.core.step import Scope, Step
-from callboard.core.supervision import screen_or_stop
 from callboard.core.values import clip, dumps
 from callboard.memory.scratchpad import SCRATCHPAD, Scratchpad, with_changes
 from callboard.memory.tokens import estimate
@@ -58,11 +58,16 @@ class Prompter:
                 return await self._prepare(turn, step, member, last, squeezes)
 
             try:
-                return await self._calls.make(step, prepare)
+                outcome = await self._calls.make(step, prepare)
             except ContextLengthError:
                 # A last answer has only one call. Otherwise the estimate was wrong, or the window unknown.
                 if last or step.outcome is None or (squeezes := squeezes + 1) > _SQUEEZES:
+                    if self._thread.shared and turn == "turn:1":
+                        step.execution.set_void(True)  # or this one message would crowd out all the others
                     raise
+            else:
+                self._history.save()
+                return outcome
 
     async def _prepare(
         self, turn: str, step: Step, member: Member, last: bool, squeezes: int
@@ -129,8 +134,8 @@ class Prompter:
             self._instructions_heard += 1
             name = f"instruction:{self._instructions_heard}"
             try:
-                text = await screen_or_stop(
-                    self._scope.inherited.guardrails, "input", Step(self._scope, name, "message", []), text
+                text = await screen_sent(
+                    self._scope.inherited.guardrails, Step(self._scope, name, "message", []), text
                 )
             except Stopped as stop:
                 if stop.path != f"{self._scope.path}/{name}":

@@ -29,6 +29,8 @@ class Group:
     messages: tuple[Message, ...]
     opens_turn: bool = False  # the user, or whoever called the agent, is speaking
     is_clipped: bool = False
+    is_pending: bool = False
+    began: int = 0  # the place of its calls
 
     @cached_property
     def tokens(self) -> int:
@@ -80,18 +82,21 @@ class Thread:
             raise CallboardError(f"That result has pages 1 to {len(found)}.")
         return f"{found[number - 1]}\n[Page {number} of {len(found)}.]"
 
-    def sources(self) -> Iterator[str]:
-        """What a quoted argument may come from: nothing that a model merely claimed."""
+    def sources(self) -> Iterator[tuple[Any, Any]]:
+        """What a quoted argument may come from, each with what a model put into it and it may merely echo."""
+        calls = {}
         for entry in self.entries:
             data = entry.data
-            if (data.get("role") == "user" and not data.get("synthetic")) or (
-                data.get("role") == "tool" and entry.kind == "finished" and data["type"] != "transfer"
-            ):
-                yield from _strings(data["output"])
+            if data.get("role") == "assistant" and isinstance(data["output"], dict):
+                calls[_turn(entry)] = data["output"].get("calls", [])
+            elif data.get("role") == "user" and not data.get("synthetic"):
+                yield data["output"], self._scope.inherited.request if entry.name == "input" else None
+            elif "call" in data and entry.kind == "finished" and data["type"] != "transfer":
+                yield data["output"], calls.get(_turn(entry), [])[data["call"] : data["call"] + 1]
         if self._parent is not None:
             yield from self._parent.sources()
         elif not self.shared:
-            yield from user_messages(self._scope.execution.conversation)
+            yield list(user_messages(self._scope.execution.conversation)), None
 
 
 class View:
@@ -132,7 +137,8 @@ class View:
         messages = (said, *(shown.get(index, missing) for index in range(len(said.calls))))
         place = max(map(self._place, results.values())) if moves else self._place(entry)
         is_paging = any(result.data["type"] == "page" for result in results.values())
-        return Group(place, messages, is_clipped=shown != whole or is_paging)
+        is_pending = len(results) < len(said.calls) and not status
+        return Group(place, messages, False, shown != whole or is_paging, is_pending, self._place(entry))
 
     def _place(self, entry: Entry) -> int:
         return (entry.position or 0) if self._shared else entry.seq
@@ -147,16 +153,6 @@ class View:
 
 def _result_id(entry: Entry) -> str:
     return f"r{entry.position}" if entry.position else f"s{entry.seq}"
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    if isinstance(value, list):
-        for item in value:
-            yield from _strings(item)
-    else:
-        yield as_text(value)
 
 
 def _turn(entry: Entry) -> tuple[str, str, str]:

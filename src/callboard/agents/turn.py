@@ -1,5 +1,6 @@
 """Carrying out the tool calls of one model turn."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,7 @@ from callboard.core.node import Node, is_gated, perform, reopen_failure
 from callboard.core.records import Entry
 from callboard.core.state import StateConflict
 from callboard.core.step import Scope, Step
-from callboard.core.values import clip, explain
+from callboard.core.values import clip, dumps, explain
 from callboard.models import ToolCall
 from callboard.tools.quoted import Sources
 from callboard.tools.tool import Tool
@@ -69,9 +70,14 @@ class Turn:
         planned = _Planned(step, node)
         if node is not None and (node.is_scope or node.repeatable):
             reopen_failure(step)
+            outcome = step.outcome  # one outage fails all the sub-agents of a turn, so all get another try
+            if outcome and _fatal_error(outcome) and outcome.seq <= step.execution.resumed_at:
+                await recovery.reopen(step, functions=False)
         if step.outcome is not None:
             step.gated = step.was_gated
             return planned
+        if node is not None and node.is_scope:
+            step.inherited = dataclasses.replace(step.inherited, request=dumps(call.arguments))
         sources = Sources(self._thread.sources)
         try:
             if truncated:
@@ -139,8 +145,8 @@ class Turn:
                 if step.outcome is None:
                     raise
         assert step.outcome is not None
-        if step.outcome.kind == "failed":
-            _raise_if_fatal(step.outcome)
+        if fatal := _fatal_error(step.outcome):
+            raise fatal
         return step.outcome
 
 
@@ -152,8 +158,10 @@ def _parse(node: Node, call: ToolCall, sources: Sources) -> Any:
         raise CallboardError(f"Wrong arguments, so {call.name} was not called: {problem}.") from None
 
 
-def _raise_if_fatal(outcome: Entry) -> None:
+def _fatal_error(outcome: Entry) -> Exception | None:
     """A model can work around a failed tool, but not around its team's own model being down."""
-    error = failures.rebuild(outcome.data["error"])
-    if isinstance(error, StateConflict) or (isinstance(error, RunFault) and outcome.data["type"] != "tool"):
-        raise error
+    error = failures.rebuild(outcome.data["error"]) if outcome.kind == "failed" else None
+    is_fatal = isinstance(error, StateConflict) or (
+        isinstance(error, RunFault) and outcome.data["type"] != "tool"
+    )
+    return error if is_fatal else None

@@ -20,7 +20,8 @@ async def advance(execution: Execution, root: Node | None) -> None:
     """
     run = execution.run
     if run.status in ("failed", "stopped"):
-        execution.resumed_at = run.seq
+        run.resumed_at = run.seq
+        execution.set_void(False)
     run.status, run.output, run.reason, run.due_at = "running", None, None, 0.0
     while root is not None and not run.cancelling:
         # A task of its own, so that cancelling the run can never cut the commit of its ending short.

@@ -27,6 +27,15 @@ class Budget:
                 raise CallboardError(f"Budget({name}=) must be {kind}, 0 or more, not {limit!r}.")
 
 
+def tighter(one: Budget | None, other: Budget | None) -> Budget | None:
+    if one is None or other is None:
+        return one or other
+    pairs = {name: (limit, getattr(other, name)) for name, limit in dataclasses.asdict(one).items()}
+    return Budget(
+        **{name: min((n for n in pair if n is not None), default=None) for name, pair in pairs.items()}
+    )
+
+
 @dataclass(slots=True)
 class Meter:
     """What has been spent against one budget: the run's own (its path is ""), or a node's."""

@@ -27,6 +27,7 @@ class Services:
     deps: Any = None
     model: Any = None
     clock: Callable[[], float] = time.time
+    door: tuple[Any, ...] = ()  # the guardrails that all that a user sends has passed before it was stored
 
 
 class Execution:
@@ -48,8 +49,7 @@ class Execution:
         self.work: asyncio.Task[Any] | None = None
         self.partial_output: Any = None  # the best that there is to show, should the run not finish
         self.closing = False  # start nothing new
-        self.resumed_at = 0  # the last entry of a failed or stopped run that someone chose to resume
-        self.fault_path = ""  # the step at which its failure began
+        self.fault_path = ""  # for a failed run that is resumed: the step at which its failure began
         self.is_latest = True  # no later run has spoken in the session
         self.poked = asyncio.Event()
         self._loop = asyncio.get_running_loop()
@@ -58,6 +58,16 @@ class Execution:
         self._taken: set[str] = set()
         self._meters: dict[str, Meter] = {}
         self._withheld: set[int] = set()
+
+    @property
+    def resumed_at(self) -> int:
+        """Faults up to this entry have been seen by someone who wants another try."""
+        return self.run.resumed_at
+
+    def set_void(self, void: bool) -> None:
+        """A void run is left out of what later runs of the session see."""
+        if void != (self.run.id in _void_runs(self.conversation)):
+            self.write("", "", "note", {"void": void}, shared=True)
 
     async def load(self, horizon: Callable[[Mapping[str, str]], int]) -> None:
         """`horizon` tells from the session's state how much of the conversation need not be read."""
@@ -176,8 +186,13 @@ class Execution:
 def seen_by(run: Run, session: list[Entry]) -> list[Entry]:
     """A run keeps to its own history: it does not see what later runs said while it waited."""
     seen = [e for e in session if e.run_id == run.id or (e.position or 0) <= (run.history or 0)]
-    void = {entry.run_id for entry in seen if entry.data.get("void")} - {run.id}
+    void = _void_runs(seen) - {run.id}
     return [entry for entry in seen if entry.run_id not in void]
+
+
+def _void_runs(conversation: list[Entry]) -> set[str]:
+    latest = {entry.run_id: entry.data["void"] for entry in conversation if "void" in entry.data}
+    return {run_id for run_id, is_void in latest.items() if is_void}
 
 
 def user_messages(conversation: list[Entry]) -> tuple[str, ...]:

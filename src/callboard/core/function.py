@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +12,7 @@ from callboard.core import recovery
 from callboard.core.calling import Callback, call
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError
+from callboard.core.failures import describe
 from callboard.core.guardrail import Blocked, screen
 from callboard.core.node import Node, check_name, preview
 from callboard.core.signature import Signature
@@ -51,6 +52,12 @@ class FromFunction(Node):
 
     def unbind(self, input: dict[str, Any]) -> Any:
         return next(iter(input.values())) if len(input) == 1 else input or None
+
+    def rebind(self, input: dict[str, Any], value: Any) -> dict[str, Any]:
+        return self.bind((), dict.fromkeys(input, value) if len(input) == 1 else value or {})
+
+    def takes(self, names: Iterable[str]) -> bool:
+        return set(names) <= set(self._signature.names)
 
     def parse(self, arguments: dict[str, Any], context: Any) -> dict[str, Any]:
         return self._signature.validate(arguments, context)
@@ -150,7 +157,10 @@ def approval_rule(approval: Approval, names: list[str], owner: str) -> bool | Ca
 async def decide(rule: bool | Callback, step: Step, arguments: dict[str, Any]) -> bool:
     if isinstance(rule, bool):
         return rule
-    return bool(await rule(arguments, ctx=Context(step), arguments=arguments))
+    try:
+        return bool(await rule(arguments, ctx=Context(step), arguments=arguments))
+    except Exception as error:
+        raise Blocked(f"The call was not made, because a rule about it failed: {describe(error)}") from error
 
 
 def as_node(target: Node | Callable[..., Any]) -> Node:

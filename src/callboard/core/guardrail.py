@@ -84,7 +84,11 @@ class Guardrail(Node):
                 return _verdict(await perform(self._check, inner, self._check.bind((input,), {})))
             return _verdict(await self._check({}, value=input, ctx=Context(step)))
         except Exception as error:
-            return {"verdict": "block", "reason": f"the check failed ({failures.describe(error)})"}
+            return {
+                "verdict": "block",
+                "reason": f"the check failed ({failures.describe(error)})",
+                "failed": True,
+            }
 
     async def judge_unstored(self, value: Any) -> dict[str, Any]:
         assert isinstance(self._check, Callback)
@@ -117,10 +121,14 @@ async def screen(guardrails: Iterable[Guardrail], place: Place, step: Step, valu
     for guardrail in guardrails:
         if place in guardrail.on:
             # The name is unique even if two guardrails share theirs, and changes with the value.
-            used[guardrail.name] += 1
-            mark = digest(value, used[guardrail.name], length=8)
-            check = step.aside(f"{guardrail.name}:{place}:{mark}", helper=True)
-            verdict = await perform(guardrail, check, value)
+            while True:
+                used[guardrail.name] += 1
+                mark = digest(value, used[guardrail.name], length=8)
+                check = step.aside(f"{guardrail.name}:{place}:{mark}", helper=True)
+                verdict = await perform(guardrail, check, value)
+                # A check that failed is made again when someone resumes the run.
+                if "failed" not in verdict or check.entries[-1].seq > step.execution.resumed_at:
+                    break
             if verdict["verdict"] == "block":
                 raise guardrail.refusal(place, verdict)
             value = verdict.get("value", value)

@@ -17,6 +17,7 @@ class Inherited:
     meters: tuple[Meter, ...] = ()
     guardrails: tuple["Guardrail", ...] = ()
     verdicts: tuple[asyncio.Task[Any], ...] = ()  # input checks that run beside the work
+    request: str = ""  # the arguments with which a model called the nearest node above
     is_helper: bool = False  # a judge or a summariser: it serves the run, not the user
 
     @property
@@ -26,6 +27,10 @@ class Inherited:
 
     def for_helper(self) -> "Inherited":
         return dataclasses.replace(self, guardrails=(), verdicts=(), is_helper=True)
+
+    @property
+    def is_cleared(self) -> bool:
+        return all(task.done() and not task.cancelled() and not task.exception() for task in self.verdicts)
 
     async def cleared(self) -> None:
         """Wait for the checks that run beside the work. Raises what they raise."""

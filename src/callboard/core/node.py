@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from callboard.core import failures, recovery
 from callboard.core.errors import CallboardError, Rejected
-from callboard.core.signals import Interrupted
+from callboard.core.signals import Interrupted, Stopped
 from callboard.core.step import Step
 from callboard.core.values import canonical, clip, decode, digest, dumps, encode, explain, jsonable
 
@@ -37,8 +37,12 @@ class Node(ABC):
         raise NotImplementedError
 
     def unbind(self, input: Any) -> Any:
-        """The input as one value, which `bind` takes back."""
+        """The input as one value."""
         return input
+
+    def rebind(self, input: Any, value: Any) -> Any:
+        """The input again, from a changed version of what `unbind` gave."""
+        return self.bind((value,), {})
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -80,8 +84,8 @@ class Node(ABC):
 
 
 def check_name(name: str) -> str:
-    if not isinstance(name, str) or not name.strip() or not name.isprintable() or set(name) & set("/#"):
-        raise CallboardError(f"{name!r} cannot name a node: use printable text without '/' or '#'.")
+    if not isinstance(name, str) or not name.strip() or not name.isprintable() or set(name) & set("/#~"):
+        raise CallboardError(f"{name!r} cannot name a node: use printable text without '/', '#' or '~'.")
     return name
 
 
@@ -108,6 +112,8 @@ async def perform(node: Node, step: Step, input: Any, before: Callable[[], None]
                 before()
             cause = await attempt(step, lambda: _supervise(node, step, input))
         stored = outcome_of(step, cause)
+        if stored is not None and not step.inherited.is_helper:
+            step.scope.finished.append((step.name, stored))
         try:
             return stored if step.by_model else node.restore(stored, input)
         except ValidationError as error:
@@ -142,7 +148,7 @@ def outcome_of(step: Step, cause: Exception | None = None) -> Any:
 def reopen_failure(step: Step) -> None:
     """When a failed run is resumed, forget the failures on the way from its root to the fault."""
     execution, outcome = step.execution, step.outcome
-    on_the_way = f"{execution.fault_path}/".startswith(f"{step.path}/")
+    on_the_way = f"{execution.fault_path}/".startswith((f"{step.path}/", f"{step.path}~"))
     if on_the_way and outcome and outcome.kind == "failed" and outcome.seq <= execution.resumed_at:
         step.write("retry")
 
@@ -189,7 +195,14 @@ async def _work(node: Node, step: Step, input: Any) -> Any:
     if step.gated if step.gated is not None and admitted is input else await is_gated(node, step, admitted):
         await step.inherited.cleared()
         approve(node.name, step, admitted)
-    if node.is_scope:
+    if not node.is_scope:
+        async with step.in_time(interrupt=node.repeatable):
+            return await node.execute(step, admitted)
+    try:
         return await node.execute(step, admitted)
-    async with step.in_time(interrupt=node.repeatable):
-        return await node.execute(step, admitted)
+    except Stopped as stop:
+        if stop.output is None and step.inner and (finished := step.inner.finished):
+            stop.output = dict(finished) if node.kind == "parallel" else finished[-1][1]
+        raise
+    finally:
+        step.inner = None

@@ -45,6 +45,7 @@ class Run:
     budget: Budget = field(default_factory=Budget)
     seq: int = 1  # of its last entry; the first holds its input
     history: int | None = None  # how long the session's conversation was when the run began
+    resumed_at: int = 0  # its last entry when it had stopped or failed, and someone chose to resume it
     horizon: int = 0  # the conversation up to here had been trimmed away by then
     seconds: float = 0.0  # of work
     meters: dict[str, Any] = field(default_factory=dict)  # what unfinished nodes with budgets have spent

@@ -82,6 +82,7 @@ def check_skipped(scope: Scope, remaining: set[str] | None = None) -> None:
         for name, (first, *_) in scope.unvisited.items()
         if first.kind != "note"
         and first.data["type"] not in ("sleep", "check")
+        and "~" not in name
         and (first.seq < scope.furthest if remaining is None else name not in remaining)
     ]
     if not skipped:
@@ -108,7 +109,8 @@ async def reopen(step: Step, *, functions: bool) -> bool:
         name = max((name for name in scope.unvisited if rest.startswith(f"{name}/")), key=len, default=None)
         if name is None:
             break
-        way.append(scope.step(name, scope.unvisited[name][0].data["type"]))
+        for part in dict.fromkeys([name.partition("~")[0], name]):  # a fallback fails its owner too
+            way.append(scope.step(part, scope.unvisited[part][0].data["type"]))
     is_function = way[-1].kind == "tool"
     if (is_function and not functions) or [e.kind for e in way[-1].entries[-2:]] == ["answer", "failed"]:
         return False

@@ -45,4 +45,6 @@ async def find_run(store: Store, run_id: str) -> Run:
 async def result_of(store: Store, run: Run) -> Result:
     requests = await store.inbox(run_id=run.id) if run.status in ("waiting", "running") else []
     output = next((request.title for request in requests if request.for_user), run.output)
-    return Result(run.id, run.session, run.status, output, run.reason, requests, run.usage)
+    # A cancelled run that was at rest can do nothing more, even while its session is too busy to record that.
+    status = "cancelled" if run.cancelling and run.status in ("waiting", "stopped") else run.status
+    return Result(run.id, run.session, status, output, run.reason, requests, run.usage)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -24,6 +25,7 @@ class Scope:
         self.on_write: Callable[[Entry], None] | None = None
         self.unvisited: dict[str, list[Entry]] = {}
         self.furthest = 0  # the latest recorded step that the replay has reached
+        self.finished: deque[tuple[str, Any]] = deque(maxlen=20)  # the latest names and outputs
         self._uses: dict[str, int] = {}
         for entry in entries:
             self.unvisited.setdefault(entry.name, []).append(entry)
@@ -63,7 +65,7 @@ class Step:
         self.save_state: Callable[[], None] | None = None  # called as the step finishes
         self.caller: Any = None  # the agent whose model made this call
         self.gated: bool | None = None  # whether it needs approval, if the caller has found that out
-
+        self.inner: Scope | None = None
         self._asides: dict[str, Step] = {}
 
     @property
@@ -108,7 +110,11 @@ class Step:
             data["fingerprint"] = self.fingerprint
         entry = self.execution.write(self.scope.path, self.name, kind, {"type": self.kind, **data}, shared)
         self.entries.append(entry)
-        if "output" in data and self.execution.listener and self.inherited.holds_text:
+        if (
+            "output" in data
+            and self.execution.listener
+            and (self.inherited.holds_text or self.inherited.is_helper)
+        ):
             self.execution.withhold(entry)
         if self.scope.on_write is not None:
             self.scope.on_write(entry)
@@ -122,11 +128,11 @@ class Step:
                 meter.usage += Usage(tool_calls=1)
         self.write("started", **data)
 
-    def aside(self, label: str, helper: bool = False) -> "Step":
+    def aside(self, label: str, kind: str = "check", *, helper: bool = False) -> "Step":
         """A step that stands beside this one, such as a guardrail's verdict. Code may add and drop these."""
         name = f"{self.name}~{label.replace('/', '_')}"
         if name not in self._asides:
-            self._asides[name] = Step(self.scope, name, "check", self.scope.unvisited.pop(name, []))
+            self._asides[name] = Step(self.scope, name, kind, self.scope.unvisited.pop(name, []))
         aside = self._asides[name]
         aside.inherited = self.inherited.for_helper() if helper else self.inherited
         return aside
@@ -161,7 +167,8 @@ class Step:
             entries = await self.execution.store.entries(self.execution.run.id, self.path)
         if self.started is None:
             self.start(**data)
-        return Scope(self.execution, self.path, entries, self.inherited)
+        self.inner = Scope(self.execution, self.path, entries, self.inherited)
+        return self.inner
 
     def ask(
         self,

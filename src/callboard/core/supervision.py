@@ -14,16 +14,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from callboard.core import failures
-from callboard.core.budget import Budget, Meter
+from callboard.core.budget import Budget, Meter, tighter
 from callboard.core.calling import call
 from callboard.core.errors import CallboardError, Rejected
-from callboard.core.function import Function, as_node
-from callboard.core.guardrail import Blocked, Guardrail, Place, screen
+from callboard.core.function import FromFunction, Function, as_node
+from callboard.core.guardrail import Blocked, Guardrail
 from callboard.core.node import Node, Work, log, perform
 from callboard.core.remedies import Alert, AskPerson, Fallback, Incident, Remedy, WrapUp
+from callboard.core.screening import GuardrailStop, screen_or_stop, screen_output, screen_sent, stop_for
 from callboard.core.signals import Stopped, Unwind
 from callboard.core.step import Step
-from callboard.core.values import canonical, decode, digest, jsonable
+from callboard.core.values import canonical, digest, jsonable
 from callboard.core.waits import Ask
 
 Guardrails = Sequence[Guardrail | Callable[..., Any]]
@@ -49,38 +50,39 @@ class Supervision:
         return cls(budget, checks, remedies) if budget or checks or any(remedies.values()) else None
 
     def around(self, inner: "Supervision | None") -> "Supervision":
-        """Both sets of guardrails hold. Otherwise, what this one sets replaces the inner one's."""
+        """Both budgets and all guardrails hold. This one's remedies replace the inner one's."""
         if inner is None:
             return self
         remedies = {status: own or inner.remedies[status] for status, own in self.remedies.items()}
-        return Supervision(self.budget or inner.budget, self.guardrails + inner.guardrails, remedies)
+        return Supervision(tighter(self.budget, inner.budget), self.guardrails + inner.guardrails, remedies)
 
     @property
     def keeps_last_call(self) -> bool:
         return any(isinstance(remedy, WrapUp) for remedy in self.remedies["stopped"])
 
     async def run(self, node: Node, step: Step, input: Any, work: Work) -> Any:
-        outside = step.inherited
-        recorded = step.aside("incident").entries
-        if recorded:  # another node or a person has already taken over
-            return await self._take_over(node, step, input, Incident(**recorded[0].data["output"]))
+        outside, note, is_checked = step.inherited, step.aside("incident"), False
         try:
             with self._watching(node, step) as meters:
                 try:
-                    input = await self._screen_input(node, step, input)
-                    return await self._screen_output(
-                        node, step, await self._beside_checks(node, step, input, work)
-                    )
-                except Rejected:
-                    raise  # a person's no is not a failure to be worked around
+                    input, is_checked = await self._screen_input(node, step, input), True
+                    if not note.entries:  # or else another node or a person has already taken over
+                        return await self._work(node, step, input, work)
+                except (Rejected, Blocked):
+                    raise  # a refusal is not a failure to be worked around
                 except (Exception, Stopped) as problem:
-                    incident = self._incident(step, problem)
-                    await self._alert(step, incident)
-                    if self._remedy(incident, Fallback, AskPerson) is None:
-                        return await self._last_answer(node, step, input, incident, problem, meters)
+                    if not note.entries:
+                        incident = self._incident(step, problem)
+                        await self._alert(step, incident)
+                        if not (
+                            isinstance(problem, GuardrailStop) or (is_checked and step.inherited.is_cleared)
+                        ):
+                            raise  # nothing may act on an input that has no verdict
+                        if self._remedy(incident, Fallback, AskPerson) is None:
+                            return await self._last_answer(node, step, input, incident, problem, meters)
+                        note.write("note", output=dataclasses.asdict(incident))
             step.inherited = outside
-            step.aside("incident").write("note", output=dataclasses.asdict(incident))
-            return await self._take_over(node, step, input, incident)
+            return await self._take_over(node, step, input, Incident(**note.entries[0].data["output"]))
         finally:
             step.inherited = outside
 
@@ -109,8 +111,14 @@ class Supervision:
         if not guardrails:
             return input
         value = canonical(node.unbind(input))
-        screened = await screen_or_stop(guardrails, "input", step, value)
-        return input if screened == value else node.bind((screened,), {})
+        if step.is_root:
+            screened = await screen_sent(guardrails, step, value)
+        else:
+            screened = await screen_or_stop(guardrails, "input", step, value)
+        if screened == value:
+            return input
+        step.gated = None  # that was decided on the old input
+        return node.rebind(input, screened)
 
     async def _beside_checks(self, node: Node, step: Step, input: Any, work: Work) -> Any:
         guardrails = [g for g in self.guardrails if "input" in g.on and g.parallel]
@@ -120,7 +128,7 @@ class Supervision:
         async def check() -> None:
             value = canonical(node.unbind(input))
             if await screen_or_stop(guardrails, "input", step, value) != value:
-                raise _stop(step, "input", "A guardrail that runs in parallel cannot rewrite the input.")
+                raise stop_for(step, "input", "A guardrail that runs in parallel cannot rewrite the input.")
 
         verdict = asyncio.create_task(check())
         step.inherited = dataclasses.replace(step.inherited, verdicts=(*step.inherited.verdicts, verdict))
@@ -135,10 +143,24 @@ class Supervision:
         finally:
             verdict.cancel()
 
-    async def _screen_output(self, node: Node, step: Step, output: Any) -> Any:
-        if node.kind == "agent":  # it does this itself, before it speaks
-            return output
-        return await screen_output(self.guardrails, node, step, output)
+    async def _work(self, node: Node, step: Step, input: Any, work: Work) -> Any:
+        # An agent screens its own output, before it speaks.
+        if node.kind == "agent" or not any("output" in guardrail.on for guardrail in self.guardrails):
+            return await self._beside_checks(node, step, input, work)
+        # The result is recorded first: whatever becomes of the check, the work must not be in doubt.
+        note = step.aside(f"result:{step.count('retry')}", "value")
+        if not note.entries:
+            stored = node.store(step, await self._beside_checks(node, step, input, work))
+            if step.save_state is not None:
+                step.save_state()
+            step.save_state = None
+            note.write("note", output=stored, reply=step.extra.pop("reply", None))
+        stored, reply = note.entries[0].data["output"], note.entries[0].data["reply"]
+        output = stored if step.by_model else node.restore(stored, input)
+        output = await screen_output(self.guardrails, node, step, output)
+        if reply is not None:
+            step.extra["reply"] = await screen_or_stop(self.guardrails, "output", step, reply)
+        return output
 
     def _incident(self, step: Step, problem: BaseException) -> Incident:
         run_id = step.execution.run.id
@@ -193,46 +215,23 @@ class Supervision:
         step.execution.meter.overtime |= step.is_root
         if isinstance(remedy, Fallback):
             other = as_node(remedy.node)
-            taking_over = step.aside("fallback")
+            taking_over = step.aside("fallback", other.kind)
             guardrails = taking_over.inherited.guardrails + self.guardrails
             taking_over.inherited = dataclasses.replace(taking_over.inherited, guardrails=guardrails)
-            output = await perform(other, taking_over, other.bind((value,), {}))
+            by_name = (
+                isinstance(node, FromFunction) and isinstance(other, FromFunction) and other.takes(input)
+            )
+            given = other.bind((), input) if by_name else other.bind((value,), {})
+            output = await perform(other, taking_over, given)
         else:
             answer_type = str if node.output_type is Any else node.output_type
             payload = {"input": canonical(value), "reason": incident.reason, "work_so_far": incident.output}
             ask = Ask(f"{remedy.title} {step.path} {incident.status}: {incident.reason}", answer_type)
-            output = await perform(ask, step.aside("person"), payload)
+            output = await perform(ask, step.aside("person", ask.kind), payload)
         output = await screen_output(self.guardrails, node, step, output)
         step.extra["incident"] = incident.reason
         await node.announce(step, output)
         return output
-
-
-class GuardrailStop(Stopped):
-    """A guardrail blocked an input or an output."""
-
-
-async def screen_or_stop(guardrails: Sequence[Guardrail], place: Place, step: Step, value: Any) -> Any:
-    try:
-        return await screen(guardrails, place, step, value)
-    except Blocked as block:
-        raise _stop(step, place, str(block)) from None
-
-
-async def screen_output(guardrails: Sequence[Guardrail], node: Node, step: Step, output: Any) -> Any:
-    if not any("output" in guardrail.on for guardrail in guardrails):
-        return output
-    value = jsonable(output, f"The output of {node.name}")
-    screened = await screen_or_stop(guardrails, "output", step, value)
-    if screened == value:
-        return output
-    return screened if isinstance(output, str) else decode(screened, node.output_type)
-
-
-def _stop(step: Step, place: Place, reason: str) -> Stopped:
-    if place == "input" and step.is_root and not (mark := step.aside("void")).entries:
-        mark.write("note", shared=True, void=True)  # later runs of the session leave this one out
-    return GuardrailStop(reason, path=step.path)
 
 
 def _telling(hook: Callable[[Incident], Any], incident: Incident) -> Callable[[], Any]:

@@ -19,6 +19,7 @@ class Ask(Node):
     title: str
     output_type: Any = str
     for_user: bool = False
+    screens: bool = True  # guardrails see an exchange with the user, unless the caller attends to that
     name = "ask"
     kind = "ask"
 
@@ -26,8 +27,24 @@ class Ask(Node):
         return [input]  # the title is a prompt, and may be reworded
 
     async def execute(self, step: Step, input: Any) -> Any:
+        guardrails = step.inherited.guardrails if self.for_user and self.screens else ()
+        if not guardrails:
+            return await self._ask(step, self.title, input)
+        from callboard.core.screening import (
+            screen_or_stop,
+            screen_sent,
+        )  # they need a Context, which needs us
+
+        title = await screen_or_stop(guardrails, "output", step, self.title)
+        return await screen_sent(guardrails, step, await self._ask(step, title, input))
+
+    async def _ask(self, step: Step, question: str, input: Any) -> Any:
         kind = "approval" if self.output_type is bool else "question"
-        schema, title, refused = adapter(self.output_type).json_schema(), self.title, 0
+        schema, title, refused = (
+            adapter(str if self.for_user else self.output_type).json_schema(),
+            question,
+            0,
+        )
         while True:
             key = [step.fingerprint, step.count("retry"), refused]
             answer = step.ask(kind, title, schema, input, key=key, for_user=self.for_user)
@@ -35,7 +52,7 @@ class Ask(Node):
                 return decode(answer.value, self.output_type)
             except ValidationError as error:
                 # A validator can refuse what the schema allowed; asking again keeps the run from wedging.
-                title, refused = f"{self.title} (The last answer was refused: {explain(error)})", refused + 1
+                title, refused = f"{question} (The last answer was refused: {explain(error)})", refused + 1
 
 
 @dataclass

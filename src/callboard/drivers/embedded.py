@@ -54,7 +54,16 @@ class EmbeddedDriver:
 
     async def cancel(self, run: Run) -> None:
         await self._store.cancel(run.id)
-        await self.advance(run)
+        task = self.advance(run)
+        # Only a running run has to be waited for; another's session may be busy for a long time.
+        await asyncio.wait([task], timeout=None if run.status == "running" else 2 * POLL_SECONDS)
+        if task.done():
+            task.result()
+
+    async def wait_for_turn(self, run: Run) -> None:
+        """Return once nothing that was ahead in the run's session is still being worked on."""
+        async with self._lease(run, queue=True):
+            pass
 
     async def run_due(self, app: str) -> list[str]:
         slots = asyncio.Semaphore(_DUE_AT_ONCE)

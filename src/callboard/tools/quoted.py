@@ -41,13 +41,14 @@ class Quoted:
 class Sources:
     """The texts that one call may quote from."""
 
-    def __init__(self, texts: Callable[[], Iterable[str]]) -> None:
-        self._read = texts
+    def __init__(self, read: Callable[[], Iterable[tuple[Any, Any]]]) -> None:
+        """`read` gives JSON values, each with the arguments that led to it: an echo of those is no source."""
+        self._read = read
         self.question: Question | None = None  # of the first marker that refused a value
 
     @cached_property
-    def _texts(self) -> list[str]:
-        return [_fold(text) for text in self._read()]
+    def _texts(self) -> list[tuple[str, str]]:
+        return [(_fold(_flat(source)), _fold(_flat(asked))) for source, asked in self._read()]
 
     def check(self, value: Any, marker: Quoted) -> None:
         if isinstance(value, list | dict):
@@ -71,7 +72,17 @@ class Sources:
         before = r"(?<![a-z0-9])(?<![a-z0-9]-)(?<![0-9]\.)" if wanted[:1].isascii() else ""
         after = r"(?![a-z0-9]|-[a-z0-9]|\.[0-9])" if wanted[-1:].isascii() else ""
         pattern = re.compile(before + body + after)
-        return bool(wanted) and any(pattern.search(text) for text in self._texts)
+        return bool(wanted) and any(
+            pattern.search(text) and not pattern.search(asked) for text, asked in self._texts
+        )
+
+
+def _flat(value: Any) -> str:
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    return (
+        "\n".join(map(_flat, value)) if isinstance(value, list) else "" if value is None else as_text(value)
+    )
 
 
 def _fold(text: str) -> str:
