@@ -8,16 +8,20 @@ from callboard.testing import ScriptedModel
 
 async def test_the_tools_give_what_a_ratio_needs_and_the_reply_names_its_source(runner_for):
     steps = [
-        "get_stock_price[苹果]",
+        "get_stock_price[苹果，MSFT]",
         "get_financial_statement[aapl]",
         "get_stock_price[TSLA]",
-        "calculator[170 / 6.15]",
+        "calculator[170 / 6.15, -(1 + 2)]",
         "finish[27.64]",
     ]
     model = ScriptedModel([f"Thought: Next.\nAction: {step}" for step in steps])
     result = await runner_for(root_agent, model=model).run("What is Apple's P/E?")
     price, earnings, unknown, ratio = (prompt.messages[-1].text for prompt in model.prompts[1:])
-    assert '"price":170.0' in price and '"earnings_per_share":6.15' in earnings and ratio.endswith("27.64")
+    assert (
+        '"price":170.0' in price
+        and '"earnings_per_share":6.15' in earnings
+        and ratio.endswith("[27.64,-3.0]")
+    )
     assert "It has AAPL, MSFT" in unknown
     assert result.output == "27.64\n(From sample data, not real figures.)"
 

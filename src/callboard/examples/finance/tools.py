@@ -3,9 +3,10 @@
 import ast
 import json
 import operator
+import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from callboard import CallboardError, tool
 
@@ -18,35 +19,34 @@ _OPERATORS: dict[type, Callable[[float, float], float]] = {
 }
 
 
-def _find(ticker: str) -> tuple[str, dict[str, Any]]:
-    companies = json.loads(_DATA.read_text(encoding="utf-8-sig"))["companies"]
-    for symbol, company in companies.items():
-        if ticker.strip().casefold() in (name.casefold() for name in (symbol, *company["names"])):
-            return symbol, company
-    raise CallboardError(f"The sample data has no {ticker!r}. It has {', '.join(companies)}.")
+def _look_up(companies: str, part: str) -> dict[str, Any]:
+    """Several at once, because a small model loses its way in a long series of steps."""
+    data = json.loads(_DATA.read_text(encoding="utf-8-sig"))["companies"]
+    known = {name.casefold(): row for ticker, row in data.items() for name in (ticker, *row["names"])}
+    names = [name.strip() for name in re.split("[,，、]", companies)]
+    if unknown := [name for name in names if name.casefold() not in known]:
+        raise CallboardError(f"The sample data has no {unknown[0]!r}. It has {', '.join(data)}.")
+    return {name: known[name.casefold()][part] for name in names}
 
 
 @tool(repeatable=True)
-def get_stock_price(ticker: str) -> dict[str, Any]:
-    """A company's share price."""
-    symbol, company = _find(ticker)
-    return {"ticker": symbol, "price": company["price"]}
+def get_stock_price(companies: str) -> dict[str, Any]:
+    """Share prices, for names or tickers separated by commas."""
+    return _look_up(companies, "quote")
 
 
 @tool(repeatable=True)
-def get_financial_statement(
-    ticker: str, statement_type: Literal["income_statement", "balance_sheet"] = "income_statement"
-) -> dict[str, Any]:
-    """A company's statement. The income statement has its earnings per share."""
-    symbol, company = _find(ticker)
-    return {"ticker": symbol, **company[statement_type]}
+def get_financial_statement(companies: str) -> dict[str, Any]:
+    """Income statements, with earnings per share."""
+    return _look_up(companies, "income_statement")
 
 
 @tool(repeatable=True)
-def calculator(expression: str) -> float:
-    """Work out numbers with + - * / and brackets."""
+def calculator(expressions: str) -> list[float]:
+    """Work out sums with + - * / and brackets, separated by commas."""
     try:
-        return round(_value(ast.parse(expression.strip(), mode="eval").body), 2)
+        tree = ast.parse(expressions.strip(), mode="eval").body
+        return [round(_value(part), 2) for part in (tree.elts if isinstance(tree, ast.Tuple) else [tree])]
     except SyntaxError:
         raise CallboardError("That is not arithmetic. Write numbers and + - * / only.") from None
 
