@@ -50,7 +50,7 @@ def name_of(page):
     return str(page.relative_to(ROOT))
 
 
-@pytest.mark.parametrize("page", filter(blocks_in, PAGES), ids=name_of)
+@pytest.mark.parametrize("page", list(filter(blocks_in, PAGES)), ids=name_of)
 async def test_the_examples_run(page, tmp_path, monkeypatch):
     module = types.ModuleType("example")
     monkeypatch.setitem(sys.modules, "example", module)

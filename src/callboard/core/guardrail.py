@@ -81,7 +81,8 @@ class Guardrail(Node):
         try:
             if isinstance(self._check, Node):
                 inner = (await step.enter()).step(self._check.name, self._check.kind)
-                return _verdict(await perform(self._check, inner, self._check.bind((input,), {})))
+                given = self._check.bind(("null" if input is None else input,), {})
+                return _verdict(await perform(self._check, inner, given))
             return _verdict(await self._check({}, value=input, ctx=Context(step)))
         except Exception as error:
             return {
