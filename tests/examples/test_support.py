@@ -147,6 +147,31 @@ async def test_a_complaint_is_kept_in_the_customers_own_words(desk):
         assert db.execute("SELECT text FROM complaints").fetchall() == [("太差了",)]
 
 
+async def test_a_returning_customer_is_reminded_of_their_own_last_order(desk):
+    for number in (LARGE, SMALL):
+        script = call("order_agent", order_id=number), call("get_order_status", order_id=number)
+        await desk(*script).run(f"Where is {number}?", user="u1")
+    asked = [
+        await desk(call("order_agent", order_id="")).run("我的订单呢", user=user)
+        for user in ("u1", "u2", None)
+    ]
+    assert [result.output for result in asked] == [
+        f"请告诉我您的订单号。 您上次咨询的订单是 {SMALL}。",
+        *["请告诉我您的订单号。"] * 2,
+    ]
+
+
+async def test_a_phone_number_is_kept_out_of_a_complaint(desk):
+    await desk(call("complaint_handler"), call("record_complaint")).run("太差了，打13812345678找我")
+    with closing(sqlite3.connect(".callboard/shop.db")) as db:
+        assert db.execute("SELECT text FROM complaints").fetchall() == [("太差了，打[phone]找我",)]
+
+
+async def test_a_model_that_gets_nowhere_ends_in_an_apology_within_the_budget(desk):
+    result = await desk(*(call(f"unknown_{n}") for n in range(99))).run("Can you help me?")
+    assert (result.output.startswith("Sorry"), result.usage.model_calls) == (True, 20)
+
+
 def test_edited_files_are_followed_and_paid_refunds_stay(data):
     with open_shop() as shop:
         shop.refund(SMALL, "key")

@@ -2,9 +2,11 @@
 
 from pydantic import BaseModel
 
-from callboard import Agent
+from callboard import Agent, Budget
+from callboard.guardrails import redact
+from callboard.limits import Fallback
 
-from . import instructions, tools
+from . import customers, instructions, tools
 
 
 class OrderQuery(BaseModel):
@@ -62,4 +64,8 @@ root_agent = Agent(
     instruction=instructions.front_desk,
     # Any node can be a sub-agent. A small model routes best when the catch-all is listed last.
     sub_agents=[refund_agent, order_agent, logistics_agent, complaint_handler, tools.small_talk],
+    budget=Budget(model_calls=20),
+    on_stop=Fallback(tools.give_up),
+    guardrails=[redact()],  # phone numbers and the like never reach the store or the model
+    memory=customers.memory,
 )

@@ -1,5 +1,6 @@
 """What the agents can do. A model chooses the tool; the tool finds the facts and words the reply."""
 
+import asyncio
 import re
 from typing import Annotated
 
@@ -8,14 +9,21 @@ from pydantic import AfterValidator, BaseModel, Field
 from callboard import Context, Quoted, tool
 
 from .consent import asked_for_refund
+from .customers import last_order, remember_order
 from .shop import APPROVAL_ABOVE, Assessment, open_shop
 from .tables import NUMBER
 from .wording import say, translated
 
+
+async def ask_order(ctx: Context) -> str:
+    question, earlier = say(ctx, "ask_order"), await last_order(ctx)
+    return f"{question} {say(ctx, 'last_order', order_id=earlier)}" if earlier else question
+
+
 Word = Annotated[str, Field(max_length=40)]
 # A number that the customer never gave does not reach a tool: the customer is asked for it.
 Number = Annotated[str, Field(pattern=f"^({NUMBER})?$", max_length=40)]
-OrderNumber = Annotated[Number, Quoted(ask=lambda ctx: say(ctx, "ask_order"))]
+OrderNumber = Annotated[Number, Quoted(ask=ask_order)]
 TrackingNumber = Annotated[Number, Quoted(ask=lambda ctx: say(ctx, "ask_parcel"))]
 
 
@@ -31,8 +39,15 @@ def small_talk(ctx: Context) -> str:
 
 
 @tool(repeatable=True, reply="{message}")
-def get_order_status(order_id: OrderNumber, ctx: Context) -> OrderStatus:
+async def get_order_status(order_id: OrderNumber, ctx: Context) -> OrderStatus:
     """Look an order up."""
+    found = await asyncio.to_thread(_status, order_id, ctx)
+    if found.status != "not_found":
+        await remember_order(ctx, order_id.upper())
+    return found
+
+
+def _status(order_id: str, ctx: Context) -> OrderStatus:
     with open_shop() as shop:
         if (order := shop.order(order_id)) is None:
             return OrderStatus(status="not_found", message=say(ctx, "not_found", number=order_id))
@@ -46,7 +61,7 @@ def track_parcel(tracking_no: TrackingNumber, ctx: Context) -> str:
     with open_shop() as shop:
         order = shop.order(tracking_no)
         events = shop.route(order.tracking_no or "" if order else tracking_no)
-    status = str(get_order_status(tracking_no, ctx).message)
+    status = _status(tracking_no, ctx).message
     if not events:
         return status
     where = say(ctx, "parcel", events[-1], route=" → ".join(translated(ctx, e, "event") for e in events))
@@ -111,6 +126,10 @@ def record_complaint(ctx: Context) -> str:
     with open_shop() as shop:
         number = shop.add_complaint(ctx.user_messages[-1], ctx.idempotency_key)
     return say(ctx, "complaint", number=number)
+
+
+def give_up(ctx: Context) -> str:
+    return say(ctx, "give_up")
 
 
 def _explain(ctx: Context, case: Assessment) -> str:

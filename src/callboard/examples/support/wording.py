@@ -13,6 +13,11 @@ SENTENCES = {
         "这里是云销客服，可以帮您查订单、查物流、办退款或处理投诉。",
     ),
     "ask_order": ("What is your order number?", "请告诉我您的订单号。"),
+    "last_order": ("Last time, you asked about {order_id}.", "您上次咨询的订单是 {order_id}。"),
+    "give_up": (
+        "Sorry, I could not handle that. Please try again, in one short message.",
+        "抱歉，这次没能处理好。请用一句简短的话再说一次。",
+    ),
     "ask_parcel": ("What is your tracking number or order number?", "请告诉我快递单号或订单号。"),
     "not_found": ("I cannot find {number}. Please check the number.", "没有找到 {number}，请核对单号。"),
     # An order's status
