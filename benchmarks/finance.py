@@ -23,8 +23,7 @@ for question, ratios in CASES.items():
     result = runner.run_sync(question)
     is_right = result.status == "done" and all(ratio in result.output for ratio in ratios)
     right += is_right
-    print(
-        f"{'right' if is_right else 'WRONG'}, {result.usage.model_calls} calls, {time.perf_counter() - began:.0f} s"
-    )
+    seconds = time.perf_counter() - began
+    print(f"{'right' if is_right else 'WRONG'}, {result.usage.model_calls} calls, {seconds:.0f} s")
     print(f"  {question}\n  {result.reason or result.output!r}", flush=True)
 print(f"Both ratios right in {right} of {len(CASES)}")
