@@ -226,8 +226,10 @@ def test_the_engine_ends_with_its_parent(ending):
     import select
 
     code = f"""
-import asyncio
+import asyncio, signal
 from callboard.models.local import LocalModel, engine
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 
 async def main():
     await LocalModel({TINY!r}).generate("What is the capital of France?")
