@@ -3,7 +3,7 @@
 import pytest
 
 from callboard.core.errors import LeaseLost
-from callboard.core.records import Changes, Run
+from callboard.core.records import Artifact, Changes, Run
 from callboard.core.shelves import Shelf
 from callboard.core.store import Removed
 from callboard.memory.index import new_passage
@@ -15,6 +15,7 @@ async def put(opened, run_id, session, *, app="app", user=None, status="done", a
     run = Run(run_id, app, session, "root", at, at, user)
     await opened.create(run, entry(run, 1), key=f"key {run_id}")
     await opened.post(run_id, {"a": 1})
+    await opened.put_artifact(run, Artifact("f", "f.txt", "text/plain", 1), b"f")
     lease = await opened.acquire(app, session, "me", 30, alive)
     run.status, run.due_at, run.inbox = status, None, 1
     changes = Changes([entry(run, 2, position=position)], {"k": "1"}, [request(run, f"req {run_id}")])
@@ -30,6 +31,7 @@ async def traces(opened, run_id, session, app="app"):
         await opened.entries(run_id),
         await opened.keyed(app, f"key {run_id}"),
         await opened.mail(run_id),
+        await opened.artifacts(run_id),
         await opened.request(f"req {run_id}"),
         await opened.conversation(app, session),
         await opened.state(app, session),

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from callboard.core.records import Answer, Changes, Entry, Lease, Request, Run
+from callboard.core.records import Answer, Artifact, Changes, Entry, Lease, Request, Run
 from callboard.core.shelves import Shelves
 
 
@@ -34,9 +34,36 @@ class Store(Shelves):
 
     @abstractmethod
     async def runs(
-        self, *, app: str | None = None, session: str | None = None, status: str | None = None, limit: int
+        self,
+        *,
+        app: str | None = None,
+        session: str | None = None,
+        status: str | None = None,
+        user: str | None = None,
+        before: str | None = None,
+        limit: int,
     ) -> list[Run]:
-        """Newest first."""
+        """Newest first. `before` is the id of the last run of the previous page."""
+
+    @abstractmethod
+    async def cases(
+        self,
+        app: str,
+        *,
+        state: str | None = None,
+        entered_before: float | None = None,
+        after: str | None = None,
+        limit: int,
+    ) -> list[Run]:
+        """Runs that have a state, longest in it first. `after` is the id of the previous page's last run."""
+
+    @abstractmethod
+    async def case_counts(self, app: str) -> dict[str, int]:
+        """How many runs are in each state."""
+
+    @abstractmethod
+    async def children(self, run_id: str) -> list[Run]:
+        """The runs whose parent this one is, oldest first."""
 
     @abstractmethod
     async def due(self, app: str, now: float) -> dict[str, list[str]]:
@@ -63,12 +90,15 @@ class Store(Shelves):
         """Write `changes` and the run's summary, or raise `LeaseLost`.
 
         A run may not go to `waiting` if the stored inbox counter has passed `run.inbox`: then nothing is
-        written, and the result is False.
+        written, and the result is False. A request that is opened again replaces the stored one, unless
+        that has been answered.
         """
 
     @abstractmethod
-    async def entries(self, run_id: str, scope: str | None = None) -> list[Entry]:
-        """A run's journal in order: all of it, or only the steps taken directly in one scope."""
+    async def entries(
+        self, run_id: str, scope: str | None = None, *, after: int = 0, limit: int | None = None
+    ) -> list[Entry]:
+        """A run's journal in order, past the seq `after`: all scopes, or the steps taken directly in one."""
 
     @abstractmethod
     async def conversation(self, app: str, session: str, after: int = 0) -> list[Entry]:
@@ -84,9 +114,19 @@ class Store(Shelves):
 
     @abstractmethod
     async def inbox(
-        self, *, app: str | None = None, session: str | None = None, run_id: str | None = None
+        self,
+        *,
+        app: str | None = None,
+        session: str | None = None,
+        run_id: str | None = None,
+        after: str | None = None,
+        limit: int | None = None,
     ) -> list[Request]:
-        """Open requests, oldest first."""
+        """Open requests for people, so none of kind "event", oldest first. `after` is a request's id."""
+
+    @abstractmethod
+    async def open_requests(self, run_id: str) -> list[Request]:
+        """A run's open requests of every kind, oldest first."""
 
     @abstractmethod
     async def answer(self, request_id: str, answer: Answer, key: str | None = None) -> bool:
@@ -106,7 +146,22 @@ class Store(Shelves):
 
     @abstractmethod
     async def cancel(self, run_id: str) -> None:
-        """Unless the run has ended, mark it as cancelling, withdraw its requests, and make it due."""
+        """Unless the run has ended, mark it as cancelling, withdraw its requests, and make it due.
+
+        A failed run that has a state is a case that is still open, so it has not ended.
+        """
+
+    @abstractmethod
+    async def put_artifact(self, run: Run, artifact: Artifact, content: bytes) -> None:
+        """Keep a file with a run, unless it has one with that id. The run may be created just afterwards."""
+
+    @abstractmethod
+    async def artifacts(self, run_id: str) -> list[Artifact]:
+        """Oldest first."""
+
+    @abstractmethod
+    async def artifact(self, app: str, session: str, artifact_id: str) -> tuple[Artifact, bytes] | None:
+        """A file of any run of the session."""
 
     @abstractmethod
     async def delete_session(self, app: str, session: str) -> Removed:

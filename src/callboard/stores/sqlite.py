@@ -8,7 +8,7 @@ from sqlite3 import Connection
 from typing import Any, TypeVar
 
 from callboard.core.budget import Budget
-from callboard.core.records import Answer, Changes, Entry, Lease, Request, Run
+from callboard.core.records import Answer, Artifact, Changes, Entry, Lease, Request, Run
 from callboard.core.usage import Usage
 from callboard.core.values import dumps
 from callboard.stores.sqlite_base import check_lease, deleted, row
@@ -16,7 +16,10 @@ from callboard.stores.sqlite_removal import SQLiteRemoval
 from callboard.stores.sqlite_shelves import SQLiteShelves
 
 T = TypeVar("T")
-_RUN_COLUMNS = "id app session user root status due_at inbox cancelling created_at updated_at".split()  # noqa: SIM905
+_RUN_COLUMNS = [
+    *("id", "app", "session", "user", "root", "status", "due_at", "inbox", "cancelling"),
+    *("created_at", "updated_at", "state", "state_since", "parent"),
+]
 _RUN = ", ".join([*_RUN_COLUMNS, "summary"])
 _ENTRY = "runs.id, seq, scope, name, kind, at, data, entries.position"
 _WAKE = "UPDATE runs SET inbox = inbox + 1, due_at = 0"
@@ -26,6 +29,8 @@ class SQLiteStore(SQLiteShelves, SQLiteRemoval):
     async def create(self, run: Run, first: Entry, key: str | None = None) -> str:
         def work(db: Connection) -> str:
             if earlier := _claim_key(db, run.app, key, run.id):
+                if earlier != run.id:
+                    db.execute("DELETE FROM artifacts WHERE run_id = ?", (run.id,))
                 return earlier
             values = [*(getattr(run, column) for column in _RUN_COLUMNS), _summary(run)]
             db.execute(f"INSERT INTO runs ({_RUN}) VALUES ({', '.join('?' * len(values))})", values)
@@ -42,11 +47,50 @@ class SQLiteStore(SQLiteShelves, SQLiteRemoval):
         return _first(await self._select(f"SELECT {_RUN} FROM runs WHERE id = ?", run_id, make=_run))
 
     async def runs(
-        self, *, app: str | None = None, session: str | None = None, status: str | None = None, limit: int
+        self,
+        *,
+        app: str | None = None,
+        session: str | None = None,
+        status: str | None = None,
+        user: str | None = None,
+        before: str | None = None,
+        limit: int,
     ) -> list[Run]:
-        where, values = _matching(app=app, session=session, status=status)
-        sql = f"SELECT {_RUN} FROM runs WHERE {where} ORDER BY rowid DESC LIMIT ?"
+        where, values = _matching(app=app, session=session, status=status, user=user)
+        if before is not None:
+            where += " AND number < (SELECT number FROM runs WHERE id = ?)"
+            values.append(before)
+        index = "INDEXED BY runs_by_session" if session else "INDEXED BY runs_by_user" if user else ""
+        sql = f"SELECT {_RUN} FROM runs {index} WHERE {where} ORDER BY number DESC LIMIT ?"
         return await self._select(sql, *values, limit, make=_run)
+
+    async def cases(
+        self,
+        app: str,
+        *,
+        state: str | None = None,
+        entered_before: float | None = None,
+        after: str | None = None,
+        limit: int,
+    ) -> list[Run]:
+        where, values = _matching(app=app, state=state)
+        if entered_before is not None:
+            where += " AND state_since < ?"
+            values.append(entered_before)
+        if after is not None:
+            where += " AND (state_since, number) > (SELECT state_since, number FROM runs WHERE id = ?)"
+            values.append(after)
+        sql = f"SELECT {_RUN} FROM runs WHERE state IS NOT NULL AND {where} ORDER BY state_since, number LIMIT ?"
+        return await self._select(sql, *values, limit, make=_run)
+
+    async def case_counts(self, app: str) -> dict[str, int]:
+        sql = "SELECT state, count(*) FROM runs WHERE app = ? AND state IS NOT NULL GROUP BY state"
+        return dict(await self._select(sql, app, make=row))
+
+    async def children(self, run_id: str) -> list[Run]:
+        return await self._select(
+            f"SELECT {_RUN} FROM runs WHERE parent = ? ORDER BY number", run_id, make=_run
+        )
 
     async def due(self, app: str, now: float) -> dict[str, list[str]]:
         sql = "SELECT session, id FROM runs INDEXED BY runs_due WHERE app = ? AND due_at <= ? ORDER BY rowid"
@@ -87,9 +131,19 @@ class SQLiteStore(SQLiteShelves, SQLiteRemoval):
         def work(db: Connection) -> bool:
             check_lease(db, lease)
             updated = db.execute(
-                "UPDATE runs SET status = ?, due_at = ?, updated_at = ?, summary = ? "
+                "UPDATE runs SET status = ?, due_at = ?, updated_at = ?, state = ?, state_since = ?, summary = ? "
                 "WHERE id = ? AND (? != 'waiting' OR inbox <= ?)",
-                (run.status, run.due_at, run.updated_at, _summary(run), run.id, run.status, run.inbox),
+                (
+                    run.status,
+                    run.due_at,
+                    run.updated_at,
+                    run.state,
+                    run.state_since,
+                    _summary(run),
+                    run.id,
+                    run.status,
+                    run.inbox,
+                ),
             ).rowcount
             if updated:
                 _append(db, run, changes.entries)
@@ -101,10 +155,12 @@ class SQLiteStore(SQLiteShelves, SQLiteRemoval):
 
         return await self._write(work)
 
-    async def entries(self, run_id: str, scope: str | None = None) -> list[Entry]:
+    async def entries(
+        self, run_id: str, scope: str | None = None, *, after: int = 0, limit: int | None = None
+    ) -> list[Entry]:
         where, values = _matching(id=run_id, scope=scope)
-        sql = f"SELECT {_ENTRY} FROM runs JOIN entries ON run = runs.number WHERE {where} ORDER BY seq"
-        return await self._select(sql, *values, make=_entry)
+        sql = f"SELECT {_ENTRY} FROM runs JOIN entries ON run = runs.number WHERE {where} AND seq > ? ORDER BY seq LIMIT ?"
+        return await self._select(sql, *values, after, -1 if limit is None else limit, make=_entry)
 
     async def conversation(self, app: str, session: str, after: int = 0) -> list[Entry]:
         sql = (
@@ -123,17 +179,30 @@ class SQLiteStore(SQLiteShelves, SQLiteRemoval):
         return _first(await self._select(sql, request_id, make=lambda text, status: (_request(text), status)))
 
     async def inbox(
-        self, *, app: str | None = None, session: str | None = None, run_id: str | None = None
+        self,
+        *,
+        app: str | None = None,
+        session: str | None = None,
+        run_id: str | None = None,
+        after: str | None = None,
+        limit: int | None = None,
     ) -> list[Request]:
         where, values = _matching(app=app, session=session, run_id=run_id)
+        if after is not None:
+            where += " AND requests.number > (SELECT number FROM requests WHERE id = ?)"
+            values.append(after)
         # CROSS JOIN fixes the order: from the few runs of a session, or else from the open requests.
         tables = "runs CROSS JOIN requests" if session or run_id else "requests CROSS JOIN runs"
-        index = "INDEXED BY requests_by_run" if session or run_id else ""
+        index = "requests_by_run" if session or run_id else "requests_for_people"
         sql = (
-            f"SELECT request FROM {tables} {index} ON runs.id = run_id "
-            f"WHERE requests.status = 'open' AND {where} ORDER BY requests.rowid"
+            f"SELECT request FROM {tables.replace('requests', 'requests INDEXED BY ' + index)} ON runs.id = run_id "
+            f"WHERE requests.status = 'open' AND kind != 'event' AND {where} ORDER BY requests.number LIMIT ?"
         )
-        return await self._select(sql, *values, make=_request)
+        return await self._select(sql, *values, -1 if limit is None else limit, make=_request)
+
+    async def open_requests(self, run_id: str) -> list[Request]:
+        sql = "SELECT request FROM requests WHERE run_id = ? AND status = 'open' ORDER BY number"
+        return await self._select(sql, run_id, make=_request)
 
     async def answer(self, request_id: str, answer: Answer, key: str | None = None) -> bool:
         def work(db: Connection) -> bool:
@@ -171,11 +240,29 @@ class SQLiteStore(SQLiteShelves, SQLiteRemoval):
 
     async def cancel(self, run_id: str) -> None:
         def work(db: Connection) -> None:
-            sql = f"{_WAKE}, cancelling = 1 WHERE id = ? AND status IN ('running', 'waiting', 'stopped')"
+            sql = (
+                f"{_WAKE}, cancelling = 1 WHERE id = ? "
+                "AND (status IN ('running', 'waiting', 'stopped') OR status = 'failed' AND state IS NOT NULL)"
+            )
             if db.execute(sql, (run_id,)).rowcount:
                 _withdraw(db, run_id, keep=frozenset())
 
         await self._write(work)
+
+    async def put_artifact(self, run: Run, artifact: Artifact, content: bytes) -> None:
+        sql = "INSERT OR IGNORE INTO artifacts VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+        owner = (run.id, artifact.id, run.app, run.session, run.user, run.updated_at)
+        values = (*owner, artifact.name, artifact.media_type, artifact.size, content)
+        await self._write(lambda db: db.execute(sql, values).rowcount)
+
+    async def artifacts(self, run_id: str) -> list[Artifact]:
+        sql = "SELECT id, name, media_type, size FROM artifacts WHERE run_id = ? ORDER BY number"
+        return await self._select(sql, run_id, make=Artifact)
+
+    async def artifact(self, app: str, session: str, artifact_id: str) -> tuple[Artifact, bytes] | None:
+        sql = "SELECT id, name, media_type, size, content FROM artifacts WHERE app = ? AND session = ? AND id = ? LIMIT 1"
+        found = _first(await self._select(sql, app, session, artifact_id, make=row))
+        return found and (Artifact(*found[:-1]), found[-1])
 
     async def close(self) -> None:
         await self._worker.submit(lambda db: None, "close")
@@ -216,9 +303,9 @@ def _write_state(db: Connection, run: Run, state: dict[str, str | None]) -> None
 def _write_requests(db: Connection, run: Run, changes: Changes) -> None:
     for request in changes.opened:
         db.execute(
-            "INSERT INTO requests VALUES (?, ?, 'open', ?, NULL) "
-            "ON CONFLICT (id) DO UPDATE SET status = 'open' WHERE status = 'withdrawn'",
-            (request.id, run.id, dumps(_fields(request))),
+            "INSERT INTO requests VALUES (NULL, ?, ?, ?, 'open', ?, NULL) ON CONFLICT (id) DO UPDATE "
+            "SET status = 'open', kind = excluded.kind, request = excluded.request WHERE answer IS NULL AND status != 'taken'",
+            (request.id, run.id, request.kind, dumps(_fields(request))),
         )
     for request_id in changes.taken:
         db.execute("UPDATE requests SET status = 'taken' WHERE id = ?", (request_id,))
@@ -233,7 +320,7 @@ def _withdraw(db: Connection, run_id: str, keep: frozenset[str]) -> None:
     )
 
 
-def _matching(**columns: str | None) -> tuple[str, list[str]]:
+def _matching(**columns: str | None) -> tuple[str, list[Any]]:
     given = {column: value for column, value in columns.items() if value is not None}
     return " AND ".join(f"{column} = ?" for column in given) or "1", list(given.values())
 

@@ -9,8 +9,8 @@ from callboard.stores.sqlite_base import SQLiteBase
 from callboard.stores.sqlite_shelves import remove_passages
 
 # A table that is added to the schema belongs in one of these.
-_OF_A_RUN = ("run_keys", "mail", "requests")
-_OF_A_SESSION = ("conversation", "state", "leases")
+_OF_A_RUN = ("run_keys", "mail", "requests", "artifacts")
+_OF_A_SESSION = ("conversation", "state", "leases", "artifacts")
 
 _SESSIONS = "SELECT app, session FROM old_sessions"
 _SHELVES = "SELECT number FROM old_shelves"
@@ -38,6 +38,7 @@ class SQLiteRemoval(SQLiteBase, Store):
                 "INSERT INTO old_shelves SELECT number FROM shelves WHERE app = ? AND kind = ? AND owner = ?"
             )
             db.execute(sql, (app, kind, name))
+            db.execute(f"DELETE FROM artifacts WHERE app = ? AND {kind} = ?", (app, name))
             return _finish(db, dry_run=False)
 
         return await self._write(work)
@@ -56,6 +57,12 @@ class SQLiteRemoval(SQLiteBase, Store):
                 "AND NOT EXISTS (SELECT 1 FROM entries WHERE run = runs.number AND position IS NOT NULL)",
                 values,
             )
+            if not dry_run:  # files whose run never came to be
+                db.execute(
+                    f"DELETE FROM artifacts WHERE {_IS_IDLE} AND at < :before "
+                    "AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.id = run_id)",
+                    values,
+                )
             return _finish(db, dry_run)
 
         return await (self._read if dry_run else self._write)(work)

@@ -12,9 +12,15 @@ MIGRATIONS = [
     CREATE TABLE runs (
         number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, app TEXT NOT NULL, session TEXT NOT NULL,
         user TEXT, root TEXT NOT NULL, status TEXT NOT NULL, due_at REAL, inbox INTEGER NOT NULL,
-        cancelling INTEGER NOT NULL, created_at REAL NOT NULL, updated_at REAL NOT NULL, summary TEXT NOT NULL
+        cancelling INTEGER NOT NULL, created_at REAL NOT NULL, updated_at REAL NOT NULL,
+        state TEXT, state_since REAL, parent TEXT, summary TEXT NOT NULL
     );
-    CREATE INDEX runs_by_session ON runs (app, session);
+    CREATE INDEX runs_by_session ON runs (session, app);
+    CREATE INDEX runs_by_status ON runs (status);
+    CREATE INDEX runs_by_user ON runs (user) WHERE user IS NOT NULL;
+    CREATE INDEX runs_by_parent ON runs (parent) WHERE parent IS NOT NULL;
+    CREATE INDEX cases_by_state ON runs (app, state, state_since) WHERE state IS NOT NULL;
+    CREATE INDEX cases_by_age ON runs (app, state_since) WHERE state IS NOT NULL;
     CREATE INDEX runs_due ON runs (app, due_at) WHERE due_at IS NOT NULL;
     CREATE TABLE run_keys (
         app TEXT NOT NULL, key TEXT NOT NULL, run_id TEXT NOT NULL, PRIMARY KEY (app, key)
@@ -23,7 +29,8 @@ MIGRATIONS = [
         number INTEGER PRIMARY KEY, run INTEGER NOT NULL, seq INTEGER NOT NULL, scope TEXT NOT NULL,
         name TEXT NOT NULL, kind TEXT NOT NULL, at REAL NOT NULL, data TEXT NOT NULL, position INTEGER
     );
-    CREATE UNIQUE INDEX entries_by_scope ON entries (run, scope, seq);
+    CREATE UNIQUE INDEX entries_in_order ON entries (run, seq);
+    CREATE INDEX entries_by_scope ON entries (run, scope, seq);
     CREATE TABLE leases (
         epoch INTEGER PRIMARY KEY AUTOINCREMENT, app TEXT NOT NULL, session TEXT NOT NULL,
         owner TEXT NOT NULL, expires_at REAL NOT NULL, UNIQUE (app, session)
@@ -40,10 +47,17 @@ MIGRATIONS = [
         run_id TEXT NOT NULL, number INTEGER NOT NULL, body TEXT NOT NULL, PRIMARY KEY (run_id, number)
     ) WITHOUT ROWID;
     CREATE TABLE requests (
-        id TEXT PRIMARY KEY, run_id TEXT NOT NULL, status TEXT NOT NULL, request TEXT NOT NULL, answer TEXT
+        number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, run_id TEXT NOT NULL, kind TEXT NOT NULL,
+        status TEXT NOT NULL, request TEXT NOT NULL, answer TEXT
     );
     CREATE INDEX requests_by_run ON requests (run_id, status);
-    CREATE INDEX requests_open ON requests (status) WHERE status = 'open';
+    CREATE INDEX requests_for_people ON requests (number) WHERE status = 'open' AND kind != 'event';
+    CREATE TABLE artifacts (
+        number INTEGER PRIMARY KEY, run_id TEXT NOT NULL, id TEXT NOT NULL, app TEXT NOT NULL,
+        session TEXT NOT NULL, user TEXT, at REAL NOT NULL, name TEXT NOT NULL, media_type TEXT NOT NULL,
+        size INTEGER NOT NULL, content BLOB NOT NULL, UNIQUE (run_id, id)
+    );
+    CREATE INDEX artifacts_by_session ON artifacts (app, session, id);
     CREATE TABLE shelves (
         number INTEGER PRIMARY KEY, app TEXT NOT NULL, kind TEXT NOT NULL, owner TEXT NOT NULL,
         size INTEGER NOT NULL, UNIQUE (app, kind, owner)
