@@ -1,6 +1,6 @@
 """Agent teams and business procedures that survive a crash and wait days for a person.
 
-The public names are these, and those of `callboard.models` and `callboard.testing`. All else is private.
+The public names are these, and those in the `__all__` of the modules that docs/architecture.md lists.
 """
 
 from callboard.agents.agent import Agent
@@ -8,7 +8,7 @@ from callboard.core.budget import Budget
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError, Rejected
 from callboard.core.orchestration import node
-from callboard.core.records import Request
+from callboard.core.records import Artifact, Request
 from callboard.core.results import Result, RunEvent
 from callboard.runner import Runner
 from callboard.tools.quoted import Quoted
@@ -19,6 +19,7 @@ from callboard.workflow.workflow import Workflow
 
 __all__ = [
     "Agent",
+    "Artifact",
     "Budget",
     "CallboardError",
     "Context",

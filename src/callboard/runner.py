@@ -4,20 +4,22 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any, Self
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import PydanticUserError, ValidationError
 
 from callboard.agents.agent import Agent
 from callboard.agents.inputs import text_and_files
-from callboard.core import answers
+from callboard.core import answers, artifacts
+from callboard.core.artifacts import Attachment
 from callboard.core.budget import Budget
 from callboard.core.errors import CallboardError
 from callboard.core.execution import Services
 from callboard.core.guardrail import Guardrail, screen_unstored
 from callboard.core.node import Node
-from callboard.core.records import Answer, Entry, Request, Run
+from callboard.core.notices import Notice
+from callboard.core.records import Answer, Artifact, Entry, Request, Run
 from callboard.core.results import Result, RunEvent, find_run, result_of
 from callboard.core.store import Removed
 from callboard.core.supervision import Guardrails, Remedies, supervised
@@ -26,6 +28,9 @@ from callboard.core.values import decode, jsonable, same
 from callboard.drivers.embedded import EmbeddedDriver, report_failure
 from callboard.models import File, Model, load_model
 from callboard.stores import DEFAULT_STORE, Location, deletion, open_store
+
+if TYPE_CHECKING:
+    from callboard.telemetry import Telemetry
 
 
 class Runner:
@@ -43,18 +48,24 @@ class Runner:
         guardrails: Guardrails = (),
         on_stop: Remedies = (),
         on_failure: Remedies = (),
+        notify: Callable[[Notice], Any] | None = None,
+        telemetry: "Telemetry | None" = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
         if budget is not None and not isinstance(budget, Budget):
             raise CallboardError(f"A budget is given as Budget(model_calls=...), not {budget!r}.")
+        if notify is not None and not callable(notify):
+            raise CallboardError("notify= takes a function of a Notice, or Webhook(url, secret=...).")
         self._root = supervised(root, guardrails=guardrails, on_stop=on_stop, on_failure=on_failure)
         self._door = tuple(dict.fromkeys(g for g in _guardrails_in(self._root) if g.before_storing))
         self.app = app or self._root.name
         self._budget = budget or Budget()
         self._store = open_store(store)
         self._services = Services(
-            self._store, deps, None if model is None else load_model(model), clock, self._door
+            self._store, deps, None if model is None else load_model(model), clock, self._door, notify
         )
+        if telemetry is not None:
+            self._services.observers.append(telemetry.observe)
         self._driver = EmbeddedDriver(self._services, self._root)
 
     async def __aenter__(self) -> Self:
@@ -75,13 +86,14 @@ class Runner:
         session: str | None = None,
         user: str | None = None,
         key: str | None = None,
+        files: Iterable[Attachment] = (),
     ) -> Result:
         """Send one input, and return when the run ends or waits.
 
         If the session has an open question for the user, the input answers it and that run goes on.
         Repeating a `key` returns the run that it first started.
         """
-        return await self._advance(await self._submit(input, session, user, key))
+        return await self._advance(await self._submit(input, session, user, key, files))
 
     def run_sync(
         self,
@@ -90,9 +102,10 @@ class Runner:
         session: str | None = None,
         user: str | None = None,
         key: str | None = None,
+        files: Iterable[Attachment] = (),
     ) -> Result:
         """`run` for code that is not async. It also works inside a running loop, such as a notebook's."""
-        return wait_for(self.run(input, session=session, user=user, key=key))
+        return wait_for(self.run(input, session=session, user=user, key=key, files=files))
 
     async def start(
         self,
@@ -101,9 +114,10 @@ class Runner:
         session: str | None = None,
         user: str | None = None,
         key: str | None = None,
+        files: Iterable[Attachment] = (),
     ) -> str:
         """Like `run`, but return the run's id as soon as it is stored, and go on in the background."""
-        run = await self._submit(input, session, user, key, patient=False)
+        run = await self._submit(input, session, user, key, files, patient=False)
         self._driver.advance(run).add_done_callback(report_failure)
         return run.id
 
@@ -114,9 +128,10 @@ class Runner:
         session: str | None = None,
         user: str | None = None,
         key: str | None = None,
+        files: Iterable[Attachment] = (),
     ) -> AsyncIterator[RunEvent]:
         """Like `run`, but yield events as they happen. Leaving the loop early does not end the run."""
-        run = await self._submit(input, session, user, key)
+        run = await self._submit(input, session, user, key, files)
         events: asyncio.Queue[RunEvent | None] = asyncio.Queue()
         task = self._driver.advance(run, listener=events.put_nowait)
         task.add_done_callback(lambda _: events.put_nowait(None))
@@ -133,15 +148,35 @@ class Runner:
         self, request_id: str, value: Any, *, by: str | None = None, reason: str | None = None
     ) -> Result:
         """Answer an open request, and advance its run. `True` approves and `False` rejects."""
+        return await self._advance(await self._accept_answer(request_id, value, by, reason))
+
+    async def _accept_answer(self, request_id: str, value: Any, by: str | None, reason: str | None) -> Run:
         request = await answers.find_open(self._store, request_id)
         run = await self._own(request.run_id)
+        if request.deadline is not None and request.deadline <= self._services.clock():
+            await self._driver.advance(run)  # the deadline holds, even if nothing was serving the store
+            request = await answers.find_open(self._store, request_id)
         if request.for_user:
             value, _ = await screen_unstored(self._door, jsonable(value, "The answer"))
         answer = Answer(jsonable(value, "The answer"), self._services.clock(), by, reason)
         answers.check_answer(request, answer.value)
         while not await self._store.answer(request_id, answer):
             await answers.find_open(self._store, request_id)  # raises, saying who got there first
-        return await self._advance(run)
+        return run
+
+    async def fork(self, run_id: str, path: str, **edit: Any) -> Result:
+        """Run again from the step at `path`, in a new session. Edit its `input`, `output` or `answer`."""
+        from callboard.forking import fork
+
+        return await self._advance(
+            await fork(self._services, self._root, await self._own(run_id), path, edit)
+        )
+
+    async def repeats(self, run_id: str, path: str, **edit: Any) -> list[dict[str, Any]]:
+        """The calls with effects that this fork could make a second time."""
+        from callboard.forking import repeats
+
+        return await repeats(self._store, self._root, await self._own(run_id), path, edit)
 
     async def resume(self, run_id: str, *, budget: Budget | None = None) -> Result:
         """Go on with a run that crashed, stopped, or failed at a step that is safe to repeat."""
@@ -164,6 +199,13 @@ class Runner:
     async def inbox(self) -> list[Request]:
         """This app's open requests, oldest first."""
         return await self._store.inbox(app=self.app)
+
+    async def artifacts(self, run_id: str) -> list[Artifact]:
+        """The files that were attached to a run, or that it saved."""
+        return await self._store.artifacts((await self._own(run_id)).id)
+
+    async def read_artifact(self, run_id: str, artifact: Artifact | str) -> bytes:
+        return (await artifacts.find(self._store, await self._own(run_id), artifact))[1]
 
     async def cancel(self, run_id: str) -> Result:
         """End a run, whichever process has it. What it has already done stays done."""
@@ -191,11 +233,20 @@ class Runner:
             raise CallboardError(f"Run {run_id} has ended. Send the instruction as a new message.")
 
     async def _submit(
-        self, input: Any, session: str | None, user: str | None, key: str | None, patient: bool = True
+        self,
+        input: Any,
+        session: str | None,
+        user: str | None,
+        key: str | None,
+        files: Iterable[Attachment],
+        patient: bool = True,
     ) -> Run:
         for name, value in (("session", session), ("user", user), ("key", key)):
             if value is not None and not (isinstance(value, str) and value):
                 raise CallboardError(f"The {name} must be text that is not empty, not {value!r}.")
+        attached = artifacts.attached(files)
+        if attached and isinstance(input, str):
+            input = artifacts.with_mentions(input, (artifact for artifact, _ in attached))
         now, rewriters = self._services.clock(), list[str]()
         if self._door:
             screened, rewriters = await screen_unstored(self._door, jsonable(input, "The input"))
@@ -203,12 +254,19 @@ class Runner:
         remark = f"rewritten by {', '.join(rewriters)} before storing" if rewriters else None
         parts = jsonable(input, "The input") if session and isinstance(input, list | tuple | File) else input
         can_answer = isinstance(input, str) or (parts is not input and bool(text_and_files(parts)[1]))
+        lapsed = set[str]()
         while True:
             if key is not None and (run_id := await self._store.keyed(self.app, key)):
                 return await find_run(self._store, run_id)
             if not (session and can_answer):
                 break
             if question := await self._open_question(session):
+                asking = await find_run(self._store, question.run_id)
+                if question.deadline is not None and question.deadline <= now and asking.id not in lapsed:
+                    lapsed.add(asking.id)
+                    await self._driver.advance(asking)
+                    continue
+                await self._attach(asking, attached)
                 if await self._store.answer(question.id, Answer(parts, now, user, remark), key):
                     return await find_run(self._store, question.run_id)
             elif patient and (
@@ -225,8 +283,13 @@ class Runner:
         first = Entry(run_id, 1, "", "", "input", now, {"input": self._storable(input)})
         if rewriters:
             first.data["rewritten_by"] = rewriters
+        await self._attach(run, attached)
         stored_id = await self._store.create(run, first, key)
         return run if stored_id == run_id else await find_run(self._store, stored_id)
+
+    async def _attach(self, run: Run, attached: list[tuple[Artifact, bytes]]) -> None:
+        for artifact, content in attached:
+            await self._store.put_artifact(run, artifact, content)
 
     def _check_models(self, budget: Budget) -> None:
         """A missing model or price is the caller's mistake, so it is refused before anything is spent."""

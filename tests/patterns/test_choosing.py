@@ -168,7 +168,7 @@ async def test_each_tie_policy(runner_for):
     assert "tied: 1. 甲; 2. 乙" in (await tied("fail").run("q")).reason
     assert (await tied(lambda answers: 1).run("q")).output.output == "乙"
     (request,) = (await tied("ask").run("q")).requests
-    assert (await tied("ask").answer(request.id, 2)).output == Voted("乙", 0.5, ["甲", "乙"], 0, True)
+    assert (await tied("ask").answer(request.id, 1)).output == Voted("乙", 0.5, ["甲", "乙"], 0, True)
 
 
 async def test_a_vote_whose_attempts_all_failed_can_be_resumed(runner_for):

@@ -13,6 +13,7 @@ from callboard.agents.loop import Invocation
 from callboard.agents.model_call import check_priced
 from callboard.agents.shapes import Shape
 from callboard.agents.team import Team, check_tree
+from callboard.core.approval import Gate
 from callboard.core.budget import Budget
 from callboard.core.calling import Callback
 from callboard.core.errors import CallboardError
@@ -39,7 +40,7 @@ class Agent(Node):
         mode: "chat" takes over the conversation, "task" may ask the user questions before it finishes,
             and "single_turn" just answers.
         reply: A format string or function that words the final reply from this agent's output.
-        approval: True, or a predicate on the input: a person must approve delegating to this agent.
+        approval: True, an `Assign`, or a function of the input: a person must approve delegating to it.
         protocol: "react" has the model write its tool calls as Thought, Action and Observation.
         memory: One or more of the kinds in `callboard.memory`.
         router: An `ExampleRouter` whose labels name sub-agents. Where it is sure, no model is asked.
@@ -132,7 +133,7 @@ class Agent(Node):
         return None if self.reply is None else Template(self.reply, (), self.name)
 
     @cached_property
-    def _approval(self) -> bool | Callback:
+    def _approval(self) -> Gate | Callback:
         return approval_rule(self.approval, list(self.parameters["properties"]), self.name)
 
     @cached_property
@@ -185,7 +186,7 @@ class Agent(Node):
     def identity(self, input: Any) -> Any:
         return input if self.approval else None  # a prompt may be edited, but not after it was approved
 
-    async def needs_approval(self, step: Step, input: Any) -> bool:
+    async def needs_approval(self, step: Step, input: Any) -> Gate:
         fields = jsonable(input, "The input") if self.approval else None
         return await decide(self._approval, step, fields if isinstance(fields, dict) else {"request": fields})
 

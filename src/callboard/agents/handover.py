@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from callboard.agents.shapes import Shape
+from callboard.core.approval import Gate
 from callboard.core.node import Node
 from callboard.core.state import RESERVED
 from callboard.core.step import Step
@@ -38,7 +39,7 @@ class HandOver(Control):
             return arguments.get("request", "")
         return self._agent.parse(arguments, context)
 
-    async def needs_approval(self, step: Step, input: Any) -> bool:
+    async def needs_approval(self, step: Step, input: Any) -> Gate:
         return await self._agent.needs_approval(step, input)
 
     async def execute(self, step: Step, input: Any) -> str:
@@ -70,10 +71,10 @@ class Transfer(Control):
             raise ValueError(f"agent_name must be one of {', '.join(self._names)}")
         return {"agent_name": arguments["agent_name"]}
 
-    async def needs_approval(self, step: Step, input: dict[str, str]) -> bool:
+    async def needs_approval(self, step: Step, input: dict[str, str]) -> Gate:
         # A peer's rule is about an input that this call does not have, so any rule at all means asking.
         peer = self._peers.get(input["agent_name"])
-        return peer is not None and bool(peer.approval)
+        return peer is not None and (peer.approval if isinstance(peer.approval, Gate) else True)
 
     async def execute(self, step: Step, input: dict[str, str]) -> str:
         return _pass_conversation(step, input["agent_name"])

@@ -5,9 +5,11 @@ import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from callboard.agents.attachments import with_attachments
 from callboard.agents.thread import Group, Thread, View, store_message
 from callboard.core.node import attempt, outcome_of, reopen_failure
 from callboard.core.records import Entry
+from callboard.core.stand_ins import stand_ins
 from callboard.core.step import Step
 from callboard.core.usage import Usage
 from callboard.models import Message, Model, ModelError, Prompt, Reply, ToolSpec
@@ -64,6 +66,8 @@ class ModelCalls:
             step.shared = self._thread.shared or (
                 call.asks_user and not message.calls and not reply.truncated
             )
+            if step.shared and not call.to_user:
+                step.extra["inner"] = True  # in the conversation, but not for the user's eyes
         names = [call.step_name(one.name) for one in message.calls]
         if names != [one.name for one in message.calls]:
             step.extra["steps"] = names
@@ -90,7 +94,12 @@ class ModelCalls:
 
         try:
             streams = execution.listener and not inherited.is_helper
-            reply = await call.model.complete(call.prompt, on_text if streams else None)
+            prompt = await with_attachments(call.prompt, call.model, execution)
+            reply: Reply = await (
+                given.complete(step, call.model, prompt)
+                if (given := stand_ins.get())
+                else call.model.complete(prompt, on_text if streams else None)
+            )
         except asyncio.CancelledError:
             if execution.run.cancelling and call.to_user and any(shown):
                 # The user has read this much, so the conversation must remember it.

@@ -21,6 +21,9 @@ class ReAct(Model):
         self._inner = inner
         self.name = inner.name
 
+    def accepts(self, media_type: str) -> bool:
+        return self._inner.accepts(media_type)
+
     @property
     def priced(self) -> bool:
         return self._inner.priced

@@ -161,12 +161,13 @@ def _turn(entry: Entry) -> tuple[str, str, str]:
 
 def _message(entry: Entry) -> Message:
     data = entry.data
+    edit = f"(A person changed the arguments to {as_text(data['edited'])}.)\n" if "edited" in data else ""
     if entry.kind == "failed":
-        return Message("tool", f"Error: {data['error']['text']}", is_error=True)
+        return Message("tool", f"{edit}Error: {data['error']['text']}", is_error=True)
     if data["role"] == "assistant" and isinstance(data["output"], dict):
         return load_message(data["output"])
     return Message(
-        data["role"], as_text(data["output"]), files=tuple(File(**f) for f in data.get("files", ()))
+        data["role"], edit + as_text(data["output"]), files=tuple(File(**f) for f in data.get("files", ()))
     )
 
 

@@ -11,11 +11,12 @@ from callboard.agents.handover import Control, FinishTask
 from callboard.agents.team import Toolset
 from callboard.agents.thread import Thread
 from callboard.core import failures, recovery
+from callboard.core.approval import gate_of
 from callboard.core.calling import Callback
 from callboard.core.concurrency import Branch, gather
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError, RunFault
-from callboard.core.node import Node, is_gated, perform, reopen_failure
+from callboard.core.node import Node, perform, reopen_failure
 from callboard.core.records import Entry
 from callboard.core.state import StateConflict
 from callboard.core.step import Scope, Step
@@ -84,7 +85,7 @@ class Turn:
                 raise CallboardError(f"{CUT_OFF} This call was not made.")
             node = self._usable(call, node, total)
             planned.input = _parse(node, call, sources)
-            step.gated = await is_gated(node, step, planned.input)
+            step.gated = await gate_of(node, step, planned.input)
             if (
                 step.gated
                 and isinstance(node, Tool)

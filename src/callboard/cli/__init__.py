@@ -1,43 +1,57 @@
 """The `callboard` command."""
 
+import importlib
 import logging
 import sys
 
 import click
 
-from callboard.cli import batch, checking, cleaning, inspecting, new, running
 from callboard.cli.terminal import complain, prepare_streams
 from callboard.core.errors import CallboardError
 
+# By module. Only the one that is called is imported, so that each command starts quickly.
+_COMMANDS = {
+    "running": ("run", "resume", "instruct"),
+    "answering": ("inbox", "answer"),
+    "inspecting": ("runs", "show", "artifacts", "cancel"),
+    "cases": ("send", "cases", "migrate"),
+    "batch": ("batch",),
+    "evaluating": ("eval", "compare", "record"),
+    "web": ("web",),
+    "worker": ("worker",),
+    "mcp": ("mcp",),
+    "checking": ("check", "graph"),
+    "new": ("new",),
+    "cleaning": ("prune", "delete"),
+    "copying": ("copy",),
+}
+_MODULES = {name: module for module, names in _COMMANDS.items() for name in names}
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        module = importlib.import_module(f"callboard.cli.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_", None) or getattr(module, cmd_name)
+        return command
+
+
+@click.group(
+    cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
 @click.version_option(package_name="callboard")
 def cli() -> None:
-    """Run agent teams that survive a crash and wait for people.
+    """Run agent teams and procedures that survive a crash and wait for people.
 
-    APP is a file or folder with a root_agent, module:name, or a bundled example such as `support`.
+    APP is a file or folder with a root_agent, module:name, an SOP file, or a bundled example such as
+    `support`.
 
     Exit codes: 0 done or waiting, 1 stopped, failed or cancelled, 2 wrong call or bad input.
     """
-
-
-for command in (
-    running.run,
-    running.resume,
-    running.answer,
-    batch.batch,
-    running.instruct,
-    inspecting.runs,
-    inspecting.show,
-    inspecting.inbox,
-    inspecting.cancel,
-    cleaning.prune,
-    cleaning.delete,
-    checking.check,
-    checking.graph,
-    new.new,
-):
-    cli.add_command(command)
 
 
 def main() -> None:

@@ -16,6 +16,8 @@ import callboard
 from callboard.core.budget import Budget
 from callboard.core.errors import CallboardError
 from callboard.core.node import Node
+from callboard.runner import Runner
+from callboard.stores import Location
 
 _LIBRARY = Path(callboard.__file__).parent
 EXAMPLES = _LIBRARY / "examples"
@@ -28,6 +30,7 @@ class App:
     deps: Any
     budget: Budget | None
     is_bundled: bool
+    notify: Callable[..., Any] | None = None
 
 
 def example_names() -> list[str]:
@@ -61,9 +64,22 @@ def load_app(spec: str) -> App:
         hint = f" To run another of its nodes, write {target}:{nodes[-1]}." if nodes else ""
         raise CallboardError(f"{target} has no agent, node or function named {attribute}.{hint}")
     budget = getattr(module, "budget", None)
-    return App(
-        root, getattr(module, "deps", None), budget if isinstance(budget, Budget) else None, is_bundled
-    )
+    budget = budget if isinstance(budget, Budget) else None
+    return App(root, getattr(module, "deps", None), budget, is_bundled, getattr(module, "notifier", None))
+
+
+def open_runner(app: str | App, *, store: Location, model: str | None = None, **options: Any) -> Runner:
+    """A runner with what the app's module and the environment set, unless `options` say otherwise."""
+    app = load_app(app) if isinstance(app, str) else app
+    if not model and app.is_bundled and not os.environ.get("CALLBOARD_MODEL"):
+        model = "local:"
+    own: dict[str, Any] = {"deps": app.deps, "budget": app.budget, "notify": app.notify}
+    if os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"):
+        from callboard.telemetry import Telemetry
+
+        own["telemetry"] = Telemetry.from_environment()
+    given = {name: value for name, value in options.items() if value is not None}
+    return Runner(app.root, store=store, model=model, **own | given)
 
 
 def _file_in(path: Path) -> Path | None:

@@ -5,7 +5,7 @@ import time
 
 import click
 
-from callboard.cli.inspecting import _using
+from callboard.cli.inspecting import using
 from callboard.cli.terminal import count, json_option, print_json, say, store_option
 from callboard.core.errors import CallboardError
 from callboard.core.store import Removed
@@ -29,7 +29,7 @@ def prune(older_than: str, app: str | None, dry_run: bool, store: str, as_json: 
     if age is None:
         raise CallboardError(f"{older_than!r} is not an age. Give a number with s, m, h or d, such as 30d.")
     before = time.time() - float(age[1]) * _UNITS[age[2]]
-    removed = _using(store, lambda opened: deletion.prune(opened, before, app, dry_run))
+    removed = using(store, lambda opened: deletion.prune(opened, before, app, dry_run))
     _report(removed, "Would delete" if dry_run else "Deleted", f"Nothing to prune at {older_than}.", as_json)
 
 
@@ -44,7 +44,7 @@ def delete(app: str, session: str | None, user: str | None, store: str, as_json:
     if bool(session) == bool(user):
         raise CallboardError("Give either --session or --user.")
     name = session or user or ""
-    removed = _using(
+    removed = using(
         store, lambda opened: deletion.delete(opened, app, "user" if user else "session", name, True)
     )
     nothing = f"The app {app!r} has nothing for {name!r}. `callboard runs --json` shows the names."

@@ -1,19 +1,23 @@
 """The commands that need only the store."""
 
+import dataclasses
 import os
+import re
 from collections.abc import Awaitable, Callable
 from datetime import datetime
+from pathlib import Path
 from typing import TypeVar, get_args
 
 import click
 from rich.table import Table
 
-from callboard.cli.live import describe_request, one_line
-from callboard.cli.terminal import complain, console, json_option, plain, print_json, say, store_option
+from callboard.cli.live import one_line
+from callboard.cli.terminal import complain, console, count, json_option, plain, print_json, say, store_option
 from callboard.cli.tree import STATUS_STYLES, print_trace
+from callboard.core.artifacts import find as find_artifact
 from callboard.core.errors import CallboardError
 from callboard.core.execution import Services
-from callboard.core.records import Request, Run, Status
+from callboard.core.records import Artifact, Run, Status
 from callboard.core.results import Result, find_run, result_of
 from callboard.core.store import Store
 from callboard.core.sync import wait_for
@@ -24,7 +28,7 @@ from callboard.trace import Span, trace
 T = TypeVar("T")
 
 
-def _using(location: str, work: Callable[[Store], Awaitable[T]]) -> T:
+def using(location: str, work: Callable[[Store], Awaitable[T]]) -> T:
     async def use() -> T:
         store = open_store(location, create=False)
         try:
@@ -35,11 +39,11 @@ def _using(location: str, work: Callable[[Store], Awaitable[T]]) -> T:
     return wait_for(use())
 
 
-def _listing(location: str, work: Callable[[Store], Awaitable[list[T]]]) -> list[T]:
+def listing(location: str, work: Callable[[Store], Awaitable[list[T]]]) -> list[T]:
     if "://" not in location and location != "memory" and not os.path.exists(os.path.expanduser(location)):
         complain(f"There is no store at {location} yet.", "dim")
         return []
-    return _using(location, work)
+    return using(location, work)
 
 
 @click.command()
@@ -53,7 +57,7 @@ def runs(
     app: str | None, session: str | None, status: str | None, limit: int, store: str, as_json: bool
 ) -> None:
     """List runs, newest first."""
-    found = _listing(store, lambda opened: opened.runs(app=app, session=session, status=status, limit=limit))
+    found = listing(store, lambda opened: opened.runs(app=app, session=session, status=status, limit=limit))
     if as_json:
         fields = ("app", "session", "user", "status", "output", "reason", "usage", "created_at", "updated_at")
         return print_json(
@@ -89,7 +93,7 @@ def show(run_id: str | None, brief: bool, store: str, as_json: bool) -> None:
             raise CallboardError("This store has no runs yet.")
         return found[0], await result_of(opened, found[0]), await trace(opened, found[0])
 
-    run, result, spans = _using(store, read)
+    run, result, spans = using(store, read)
     if as_json:
         print_json(
             {**{name: getattr(result, name) for name in Result.__slots__}, "app": run.app, "steps": spans}
@@ -99,26 +103,43 @@ def show(run_id: str | None, brief: bool, store: str, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--app", help="Only this app's.")
+@click.argument("run_id", metavar="RUN")
+@click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="Save them in this folder.")
 @store_option
 @json_option
-def inbox(app: str | None, store: str, as_json: bool) -> None:
-    """List the requests that wait for a person."""
+def artifacts(run_id: str, out: Path | None, store: str, as_json: bool) -> None:
+    """List a run's files, or export them. No file that exists is overwritten."""
 
-    async def read(opened: Store) -> list[tuple[Request, Run]]:
-        return [(request, await find_run(opened, request.run_id)) for request in await opened.inbox(app=app)]
+    async def read(opened: Store) -> list[tuple[Artifact, Path | None]]:
+        run = await find_run(opened, run_id)
+        return [
+            (artifact, out and _export(out, artifact, (await find_artifact(opened, run, artifact))[1]))
+            for artifact in reversed(await opened.artifacts(run.id))  # a name goes to its latest version
+        ][::-1]
 
-    found = _listing(store, read)
+    found = using(store, read)
     if as_json:
-        return print_json([request for request, _ in found])
+        return print_json([{**dataclasses.asdict(artifact), "path": path} for artifact, path in found])
+    for artifact, path in found:
+        say(
+            f"{artifact.id}  {path or artifact.name}  ({artifact.media_type}, {count(artifact.size, 'byte')})"
+        )
     if not found:
-        say("Nothing is waiting.")
-    for index, (request, run) in enumerate(found):
-        kind = "question to the user" if request.for_user else request.kind
-        since = f"{datetime.fromtimestamp(request.created_at):%Y-%m-%d %H:%M}"
-        say(f"{chr(10) if index else ''}{request.id}  {kind}", "bold")
-        say(f"{run.app}, session {run.session}, {run.id}, since {since}", "dim")
-        describe_request(request, "APP", store)
+        say("This run has no artifacts.")
+
+
+def _export(folder: Path, artifact: Artifact, content: bytes) -> Path:
+    name = re.sub(r'[<>:"|?*]', "_", artifact.name)  # Windows reads these as drives, streams or worse
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in (folder / name, folder / f"{artifact.id}-{name}"):
+            if not os.path.lexists(path):
+                path.write_bytes(content)
+            if path.is_file() and path.read_bytes() == content:
+                return path
+    except OSError as error:
+        raise CallboardError(f"Cannot write {folder / name}: {error.strerror}.") from None
+    raise CallboardError(f"{path} exists, with other content. Choose an empty folder.")
 
 
 @click.command()
@@ -132,7 +153,7 @@ def cancel(run_id: str, store: str, as_json: bool) -> None:
         await EmbeddedDriver(Services(opened), None).cancel(await find_run(opened, run_id))
         return await result_of(opened, await find_run(opened, run_id))
 
-    result = _using(store, work)
+    result = using(store, work)
     if as_json:
         print_json(result)
     else:

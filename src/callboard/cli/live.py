@@ -1,5 +1,8 @@
 """Showing a run as it happens, and where it stands afterwards."""
 
+import json
+import textwrap
+from datetime import datetime
 from typing import Any
 
 from callboard.cli.terminal import command_line, complain, say
@@ -19,11 +22,32 @@ def one_line(value: Any, length: int = 160) -> str:
     return clip(" ".join(as_text(value).split()), length)
 
 
-def describe_request(request: Request, app: str, store: str) -> None:
+def show_request(request: Request) -> None:
     say(request.title, "yellow")
-    if request.payload is not None and not (request.kind == "approval" and request.title.endswith(")?")):
-        say(f"  {dumps(request.payload)}")
-    example = "true" if request.kind == "approval" else "VALUE"
+    payload = request.payload
+    if request.kind == "tie_break":
+        for index, candidate in enumerate(payload["candidates"]):
+            say(textwrap.indent(f"{index}: {_laid_out(candidate)}", "  "))
+    elif not (request.kind == "approval" and request.title.endswith(")?") and "…" not in request.title):
+        if isinstance(payload, dict) and payload.keys() in ({"draft"}, {"proposal"}):
+            (payload,) = payload.values()
+        if payload is not None:
+            say(textwrap.indent(_laid_out(payload), "  "))
+    due = request.deadline and f"due {datetime.fromtimestamp(request.deadline):%Y-%m-%d %H:%M}"
+    if terms := ", ".join(filter(None, [request.assignee and f"for {request.assignee}", due])):
+        say(f"  ({terms})")
+
+
+def _laid_out(value: Any) -> str:
+    text = as_text(value)
+    return (
+        text if isinstance(value, str) or len(text) < 100 else json.dumps(value, ensure_ascii=False, indent=2)
+    )
+
+
+def describe_request(request: Request, app: str, store: str) -> None:
+    show_request(request)
+    example = "true" if request.kind in ("approval", "correction") else "VALUE"
     say(f"  {command_line('answer', app, request.id, example, store=store)}  # {expected(request)}", "dim")
 
 

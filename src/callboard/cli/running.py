@@ -3,56 +3,47 @@
 import contextlib
 import dataclasses
 import json
-import os
 import secrets
 import sys
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any
 
 import click
 
-from callboard.cli.apps import load_app
+from callboard.cli.apps import load_app, open_runner
 from callboard.cli.live import LiveView
 from callboard.cli.terminal import command_line, complain, json_option, print_json, say, store_option
-from callboard.core import answers
 from callboard.core.budget import Budget
 from callboard.core.errors import CallboardError
-from callboard.core.records import Request
 from callboard.core.results import Result
 from callboard.core.sync import wait_for
-from callboard.runner import Runner
 from callboard.stores import open_store
-
-_YES_AND_NO = {
-    **dict.fromkeys(["true", "yes", "y", "approve", "是", "同意", "批准"], True),
-    **dict.fromkeys(["false", "no", "n", "reject", "否", "不同意", "拒绝"], False),
-}
 
 
 class Desk:
     """An app opened on a store, with the way that this command prints."""
 
     def __init__(
-        self, app: str, store: str, model: str | None, as_json: bool, model_calls: int | None
+        self, app: str, store: str, model: str | None, as_json: bool, model_calls: int | None = None
     ) -> None:
         loaded = load_app(app)
-        if not model and loaded.is_bundled and not os.environ.get("CALLBOARD_MODEL"):
-            model = "local:"
         self.budget = None
         if model_calls is not None:
             self.budget = dataclasses.replace(loaded.budget or Budget(), model_calls=model_calls)
         self.store = open_store(store)
-        self.runner = Runner(
-            loaded.root, store=self.store, model=model, deps=loaded.deps, budget=self.budget or loaded.budget
-        )
+        self.runner = open_runner(loaded, store=self.store, model=model, budget=self.budget)
         self.app, self.location, self.as_json = app, store, as_json
 
-    def send(self, message: str, session: str | None, user: str | None, chatting: bool) -> Result:
+    def send(
+        self, message: str, session: str | None, user: str | None, chatting: bool, files: Sequence[str] = ()
+    ) -> Result:
         """Ctrl-C cancels the run, and keeps what was already said and done."""
         view = LiveView(self.app, self.location, label_speakers=chatting)
 
         async def follow() -> Result:
-            async for event in self.runner.stream(self._input(message), session=session, user=user):
+            async for event in self.runner.stream(
+                self._input(message), session=session, user=user, files=files
+            ):
                 view.run_id = event.run_id
                 if not self.as_json:
                     view.on_event(event)
@@ -85,7 +76,7 @@ class Desk:
 
 
 @contextlib.contextmanager
-def _opened(*options: Any) -> Iterator[Desk]:
+def opened(*options: Any) -> Iterator[Desk]:
     desk = Desk(*options)
     try:
         yield desk
@@ -93,7 +84,7 @@ def _opened(*options: Any) -> Iterator[Desk]:
         wait_for(desk.runner.close())
 
 
-def _app_options(command: Callable[..., None]) -> Callable[..., None]:
+def app_options(command: Callable[..., None]) -> Callable[..., None]:
     model = click.option(
         "--model", metavar="SPEC", help='For agents without one, as in "local:" or "deepseek:NAME".'
     )
@@ -103,15 +94,16 @@ def _app_options(command: Callable[..., None]) -> Callable[..., None]:
 _model_calls_option = click.option("--model-calls", type=click.IntRange(0), help="Stop a run at this many.")
 
 
-def _exit_for(*results: Result) -> None:
+def exit_for(*results: Result) -> None:
     sys.exit(int(any(result.status in ("stopped", "failed", "cancelled") for result in results)))
 
 
 @click.command()
-@_app_options
+@app_options
 @click.option("-m", "--message", help="Send one message and exit.")
 @click.option("--session", help="The conversation to continue. The default is a new one.")
 @click.option("--user", help="Who is speaking; tools see it as ctx.user.")
+@click.option("--attach", "files", multiple=True, metavar="FILE", help="Send a file with the first message.")
 @_model_calls_option
 def run(
     app: str,
@@ -121,19 +113,20 @@ def run(
     message: str | None,
     session: str | None,
     user: str | None,
+    files: tuple[str, ...],
     model_calls: int | None,
 ) -> None:
     """Chat with an app, or send it one message."""
     if message is not None and not message.strip():
         raise CallboardError("The message is empty. Give -m some text, or leave it out to chat.")
-    with _opened(app, store, model, as_json, model_calls) as desk:
+    with opened(app, store, model, as_json, model_calls) as desk:
         if message is None:
-            _chat(desk, session or f"ses_{secrets.token_hex(4)}", user)
+            _chat(desk, session or f"ses_{secrets.token_hex(4)}", user, files)
         else:
-            _exit_for(desk.send(message, session, user, chatting=False))
+            exit_for(desk.send(message, session, user, chatting=False, files=files))
 
 
-def _chat(desk: Desk, session: str, user: str | None) -> None:
+def _chat(desk: Desk, session: str, user: str | None, files: Sequence[str]) -> None:
     runner = desk.runner
     unfinished = [
         run
@@ -158,7 +151,7 @@ def _chat(desk: Desk, session: str, user: str | None) -> None:
             if waiting[run_id].status not in ("running", before.status):
                 desk.report(waiting[run_id])
         if message.strip():
-            last = [desk.send(message, session, user, chatting=True)]
+            last, files = [desk.send(message, session, user, chatting=True, files=files)], ()
             waiting[last[0].run_id] = last[0]
         waiting = {key: result for key, result in waiting.items() if result.status in ("waiting", "running")}
     if not desk.as_json:
@@ -166,7 +159,7 @@ def _chat(desk: Desk, session: str, user: str | None) -> None:
             f"\nTo come back: {command_line('run', desk.app, '--session', session, store=desk.location)}",
             "dim",
         )
-    _exit_for(*([] if sys.stdin.isatty() else last))
+    exit_for(*([] if sys.stdin.isatty() else last))
 
 
 def _typed_lines(prompt: str) -> Iterator[str]:
@@ -180,7 +173,7 @@ def _typed_lines(prompt: str) -> Iterator[str]:
             yield line
 
 
-def _advance(desk: Desk, work: Coroutine[Any, Any, Any]) -> Any:
+def advance(desk: Desk, work: Coroutine[Any, Any, Any]) -> Any:
     try:
         return wait_for(work)
     except KeyboardInterrupt:
@@ -189,7 +182,7 @@ def _advance(desk: Desk, work: Coroutine[Any, Any, Any]) -> Any:
 
 
 @click.command()
-@_app_options
+@app_options
 @click.argument("run_id", metavar="[RUN]", required=False)
 @_model_calls_option
 def resume(
@@ -198,11 +191,11 @@ def resume(
     """Go on with a run; without RUN, with all that crashed or have a timer due."""
     if run_id is None and model_calls is not None:
         raise CallboardError("--model-calls raises the budget of one run. Name that run.")
-    with _opened(app, store, model, as_json, model_calls) as desk:
+    with opened(app, store, model, as_json, model_calls) as desk:
         if run_id is not None:
-            results = [_advance(desk, desk.runner.resume(run_id, budget=desk.budget))]
+            results = [advance(desk, desk.runner.resume(run_id, budget=desk.budget))]
         else:
-            results = _advance(desk, desk.runner.run_due())
+            results = advance(desk, desk.runner.run_due())
         if as_json:
             print_json(results if run_id is None else results[0])
         elif not results:
@@ -210,33 +203,7 @@ def resume(
         for result in [] if as_json else results:
             say(f"Run {result.run_id}: {result.status}", "dim")
             desk.report(result)
-        _exit_for(*results)
-
-
-@click.command(context_settings={"ignore_unknown_options": True})  # so that VALUE may be -5
-@_app_options
-@click.argument("request_id", metavar="REQUEST")
-@click.argument("value")
-@click.option("--by", help="Who is answering, for the record.")
-@click.option("--reason", help="Why. An agent is told the reason for a rejection.")
-def answer(
-    app: str,
-    store: str,
-    model: str | None,
-    as_json: bool,
-    request_id: str,
-    value: str,
-    by: str | None,
-    reason: str | None,
-) -> None:
-    """Answer a request, and advance its run. VALUE is JSON or plain text."""
-    with _opened(app, store, model, as_json, None) as desk:
-        request = wait_for(answers.find_open(desk.store, request_id))
-        result = _advance(
-            desk, desk.runner.answer(request_id, _read_value(value, request), by=by, reason=reason)
-        )
-        desk.report(result)
-        _exit_for(result)
+        exit_for(*results)
 
 
 @click.command()
@@ -246,18 +213,6 @@ def answer(
 @store_option
 def instruct(app: str, run_id: str, text: str, store: str) -> None:
     """Add an instruction to an unfinished run. Its agents see it before their next turn."""
-    with _opened(app, store, None, False, None) as desk:
+    with opened(app, store, None, False, None) as desk:
         wait_for(desk.runner.instruct(run_id, text))
         say(f"Sent to run {run_id}.")
-
-
-def _read_value(text: str, request: Request) -> Any:
-    """Whichever reading fits the request, so that an order number stays text and "yes" approves."""
-    readings: list[Any] = [text]
-    with contextlib.suppress(ValueError):
-        readings.insert(0, json.loads(text))
-    if text.strip().lower() in _YES_AND_NO:
-        readings.append(_YES_AND_NO[text.strip().lower()])
-    return next(
-        (value for value in readings if not answers.schema_problem(value, request.schema)), readings[0]
-    )

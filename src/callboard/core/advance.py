@@ -18,6 +18,13 @@ async def advance(execution: Execution, root: Node | None) -> None:
 
     A run that is being cancelled needs no root.
     """
+    try:
+        await _advance(execution, root)
+    finally:
+        execution.outbox.close()
+
+
+async def _advance(execution: Execution, root: Node | None) -> None:
     run = execution.run
     if run.status in ("failed", "stopped"):
         run.resumed_at = run.seq
@@ -60,7 +67,8 @@ async def _call_root(execution: Execution, root: Node) -> tuple[Status, Any, str
 
 
 async def _park(execution: Execution, parked: Parked) -> bool:
-    waiting = dataclasses.replace(execution.summary(), status="waiting", due_at=parked.wake_at)
+    times = [time for time in (parked.wake_at, await execution.outbox.flush()) if time is not None]
+    waiting = dataclasses.replace(execution.summary(), status="waiting", due_at=min(times, default=None))
     while not execution.can_wake(parked) and not execution.run.cancelling:
         waiting.inbox = execution.run.inbox
         if await execution.journal.rest(waiting, parked.requests):
@@ -71,6 +79,8 @@ async def _park(execution: Execution, parked: Parked) -> bool:
 
 async def _end(execution: Execution, status: Status, output: Any, reason: str | None) -> None:
     run = execution.run
+    execution.outbox.close()
+    run.notices = {}
     # Later runs of the session learn from this entry why some calls of this one have no result.
     spoke = any(entry.run_id == run.id for entry in execution.conversation)
     data = {"status": status, "reason": reason}

@@ -26,18 +26,24 @@ def schema_problem(value: Any, schema: dict[str, Any]) -> str | None:
 
 async def find_open(store: Store, request_id: str) -> Request:
     found = await store.request(request_id)
-    if found is None:
+    if found is None or found[0].kind == "event":  # a case's events arrive by `send`
         raise CallboardError(f"There is no request {request_id!r}. The inbox lists the open ones.")
     request, status = found
     if status == "withdrawn":
         raise CallboardError(f"Request {request_id} is no longer open: its run has ended or moved on.")
     if status != "open":
-        raise CallboardError(f"Request {request_id} was already answered. The first answer stands.")
+        who = ", by a person or by its deadline" if request.deadline else ""
+        raise CallboardError(f"Request {request_id} was already answered{who}. The first answer stands.")
     return request
 
 
 def check_answer(request: Request, value: Any) -> None:
-    if problem := schema_problem(value, request.schema):
+    schema = request.schema
+    if request.kind == "approval" and "anyOf" in schema:
+        # Held against the one form that it attempts, so that the error names the field at fault.
+        form = schema["anyOf"][isinstance(value, dict)]
+        schema = {**form, "$defs": schema.get("$defs", {})}
+    if problem := schema_problem(value, schema):
         raise CallboardError(
             f"That answer does not fit request {request.id}, which is still open: {problem}. "
             f"Expected {expected(request)}."
@@ -48,6 +54,10 @@ def expected(request: Request) -> str:
     """The possible answers, in words."""
     if request.kind == "unknown_outcome":
         return '"retry", "fail" or {"result": ...}'
+    if request.kind == "tie_break":
+        return f"a candidate's index, from 0 to {len(request.schema['enum']) - 1}"
+    if request.kind in ("approval", "correction") and "anyOf" in request.schema:
+        return 'true, false or {"edit": ...}'
     if "enum" in request.schema:
         return " or ".join(map(dumps, request.schema["enum"]))
     simple = {"boolean": "true or false", "string": "text", "integer": "a whole number", "number": "a number"}

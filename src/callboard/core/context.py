@@ -4,21 +4,23 @@ import asyncio
 from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
-from typing import Any, Generic, NoReturn, Protocol
+from typing import Any, Generic, Literal, NoReturn, Protocol
 
 from typing_extensions import TypeVar
 
-from callboard.core import recovery
+from callboard.core import artifacts, recovery
+from callboard.core.assignment import Assign
 from callboard.core.errors import CallboardError
 from callboard.core.execution import user_messages
 from callboard.core.node import Node, perform
 from callboard.core.parallel import Map, OnError, Parallel
+from callboard.core.records import Artifact
 from callboard.core.signals import Unwind
 from callboard.core.signature import BaseContext
 from callboard.core.state import PINNED, State
 from callboard.core.step import Scope, Step
-from callboard.core.values import jsonable
-from callboard.core.waits import Ask, Sleep
+from callboard.core.values import encode, jsonable
+from callboard.core.waits import Approve, Ask, BreakTie, Correct, Decision, Sleep
 
 Deps = TypeVar("Deps", default=Any)
 T = TypeVar("T", default=Any)
@@ -156,15 +158,64 @@ class Context(BaseContext, Generic[Deps]):
         each = Map(_as_node(target), concurrency, on_error)
         return Call(self, each, [each.branch(item) for item in items])
 
-    def ask(self, title: str, answer_type: Any = str, *, payload: Any = None, for_user: bool = False) -> Call:
-        """Wait for a person's answer of the given type; `bool` makes it an approval.
+    def ask(
+        self,
+        title: str,
+        answer_type: Any = str,
+        *,
+        choices: Iterable[Any] | None = None,
+        payload: Any = None,
+        assign: Assign | None = None,
+        for_user: bool = False,
+    ) -> Call:
+        """Wait for a person's answer, of the given type or among `choices`; `bool` makes it an approval.
 
         The request goes to the inbox. With `for_user`, the session's next message answers it too.
         """
         self._orchestrating("ask")
+        if choices is not None:
+            answer_type = Literal[tuple(_listed(choices, "choices"))]
         if for_user and answer_type is not str:
             raise CallboardError("A user's message is text, so ctx.ask(for_user=True) can only ask for str.")
-        return Call(self, Ask(str(title), answer_type, for_user), jsonable(payload, "The payload of ctx.ask"))
+        question = Ask(str(title), answer_type, assign, for_user)
+        return Call(self, question, jsonable(payload, "The payload of ctx.ask"))
+
+    def approve(
+        self, title: str, proposal: Any = None, proposal_type: Any = None, *, assign: Assign | None = None
+    ) -> Call[Decision]:
+        """Wait for a person to approve, edit or reject a proposal. An edit must fit its type."""
+        self._orchestrating("approve")
+        kind = proposal_type or _type_of(proposal)
+        payload = {"proposal": encode(proposal, kind, "The proposal")}
+        return Call(self, Approve(str(title), kind, assign), payload)
+
+    def correct(
+        self, title: str, draft: T, draft_type: Any = None, *, assign: Assign | None = None
+    ) -> Call[T]:
+        """Wait for a person's version of a draft. Raises `Rejected` if they throw it out."""
+        self._orchestrating("correct")
+        kind = draft_type or _type_of(draft)
+        return Call(self, Correct(str(title), kind, assign), {"draft": encode(draft, kind, "The draft")})
+
+    def break_tie(self, title: str, candidates: Iterable[T], *, assign: Assign | None = None) -> Call[T]:
+        """Wait for a person to pick one of several conflicting answers."""
+        self._orchestrating("break_tie")
+        listed = _listed(candidates, "candidates")
+        payload = {"candidates": jsonable(listed, "A candidate")}
+        return Call(self, BreakTie(str(title), listed, assign), payload)
+
+    async def save_artifact(self, name: str, content: bytes | str, media_type: str | None = None) -> Artifact:
+        """Store a file with the run, and return a small reference to it."""
+        return await artifacts.save(self._execution, name, content, media_type)
+
+    async def read_artifact(self, artifact: Artifact | str) -> bytes:
+        """The content of any artifact of this session, by its reference or id."""
+        return await artifacts.read(self._execution, artifact)
+
+    async def artifacts(self) -> list[Artifact]:
+        """Those attached to this run, or saved by it so far."""
+        found = jsonable(await self._execution.store.artifacts(self.run_id), "An artifact")
+        return [Artifact(**fields) for fields in self._note("artifacts", lambda: found)]
 
     def sleep(self, duration: float | timedelta) -> Call[None]:
         """Wait, in seconds. The run parks, and goes on when some process next serves the store."""
@@ -239,6 +290,16 @@ def _as_node(target: Target) -> Node:
     from callboard.core.function import as_node  # functions receive a Context, so that module imports this
 
     return as_node(target)
+
+
+def _listed(options: Iterable[T], what: str) -> list[T]:
+    if isinstance(options, str | set | frozenset) or not (listed := list(options)):
+        raise CallboardError(f"The {what} must be a list that is not empty, not {options!r}.")
+    return listed
+
+
+def _type_of(value: Any) -> Any:
+    return Any if value is None else type(value)
 
 
 def _surroundings(wanted: str) -> Surroundings:

@@ -5,11 +5,12 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from callboard.core.budget import Budget, Meter
 from callboard.core.journal import Journal
+from callboard.core.notices import Notice, Outbox
 from callboard.core.records import Answer, Entry, Lease, Run
 from callboard.core.results import RunEvent
 from callboard.core.signals import Parked
@@ -28,6 +29,8 @@ class Services:
     model: Any = None
     clock: Callable[[], float] = time.time
     door: tuple[Any, ...] = ()  # the guardrails that all that a user sends has passed before it was stored
+    notify: Callable[[Notice], Any] | None = None
+    observers: list[Callable[["Execution"], None]] = field(default_factory=list)  # told of each that begins
 
 
 class Execution:
@@ -40,6 +43,7 @@ class Execution:
         self.run = run
         self.listener = listener
         self.journal = Journal(self.store, lease, run, self.summary, self._announce)
+        self.outbox = Outbox(self)
         self.meter = Meter("", run.budget, run.usage, run.seconds, since=self.now())
         self.instructions: list[str] = []  # what the user has added since the run began
         self.state: dict[str, str] = {}
@@ -57,7 +61,9 @@ class Execution:
         self._announced = run.seq
         self._taken: set[str] = set()
         self._meters: dict[str, Meter] = {}
-        self._withheld: set[int] = set()
+        self.on_commit: list[Callable[[Entry], None]] = []
+        for observe in tuple(services.observers):
+            observe(self)
 
     @property
     def resumed_at(self) -> int:
@@ -80,7 +86,7 @@ class Execution:
         if run.history is None:
             run.history = self._last_position
         else:
-            self.open_requests = {request.id for request in await self.store.inbox(run_id=run.id)}
+            self.open_requests = {request.id for request in await self.store.open_requests(run.id)}
             self.answers |= await self.store.answers(run.id)
         if run.inbox:
             await self._read_mail()
@@ -96,7 +102,12 @@ class Execution:
         now = self.now()
         meters = self.run.meters | {path: meter.saved(now) for path, meter in self._meters.items()}
         return dataclasses.replace(
-            self.run, usage=self.meter.usage, seconds=self.meter.elapsed(now), meters=meters
+            self.run,
+            usage=self.meter.usage,
+            seconds=self.meter.elapsed(now),
+            meters=meters,
+            cases=dict(self.run.cases),
+            notices=dict(self.run.notices),
         )
 
     @contextlib.contextmanager
@@ -153,10 +164,6 @@ class Execution:
             self.conversation.append(entry)
         return entry
 
-    def withhold(self, entry: Entry) -> None:
-        """Keep an entry's output out of the stream, because no guardrail has passed it yet."""
-        self._withheld.add(entry.seq)
-
     def write_state(self, changes: dict[str, str | None]) -> None:
         for key, text in changes.items():
             self.journal.changes.state[key] = text
@@ -172,15 +179,22 @@ class Execution:
 
     def _announce(self, entry: Entry) -> None:
         self._announced = entry.seq
-        if self.listener is None or not entry.name or entry.kind == "note":
-            return
-        data = dict(entry.data)
-        if entry.seq in self._withheld:
-            self._withheld.remove(entry.seq)
-            calls = data["output"].get("calls", []) if data["type"] == "model" else None
-            data["output"] = calls and {"calls": calls}
-            data.pop("reply", None)
-        self.listener(RunEvent(entry.kind, entry.path, entry.seq, data, self.run.id))
+        for observe in self.on_commit:
+            observe(entry)
+        if self.listener is not None and (event := event_of(entry)):
+            self.listener(event)
+
+
+def event_of(entry: Entry) -> RunEvent | None:
+    """An entry as a stream shows it: without an output that no guardrail has passed yet."""
+    if not entry.name or entry.kind == "note":
+        return None
+    data = dict(entry.data)
+    if data.pop("withheld", False):
+        calls = data["output"].get("calls", []) if data["type"] == "model" else None
+        data["output"] = calls and {"calls": calls}
+        data.pop("reply", None)
+    return RunEvent(entry.kind, entry.path, entry.seq, data, entry.run_id)
 
 
 def seen_by(run: Run, session: list[Entry]) -> list[Entry]:

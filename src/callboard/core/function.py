@@ -9,6 +9,8 @@ from typing import Any
 from pydantic import PydanticUserError, ValidationError
 
 from callboard.core import recovery
+from callboard.core.approval import Gate
+from callboard.core.assignment import Assign
 from callboard.core.calling import Callback, call
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError
@@ -16,10 +18,11 @@ from callboard.core.failures import describe
 from callboard.core.guardrail import Blocked, screen
 from callboard.core.node import Node, check_name, preview
 from callboard.core.signature import Signature
+from callboard.core.stand_ins import stand_ins
 from callboard.core.step import Step
 from callboard.core.values import adapter, canonical, decode
 
-Approval = bool | Callable[..., Any]
+Approval = Gate | Callable[..., Any]
 
 
 class FromFunction(Node):
@@ -109,7 +112,7 @@ class Function(FromFunction):
             raise Blocked(f"This call to {self.name} is not permitted, so it was not made.")
         return input
 
-    async def needs_approval(self, step: Step, input: dict[str, Any]) -> bool:
+    async def needs_approval(self, step: Step, input: dict[str, Any]) -> Gate:
         return await decide(self._approval, step, self._signature.with_defaults(input))
 
     async def execute(self, step: Step, input: dict[str, Any]) -> Any:
@@ -122,12 +125,13 @@ class Function(FromFunction):
                     result = answer["result"]
                 return await self._conclude(step, input, result, Context(step))
             step.write("retry")
-        step.start(input=preview(input))
+        step.start(input=preview(input), **({"repeatable": True} if self.repeatable else {}))
         await step.execution.journal.committed()
         context = Context(step)
         try:
             async with asyncio.timeout(self._timeout) as limit:
-                result = await call(self._signature.apply(self._function, input, context))
+                other = given.function(step, self, input, context) if (given := stand_ins.get()) else None
+                result = await call(other or self._signature.apply(self._function, input, context))
         except TimeoutError:
             if not limit.expired():
                 raise
@@ -146,19 +150,22 @@ class Function(FromFunction):
             return {}
 
 
-def approval_rule(approval: Approval, names: list[str], owner: str) -> bool | Callback:
-    if isinstance(approval, bool):
+def approval_rule(approval: Approval, names: list[str], owner: str) -> Gate | Callback:
+    if isinstance(approval, Gate):
         return approval
     if not callable(approval):
-        raise CallboardError(f"The approval of {owner} must be True, False or a function of its arguments.")
+        raise CallboardError(
+            f"The approval of {owner} must be True, False, an Assign, or a function of its arguments."
+        )
     return Callback(approval, names, "arguments", f"The approval rule of {owner}")
 
 
-async def decide(rule: bool | Callback, step: Step, arguments: dict[str, Any]) -> bool:
-    if isinstance(rule, bool):
+async def decide(rule: Gate | Callback, step: Step, arguments: dict[str, Any]) -> Gate:
+    if isinstance(rule, Gate):
         return rule
     try:
-        return bool(await rule(arguments, ctx=Context(step), arguments=arguments))
+        verdict = await rule(arguments, ctx=Context(step), arguments=arguments)
+        return verdict if isinstance(verdict, Assign) else bool(verdict)
     except Exception as error:
         raise Blocked(f"The call was not made, because a rule about it failed: {describe(error)}") from error
 

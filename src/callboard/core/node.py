@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from pydantic import ValidationError
 
 from callboard.core import failures, recovery
-from callboard.core.errors import CallboardError, Rejected
+from callboard.core.approval import Gate, approved, gate_of
+from callboard.core.errors import CallboardError
 from callboard.core.signals import Interrupted, Stopped
 from callboard.core.step import Step
 from callboard.core.values import canonical, clip, decode, digest, dumps, encode, explain, jsonable
@@ -61,8 +62,13 @@ class Node(ABC):
         """Refuse a call that may not be made, by raising; or give the input to go on with."""
         return input
 
-    async def needs_approval(self, step: Step, input: Any) -> bool:
+    async def needs_approval(self, step: Step, input: Any) -> Gate:
         return False
+
+    def approval_title(self, arguments: Any) -> str:
+        pairs = arguments.items() if isinstance(arguments, dict) else None
+        shown = dumps(arguments) if pairs is None else ", ".join(f"{k}={dumps(v)}" for k, v in pairs)
+        return f"Approve {self.name}({clip(shown, 200)})?"
 
     @abstractmethod
     async def execute(self, step: Step, input: Any) -> Any:
@@ -98,6 +104,9 @@ def preview(input: Any) -> Any:
 
 async def perform(node: Node, step: Step, input: Any, before: Callable[[], None] | None = None) -> Any:
     """Return the step's recorded outcome, running the node first if there is none."""
+    if step.entries and "edited_input" in step.entries[0].data:  # a fork begins here
+        edited = step.entries[0].data["edited_input"]
+        input = node.bind((), edited) if step.kind == "tool" else node.bind((edited,), {})
     identity = None if step.by_model else node.identity(input)  # a model's arguments are recorded already
     if identity is not None:
         step.fingerprint = digest(canonical(identity))
@@ -153,24 +162,6 @@ def reopen_failure(step: Step) -> None:
         step.write("retry")
 
 
-async def is_gated(node: Node, step: Step, input: Any) -> bool:
-    """Whether the call needs approval. Once a person has been asked, a change of code cannot undo that."""
-    return step.was_gated or (step.started is None and await node.needs_approval(step, input))
-
-
-def approve(name: str, step: Step, input: Any) -> None:
-    arguments = canonical(input)
-    shown = (
-        ", ".join(f"{k}={dumps(v)}" for k, v in arguments.items()) if isinstance(arguments, dict) else None
-    )
-    title = f"Approve {name}({clip(dumps(arguments) if shown is None else shown, 200)})?"
-    payload = {"tool": name, "arguments": arguments}
-    answer = step.ask("approval", title, {"type": "boolean"}, payload, key=step.fingerprint)
-    if not answer.value:
-        reason = f" Their reason: {answer.reason}" if answer.reason else ""
-        raise Rejected(f"A person rejected this call to {name}, so it was not made.{reason}")
-
-
 def _reconcile(node: Node, step: Step, input: Any) -> None:
     if node.repeatable or node.is_scope:
         reopen_failure(step)
@@ -192,9 +183,10 @@ async def _work(node: Node, step: Step, input: Any) -> Any:
     if not node.is_scope:
         await step.inherited.cleared()
     admitted = await node.admit(step, input)
-    if step.gated if step.gated is not None and admitted is input else await is_gated(node, step, admitted):
+    gate = step.gated if step.gated is not None and admitted is input else await gate_of(node, step, admitted)
+    if gate:
         await step.inherited.cleared()
-        approve(node.name, step, admitted)
+        admitted = await approved(node, step, admitted, gate)
     if not node.is_scope:
         async with step.in_time(interrupt=node.repeatable):
             return await node.execute(step, admitted)

@@ -52,6 +52,12 @@ class Run:
     due_at: float | None = 0.0  # when it next needs a driver; a running run always does
     inbox: int = 0  # counts what has been sent to it from outside
     cancelling: bool = False
+    state: str | None = None  # of the procedure at its root
+    state_since: float | None = None
+    cases: dict[str, Any] = field(default_factory=dict)  # by path, each unfinished procedure's snapshot
+    notices: dict[str, Any] = field(default_factory=dict)  # those that have yet to be delivered
+    forked_from: list[str] = field(default_factory=list)  # the runs that its journal began as a copy of
+    parent: str | None = None  # the run whose fan-out this one is a part of
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +65,7 @@ class Request:
     """Something that a run waits for a person to decide. The answer must fit `schema`."""
 
     id: str
-    kind: str  # "approval", "question", "unknown_outcome" or "diverged"
+    kind: str  # "approval", "question", "correction", "tie_break", "unknown_outcome" or "diverged"
     title: str
     payload: Any
     schema: dict[str, Any]
@@ -68,6 +74,17 @@ class Request:
     created_at: float
     for_user: bool = False  # the session's next message answers it
     deadline: float | None = None
+    assignee: str | None = None  # a person's name, or a role
+
+
+@dataclass(frozen=True, slots=True)
+class Artifact:
+    """A reference to a file that is stored with a run."""
+
+    id: str
+    name: str
+    media_type: str
+    size: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +93,7 @@ class Answer:
     at: float
     by: str | None = None
     reason: str | None = None
+    expired: str | None = None  # "reject" or "default", if the deadline answered and not a person
 
 
 @dataclass(frozen=True, slots=True)

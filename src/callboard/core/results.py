@@ -47,4 +47,4 @@ async def result_of(store: Store, run: Run) -> Result:
     output = next((request.title for request in requests if request.for_user), run.output)
     # A cancelled run that was at rest can do nothing more, even while its session is too busy to record that.
     status = "cancelled" if run.cancelling and run.status in ("waiting", "stopped") else run.status
-    return Result(run.id, run.session, status, output, run.reason, requests, run.usage)
+    return Result(run.id, run.session, status, output, run.reason, requests, run.usage, run.state)

@@ -64,7 +64,7 @@ class Step:
         self.shared = False  # the outcome joins the session's conversation
         self.save_state: Callable[[], None] | None = None  # called as the step finishes
         self.caller: Any = None  # the agent whose model made this call
-        self.gated: bool | None = None  # whether it needs approval, if the caller has found that out
+        self.gated: Any = None  # whether it needs approval, if the caller has found that out
         self.inner: Scope | None = None
         self._asides: dict[str, Step] = {}
 
@@ -108,14 +108,10 @@ class Step:
     def write(self, kind: str, /, *, shared: bool = False, **data: Any) -> Entry:
         if self.fingerprint is not None and kind in ("started", "request", "retry"):
             data["fingerprint"] = self.fingerprint
+        if "output" in data and kind != "note" and (self.inherited.holds_text or self.inherited.is_helper):
+            data["withheld"] = True
         entry = self.execution.write(self.scope.path, self.name, kind, {"type": self.kind, **data}, shared)
         self.entries.append(entry)
-        if (
-            "output" in data
-            and self.execution.listener
-            and (self.inherited.holds_text or self.inherited.is_helper)
-        ):
-            self.execution.withhold(entry)
         if self.scope.on_write is not None:
             self.scope.on_write(entry)
         return entry
@@ -170,6 +166,10 @@ class Step:
         self.inner = Scope(self.execution, self.path, entries, self.inherited)
         return self.inner
 
+    def request_id(self, kind: str, key: Any = None, run_id: str | None = None) -> str:
+        """`key` tells a step's requests of one kind apart."""
+        return "req_" + digest(run_id or self.execution.run.id, self.path, kind, key, length=14)
+
     def ask(
         self,
         kind: str,
@@ -179,20 +179,58 @@ class Step:
         *,
         key: Any = None,
         for_user: bool = False,
+        terms: dict[str, Any] | None = None,
     ) -> Answer:
-        """The answer to a request, or else park on it. `key` tells a step's requests of one kind apart."""
-        execution = self.execution
-        request_id = "req_" + digest(execution.run.id, self.path, kind, key, length=14)
+        """The answer to a request, or else park on it."""
+        request_id = self.request_id(kind, key)
+        copied = [self.request_id(kind, key, run_id) for run_id in self.execution.run.forked_from]
         for entry in self.entries:
-            if entry.kind == "answer" and entry.data["id"] == request_id:
-                return Answer(entry.data["value"], entry.data["at"], entry.data["by"], entry.data["reason"])
-        if answer := execution.take_answer(request_id):
+            if entry.kind == "answer" and entry.data["id"] in (request_id, *copied):
+                return Answer(*(entry.data.get(field.name) for field in dataclasses.fields(Answer)))  # type: ignore[arg-type]
+        if answer := self.execution.take_answer(request_id):
             self.write("answer", id=request_id, **dataclasses.asdict(answer))
             return answer
-        if request_id not in execution.open_requests:
-            execution.open_requests.add(request_id)
-            entry = self.write("request", id=request_id, kind=kind, title=title, payload=payload)
-            execution.journal.changes.opened.append(
-                Request(request_id, kind, title, payload, schema, entry.run_id, self.path, entry.at, for_user)
-            )
+        if request_id not in self.execution.open_requests:
+            self.open("request", request_id, kind, title, schema, payload, for_user, terms)
         raise Parked([request_id])
+
+    def open(
+        self,
+        event: str,
+        request_id: str,
+        kind: str,
+        title: str,
+        schema: dict[str, Any],
+        payload: Any,
+        for_user: bool,
+        terms: dict[str, Any] | None,
+    ) -> Request:
+        """Put a request in the inbox; or put it there again, "reminded" or "escalated"."""
+        execution = self.execution
+        data: dict[str, Any] = (
+            {"kind": kind, "title": title, "payload": payload} if event == "request" else {}
+        )
+        if terms is not None:
+            deadline = terms["period"] and execution.now() + terms["period"]
+            data |= {"assignee": terms["assignee"], "deadline": deadline, "terms": terms}
+        entry = self.write(event, id=request_id, **data)
+        since = next(e.at for e in self.entries if e.kind == "request" and e.data["id"] == request_id)
+        request = Request(
+            *(request_id, kind, title, payload, schema, entry.run_id, self.path, since, for_user),
+            deadline=data.get("deadline"),
+            assignee=data.get("assignee"),
+        )
+        execution.open_requests.add(request_id)
+        execution.journal.changes.opened.append(request)
+        if kind != "event" and not (for_user and event == "request"):
+            execution.outbox.add("opened" if event == "request" else event, request_id, entry.seq)
+        return request
+
+    async def settle(
+        self, request_id: str, value: Any, by: str | None = None, *, expired: str | None = None
+    ) -> None:
+        """Answer a request of this step's, unless someone got there first. `ask` then gives the winner."""
+        execution = self.execution
+        await execution.journal.committed()
+        await execution.store.answer(request_id, Answer(value, execution.now(), by, expired=expired))
+        await execution.check_inbox()

@@ -1,23 +1,46 @@
 """Nodes that wait: for a person, and for a time."""
 
 import asyncio
+import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, Literal
 
 from pydantic import ValidationError
+from typing_extensions import TypeVar
 
+from callboard.core.assignment import Assign
+from callboard.core.errors import Rejected
 from callboard.core.node import Node
+from callboard.core.people import Expired, asked_again, consult, with_edit
+from callboard.core.records import Answer
 from callboard.core.signals import Parked
 from callboard.core.step import Step
 from callboard.core.values import adapter, decode, explain
 
+T = TypeVar("T", default=Any)
+
+
+@dataclass(frozen=True)
+class Decision(Generic[T]):
+    """What became of a proposal. It is true if approved."""
+
+    approved: bool
+    value: T  # the proposal, as the person left it
+    edited: bool = False
+    by: str | None = None
+    reason: str | None = None
+
+    def __bool__(self) -> bool:
+        return self.approved
+
 
 @dataclass
 class Ask(Node):
-    """Its input is the request's payload."""
+    """A question. Its input is the request's payload."""
 
     title: str
     output_type: Any = str
+    assign: Assign | None = None
     for_user: bool = False
     screens: bool = True  # guardrails see an exchange with the user, unless the caller attends to that
     name = "ask"
@@ -39,20 +62,74 @@ class Ask(Node):
         return await screen_sent(guardrails, step, await self._ask(step, title, input))
 
     async def _ask(self, step: Step, question: str, input: Any) -> Any:
-        kind = "approval" if self.output_type is bool else "question"
-        schema, title, refused = (
-            adapter(str if self.for_user else self.output_type).json_schema(),
-            question,
-            0,
-        )
-        while True:
+        (kind, schema), title = self._form(input), question
+        for refused in itertools.count():
             key = [step.fingerprint, step.count("retry"), refused]
-            answer = step.ask(kind, title, schema, input, key=key, for_user=self.for_user)
             try:
-                return decode(answer.value, self.output_type)
+                answer = await consult(
+                    step, kind, title, schema, input, key=key, assign=self.assign, for_user=self.for_user
+                )
+            except Expired as silence:
+                if kind != "approval":
+                    raise
+                answer = Answer(False, step.execution.now(), reason=str(silence))
+            try:
+                return self._read(answer, input)
             except ValidationError as error:
-                # A validator can refuse what the schema allowed; asking again keeps the run from wedging.
-                title, refused = f"{question} (The last answer was refused: {explain(error)})", refused + 1
+                title = asked_again(question, explain(error))
+
+    def _form(self, payload: Any) -> tuple[str, dict[str, Any]]:
+        kind = "approval" if self.output_type is bool else "question"
+        return kind, adapter(str if self.for_user else self.output_type).json_schema()
+
+    def _read(self, answer: Answer, payload: Any) -> Any:
+        return decode(answer.value, self.output_type)
+
+
+class Approve(Ask):
+    def __init__(self, title: str, proposal_type: Any, assign: Assign | None) -> None:
+        super().__init__(title, Decision[proposal_type], assign)
+        self._type = proposal_type
+
+    def _form(self, payload: Any) -> tuple[str, dict[str, Any]]:
+        if payload["proposal"] is None:
+            return "approval", {"type": "boolean"}
+        return "approval", with_edit(adapter(self._type).json_schema())
+
+    def _read(self, answer: Answer, payload: Any) -> Any:
+        stored = answer.value["edit"] if isinstance(answer.value, dict) else payload["proposal"]
+        value, proposal = decode(stored, self._type), decode(payload["proposal"], self._type)
+        return Decision(answer.value is not False, value, value != proposal, answer.by, answer.reason)
+
+
+class Correct(Ask):
+    def _form(self, payload: Any) -> tuple[str, dict[str, Any]]:
+        return "correction", with_edit(adapter(self.output_type).json_schema(), bare=True)
+
+    def _read(self, answer: Answer, payload: Any) -> Any:
+        value = answer.value
+        if value is False:
+            raise Rejected(f"A person rejected the draft. {answer.reason or ''}".strip())
+        if isinstance(value, dict) and value.keys() == {"edit"}:
+            return decode(value["edit"], self.output_type)
+        return decode(payload["draft"] if value is True else value, self.output_type)
+
+
+class BreakTie(Ask):
+    """The journal keeps an index, so that the caller gets back the very candidate that it gave."""
+
+    def __init__(self, title: str, candidates: list[Any], assign: Assign | None) -> None:
+        super().__init__(title, Literal[tuple(range(len(candidates)))], assign)
+        self._candidates = candidates
+
+    def _form(self, payload: Any) -> tuple[str, dict[str, Any]]:
+        return "tie_break", {"type": "integer", "enum": list(range(len(self._candidates)))}
+
+    def _read(self, answer: Answer, payload: Any) -> Any:
+        return int(answer.value)
+
+    def restore(self, stored: Any, input: Any) -> Any:
+        return self._candidates[stored]
 
 
 @dataclass

@@ -35,6 +35,10 @@ class Model(ABC):
         """The system message as it is really sent, with whatever this model adds to it."""
         return prompt.system
 
+    def accepts(self, media_type: str) -> bool:
+        """Whether a message may carry an image or a PDF of this type."""
+        return True
+
     @property
     def priced(self) -> bool:
         """Whether replies say what they cost."""

@@ -45,6 +45,9 @@ class FallbackModel(Model):
     def system_text(self, prompt: Prompt) -> str:
         return self._models[0].system_text(prompt)
 
+    def accepts(self, media_type: str) -> bool:
+        return all(model.accepts(media_type) for model in self._models)
+
     @property
     def priced(self) -> bool:
         return all(model.priced for model in self._models)

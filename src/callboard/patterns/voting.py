@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 from callboard.agents.agent import Agent
+from callboard.core.assignment import Assign
 from callboard.core.context import Context, Target
 from callboard.core.errors import CallboardError
 from callboard.core.function import as_node
@@ -40,7 +41,7 @@ def vote(
     key: Callable[[Any], Any] | None = None,
     score: Target | None = None,
     judge: Target | None = None,
-    tie: Literal["first", "ask", "fail"] | Target = "first",
+    tie: Literal["first", "ask", "fail"] | Assign | Target = "first",
     stop_early: bool = True,
     name: str | None = None,
     description: str = "",
@@ -54,7 +55,7 @@ def vote(
         key: What makes two answers the same. By default, equality, and for text not case or spacing.
         score: A node that scores an answer. The highest wins.
         judge: A node that picks among the different answers. A function returns an index.
-        tie: "first" takes the earliest, "ask" asks a person, "fail" fails, and a node judges.
+        tie: "first" takes the earliest, "ask" or an `Assign` asks a person, "fail" fails, a node judges.
         stop_early: In a majority vote, make only the attempts that could still change the result.
     """
     given = _voters(voters, models)
@@ -65,7 +66,7 @@ def vote(
         raise CallboardError(f"The tie policy is {tie!r}; choose from {', '.join(_TIES)}, or give a node.")
     scorer = None if score is None else Critic(score, Review)
     chooser = None if judge is None else as_node(judge)
-    breaker = tie if isinstance(tie, str) else as_node(tie)
+    breaker = tie if isinstance(tie, str | Assign) else as_node(tie)
     helpers = {"score": scorer and scorer.node, "judge": chooser, "on a tie": breaker}
     deciders = {role: node for role, node in helpers.items() if isinstance(node, Node)}
     known = KnownTypes([*given, *deciders.values()])
@@ -175,15 +176,17 @@ async def _judged(ctx: Context, judge: Node, camps: list[list[Any]], input: Any)
     return camps[chosen - first]
 
 
-async def _break_tie(ctx: Context, policy: str | Node, camps: list[list[Any]], input: Any) -> list[Any]:
+async def _break_tie(
+    ctx: Context, policy: str | Assign | Node, camps: list[list[Any]], input: Any
+) -> list[Any]:
     if isinstance(policy, Node):
         return await _judged(ctx, policy, camps, input)
     if policy == "first":
         return camps[0]
-    menu = "; ".join(f"{number}. {clip(text_of(camp[0]), 80)}" for number, camp in enumerate(camps, 1))
     if policy == "fail":
+        menu = "; ".join(f"{number}. {clip(text_of(camp[0]), 80)}" for number, camp in enumerate(camps, 1))
         raise CallboardError(f"The vote is tied: {menu}")
-    payload = {"input": canonical(input), "answers": [camp[0] for camp in camps]}
-    numbers: Any = Literal[tuple(range(1, len(camps) + 1))]
-    chosen: int = await ctx.ask(f"The vote is tied. Which number wins? {menu}", numbers, payload=payload)
-    return camps[chosen - 1]
+    question = f"The vote is tied. Which answer is right for: {clip(text_of(input), 300)}"
+    assign = policy if isinstance(policy, Assign) else None
+    chosen = await ctx.break_tie(question, [camp[0] for camp in camps], assign=assign)
+    return next(camp for camp in camps if camp[0] is chosen)

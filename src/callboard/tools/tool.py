@@ -145,7 +145,8 @@ def tool(
 
     Args:
         allow: A predicate on `ctx` and the arguments. A call that fails it is refused.
-        approval: True, or a predicate on the arguments: a person must approve the call first.
+        approval: True, an `Assign`, or a function of the arguments that gives either: a person must
+            approve the call first.
         repeatable: Running it twice does no harm, so after a crash it runs again without asking.
         timeout: Seconds after which the call counts as failed.
         reply: A format string or function that words the final reply from the result.

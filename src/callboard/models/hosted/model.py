@@ -50,6 +50,10 @@ class HostedModel(Model):
         limiter.tighten(self._endpoint.options.concurrency, self._endpoint.options.requests_per_minute)
         return limiter
 
+    def accepts(self, media_type: str) -> bool:
+        options = self._endpoint.options
+        return options.pdfs if media_type == "application/pdf" else options.images
+
     @property
     def priced(self) -> bool:
         return self._endpoint.options.prices is not None or prices.listing(self._endpoint) is not None

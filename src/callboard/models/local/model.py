@@ -62,6 +62,9 @@ class LocalModel(Model):
     def context_window(self) -> int:
         return self._options.context_window
 
+    def accepts(self, media_type: str) -> bool:
+        return False
+
     def system_text(self, prompt: Prompt) -> str:
         return constrained.system_text(prompt)
 
