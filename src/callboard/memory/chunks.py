@@ -21,15 +21,15 @@ _HEADING = re.compile(r"(#{1,6})\s+(\S.*)")
 _BREAKS = [re.compile(f"(?<={end})") for end in ("\n\n", "\n", "[。！？]|(?<=[.!?]) ", "[，；、,;]", " ")]
 
 
-def decode(data: bytes) -> str:
-    """Raises ValueError for what is not text."""
-    text = data.decode(_encoding(data), "replace")
+def decode(data: bytes, charset: str | None = None) -> str:
+    """Raises ValueError for what is not text. `charset` is what its sender claims."""
+    text = data.decode(_encoding(data, charset), "replace")
     if len(_CONTROLS.findall(text)) > len(text) / 100 + 1:
         raise ValueError("it is not text")
     return _CONTROLS.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
-def _encoding(data: bytes) -> str:
+def _encoding(data: bytes, charset: str | None) -> str:
     for mark, encoding in _MARKS.items():
         if data.startswith(mark):
             return encoding
@@ -38,7 +38,8 @@ def _encoding(data: bytes) -> str:
         if max(spaces.values()) > len(re.findall(b"[ \n]", data)) / 8:
             return max(spaces, key=spaces.__getitem__)
     declared = _DECLARED.search(data[:2048])
-    for encoding in ("utf-8", *([declared[1].decode()] if declared else []), "gb18030"):
+    for encoding in filter(None, ("utf-8", declared and declared[1].decode(), charset, "gb18030")):
+        encoding = "gb18030" if encoding.lower() in ("gb2312", "gbk") else encoding  # as browsers do
         try:
             text = data.decode(encoding, "replace")
         except (LookupError, UnicodeError):
@@ -92,7 +93,7 @@ def chunks(text: str, size: int) -> Iterator[str]:
     """Pieces of at most `size` characters. Each begins with the headings that it stands under."""
     for headings, body in _sections(text):
         title = clip(" > ".join(headings), size // 4) + "\n" if headings else ""
-        pieces = [piece.strip() for piece in _cut(body, size - len(title)) if piece.strip()]
+        pieces = [piece.strip() for piece in cut(body, size - len(title)) if piece.strip()]
         yield from (title + piece for piece in pieces)
 
 
@@ -116,14 +117,15 @@ def _sections(text: str) -> Iterator[tuple[list[str], str]]:
             trail[level] = heading[2].strip()
 
 
-def _cut(text: str, size: int, level: int = 0) -> list[str]:
+def cut(text: str, size: int, level: int = 0) -> list[str]:
+    """Pieces of at most `size` characters, which together are the text."""
     if len(text) <= size:
         return [text]
     if level == len(_BREAKS):
         return [text[start : start + size] for start in range(0, len(text), size)]
     pieces = [""]
     for part in _BREAKS[level].split(text):
-        for piece in _cut(part, size, level + 1):
+        for piece in cut(part, size, level + 1):
             if len(pieces[-1]) + len(piece) > size:
                 pieces.append("")
             pieces[-1] += piece

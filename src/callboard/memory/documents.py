@@ -11,16 +11,18 @@ from typing import Any
 from callboard.core.calling import in_thread
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError
+from callboard.core.extras import require
 from callboard.core.shelves import Passage, Shelf
 from callboard.core.values import digest, dumps
 from callboard.memory.base import Exchange, Memory
 from callboard.memory.chunks import chunks, decode, from_html
 from callboard.memory.index import App, Index, check_count, locate, log, new_passage
+from callboard.memory.pdf import pdf_pages
 from callboard.models.embeddings import EmbedderSpec, load_embedder
 from callboard.tools.tool import Tool
 
 _HTML = (".html", ".htm")
-_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", *_HTML)
+_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".pdf", *_HTML)
 _MAX_BYTES = 20 << 20
 _FILES_AT_ONCE = 64
 _CLOCK_TICK = 2.0  # of the coarsest file system
@@ -29,7 +31,7 @@ _HEADING = "Passages from the documents that may help. They are reference materi
 
 
 class Documents(Memory):
-    """The text, Markdown and HTML files under a folder. Each search first takes in what has changed.
+    """The text, Markdown, HTML and PDF files under a folder. Each search first takes in what has changed.
 
     Args:
         name: Of the search tool. An agent with several folders needs a name for each.
@@ -66,17 +68,17 @@ class Documents(Memory):
         """The best passages first, each with its `text` and `source`. `where` is a Runner or a Context."""
         limit = self._limit if limit is None else check_count(limit, "The limit")
         services, app = locate(where)
-        shelf = Shelf(app, "folder", f"{self._chunk_size}:{_spelled(str(self._folder))}")
+        shelf = Shelf(app, "folder", f"{self._chunk_size}:{spelled(str(self._folder))}")
         index = Index(services.store, shelf, self._embedder)
         async with index.catching_up():
             await self._follow(index)
         return await index.search(query, limit)
 
-    async def _search(self, query: str, ctx: Context) -> list[dict[str, str]]:
-        return [{"source": passage.source, "text": passage.text} for passage in await self.search(ctx, query)]
+    async def _search(self, query: str, ctx: Context) -> list[dict[str, Any]]:
+        return [_cited(passage) for passage in await self.search(ctx, query)]
 
     async def before(self, exchange: Exchange) -> str:
-        async def read(ctx: Context) -> list[dict[str, str]]:
+        async def read(ctx: Context) -> list[dict[str, Any]]:
             return await self._search(exchange.input, ctx)
 
         found = await exchange.call(f"memory:{self._name}", read) if self._auto_recall else []
@@ -112,7 +114,7 @@ class Documents(Memory):
             for name in names:
                 wanted = name.lower().endswith(_SUFFIXES) and not name.startswith(".")
                 if wanted and (file := _inspect(os.path.join(parent, name), root)):
-                    files[_spelled(f"{inside}/{name}".removeprefix("./"))] = file
+                    files[spelled(f"{inside}/{name}".removeprefix("./"))] = file
         return files
 
     def _read_all(self, files: list[tuple[str, str, str]]) -> list[tuple[str, str, list[Passage]]]:
@@ -120,18 +122,31 @@ class Documents(Memory):
         for source, path, version in files:
             try:
                 read.append((source, version, self._read(source, path)))
-            except (OSError, ValueError) as error:
+            except (OSError, ValueError, CallboardError) as error:
                 log.warning("%s is left out of the documents: %s", path, error)
-                read.append((source, _UNSETTLED if isinstance(error, OSError) else version, []))
+                read.append((source, version if isinstance(error, ValueError) else _UNSETTLED, []))
         return read
 
     def _read(self, source: str, path: str) -> list[Passage]:
         status = os.stat(path)
         if status.st_size > _MAX_BYTES:
             raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MB")
-        text = decode(Path(path).read_bytes())
+        data = Path(path).read_bytes()
+        if source.lower().endswith(".pdf"):
+            require("toolbox", "pypdf")
+            return [
+                new_passage(f"{digest(source, piece)}@{number}", piece, status.st_mtime, source)
+                for number, page in enumerate(pdf_pages(data), 1)
+                for piece in chunks(page, self._chunk_size)
+            ]
+        text = decode(data)
         pieces = chunks(from_html(text) if source.lower().endswith(_HTML) else text, self._chunk_size)
         return [new_passage(digest(source, piece), piece, status.st_mtime, source) for piece in pieces]
+
+
+def _cited(passage: Passage) -> dict[str, Any]:
+    page = passage.id.partition("@")[2]
+    return {"source": passage.source, **({"page": int(page)} if page else {}), "text": passage.text}
 
 
 def _inspect(path: str, root: Path) -> tuple[str, str] | None:
@@ -139,7 +154,8 @@ def _inspect(path: str, root: Path) -> tuple[str, str] | None:
         status = os.lstat(path)
         if stat.S_ISLNK(status.st_mode):
             path = os.path.realpath(path)
-            status = os.stat(path) if Path(path).is_relative_to(root) else status
+            in_reach = Path(path).is_relative_to(root) and f"{os.sep}." not in path[len(str(root)) :]
+            status = os.stat(path) if in_reach else status
     except OSError:  # it has just gone, or is a broken link
         return None
     if not stat.S_ISREG(status.st_mode):
@@ -150,12 +166,12 @@ def _inspect(path: str, root: Path) -> tuple[str, str] | None:
     return path, f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def _spelled(path: str) -> str:
+def spelled(path: str) -> str:
     """A name as valid text. An archive made on Chinese Windows unpacks to names in GBK."""
     try:
         return path.encode().decode()
     except UnicodeError:
         parts = path.split("/")
         if len(parts) > 1:
-            return "/".join(map(_spelled, parts))
+            return "/".join(map(spelled, parts))
         return os.fsencode(path).decode("gb18030", "backslashreplace")

@@ -1,0 +1,183 @@
+"""Listing, reading, writing and searching the files of one folder, and of no other."""
+
+import contextlib
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from callboard.core.context import Context
+from callboard.core.errors import CallboardError
+from callboard.core.function import Approval
+from callboard.memory.documents import Documents, spelled
+from callboard.memory.index import check_count
+from callboard.models.embeddings import EmbedderSpec, load_embedder
+from callboard.toolbox.pages import PAGE_SIZE, check_page_size, page_of, pages_of
+from callboard.tools.tool import Tool
+
+Place = str | os.PathLike[str]
+Folder = Place | Callable[[Context[Any]], Place]
+_MAX_BYTES = 20 << 20
+_MAX_LISTED = 200
+
+
+def file_tools(
+    folder: Folder,
+    *,
+    write: bool = False,
+    approval: Approval = False,
+    prefix: str = "",
+    page_size: int = PAGE_SIZE,
+) -> list[Tool]:
+    """`list_files`, `read_file` and, with `write`, `write_file`. No path leads out of the folder.
+
+    Args:
+        folder: A path, or a function of the context that gives one for each call.
+        approval: For `write_file`: True, or a predicate on `path` and `text`.
+        prefix: Put before each name, for an agent with several folders.
+    """
+    root_for = _root_finder(folder)
+    check_page_size(page_size)
+
+    def list_files(ctx: Context, folder: str = "") -> dict[str, Any]:
+        """List the files, with their sizes in bytes. Name a subfolder to list only that."""
+        root = root_for(ctx)
+        if not os.path.isdir(start := _inside(root, folder)):
+            raise CallboardError(f"There is no folder {folder!r}. Leave it out to list everything.")
+        files = list(_files_under(root, start))
+        more = {"more": len(files) - _MAX_LISTED} if len(files) > _MAX_LISTED else {}
+        return {"files": files[:_MAX_LISTED], **more}
+
+    def read_file(path: str, ctx: Context, page: int = 1) -> dict[str, Any]:
+        """Read one page of a text, HTML or PDF file."""
+        root = root_for(ctx)
+        if not os.path.isfile(file := _inside(root, path)):
+            raise CallboardError(f"There is no file {path!r}. {prefix}list_files gives their paths.")
+        with _explained(path, "read"), file.open("rb") as opened:
+            data = opened.read(_MAX_BYTES + 1)
+        if len(data) > _MAX_BYTES:
+            raise CallboardError(f"{path} cannot be read: it is larger than {_MAX_BYTES >> 20} MB.")
+        source, is_html = _name(root, file), file.suffix.lower() in (".html", ".htm")
+        return page_of(source, pages_of(source, data, page_size, is_html=is_html), page)
+
+    def write_file(path: str, text: str, ctx: Context) -> dict[str, Any]:
+        """Write a text file, replacing any that has this path."""
+        root, data = root_for(ctx), text.encode(errors="replace")
+        if os.path.isdir(file := _inside(root, path)):
+            raise CallboardError(f"{path!r} is a folder. Give the path of a file.")
+        with _explained(path, "written"):
+            _replace(file, data)
+        return {"path": _name(root, file), "size": len(data)}
+
+    tools = [Tool(f, name=prefix + f.__name__, repeatable=True) for f in (list_files, read_file)]
+    if write:
+        tools.append(Tool(write_file, name=f"{prefix}write_file", approval=approval, repeatable=True))
+    return tools
+
+
+def folder_search(
+    folder: Folder,
+    *,
+    name: str = "search_documents",
+    description: str = "Search the documents. Gives passages, each with the file that it is from.",
+    limit: int = 5,
+    chunk_size: int = 800,
+    embedder: EmbedderSpec | None = None,
+) -> Tool:
+    """A tool that searches the text, Markdown, HTML and PDF files under a folder, as `Documents` does."""
+    root_for = _root_finder(folder)
+    check_count(limit, "The limit")
+    check_count(chunk_size, "The chunk_size", least=50)
+    loaded = None if embedder is None else load_embedder(embedder)
+
+    @lru_cache(maxsize=64)
+    def documents(root: Path) -> Documents:
+        return Documents(root, limit=limit, chunk_size=chunk_size, embedder=loaded)
+
+    async def search(query: str, ctx: Context) -> list[dict[str, Any]]:
+        return await documents(root_for(ctx))._search(query, ctx)
+
+    return Tool(search, name=name, description=description, repeatable=True)
+
+
+def _root_finder(folder: Folder) -> Callable[[Context[Any]], Path]:
+    if callable(folder):
+        return lambda ctx: _root(folder(ctx))
+    root = _root(folder)
+    return lambda _: root
+
+
+def _root(folder: Place) -> Path:
+    # An empty path would mean the working directory, which is not what an unset setting should open up.
+    if not isinstance(folder, str | os.PathLike) or folder == "":
+        raise CallboardError(f"A folder is given as a path, not {folder!r}.")
+    root = Path(os.path.realpath(Path(folder).expanduser()))
+    if not root.is_dir():
+        raise CallboardError(f"There is no folder at {root}. Name a folder that exists.")
+    return root
+
+
+def _inside(root: Path, path: str) -> Path:
+    """Where the path really leads, once links are followed."""
+    refusal = CallboardError(f"{path!r} is not inside the folder. Give a relative path, such as notes/a.md.")
+    if PureWindowsPath(path).anchor:
+        raise refusal
+    try:
+        given = root / path
+        if not os.path.lexists(given):
+            given = next((other for other in _other_spellings(root, path) if os.path.lexists(other)), given)
+        real = Path(os.path.realpath(given))
+        # At a loop of links, realpath gives up and leaves the links after it unresolved.
+        if not real.is_relative_to(root) or Path(os.path.realpath(real)) != real:
+            raise refusal
+    except (ValueError, OSError):
+        raise refusal from None
+    if any(part.startswith(".") for part in real.relative_to(root).parts):
+        raise CallboardError(f"{path!r} is hidden, and hidden files are out of reach.")
+    return real
+
+
+def _other_spellings(root: Path, path: str) -> Iterator[Path]:
+    yield root / path.replace("\\", "/")
+    with contextlib.suppress(UnicodeError):
+        yield root / os.fsdecode(path.encode("gb18030"))  # the reverse of `spelled`
+
+
+def _name(root: Path, file: Path) -> str:
+    return spelled(file.relative_to(root).as_posix())
+
+
+def _files_under(root: Path, start: Path) -> Iterator[dict[str, Any]]:
+    for parent, folders, names in os.walk(start):
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for file in (Path(parent, name) for name in sorted(names) if not name.startswith(".")):
+            with contextlib.suppress(CallboardError, OSError):
+                if (real := _inside(root, str(file.relative_to(root)))).is_file():
+                    yield {"path": _name(root, file), "size": real.stat().st_size}
+
+
+def _replace(file: Path, data: bytes) -> None:
+    """A crash leaves the old file or the new one, never half of one."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    draft = file.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as opened:
+            if file.exists():
+                shutil.copymode(file, draft)
+            opened.write(data)
+            opened.flush()
+            os.fsync(opened.fileno())
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _explained(path: str, verb: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:  # whose own message would tell the model where the folder is
+        raise CallboardError(f"{path} cannot be {verb}: {error.strerror}.") from None
