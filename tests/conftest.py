@@ -15,7 +15,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture(autouse=True)
 def _no_settings_from_the_shell(monkeypatch):
-    for name in ("CALLBOARD_MODEL", "CALLBOARD_STORE", "CALLBOARD_COMMAND"):
+    for name in ("CALLBOARD_MODEL", "CALLBOARD_STORE", "CALLBOARD_COMMAND", "CALLBOARD_TEMPORAL"):
         monkeypatch.delenv(name, raising=False)
 
 

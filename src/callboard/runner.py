@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Self
@@ -10,7 +9,6 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import PydanticUserError, ValidationError
 
 from callboard.agents.agent import Agent
-from callboard.agents.inputs import text_and_files
 from callboard.core import answers, artifacts
 from callboard.core.artifacts import Attachment
 from callboard.core.budget import Budget
@@ -19,14 +17,16 @@ from callboard.core.execution import Services
 from callboard.core.guardrail import Guardrail, screen_unstored
 from callboard.core.node import Node
 from callboard.core.notices import Notice
-from callboard.core.records import Answer, Artifact, Entry, Request, Run
+from callboard.core.records import Answer, Artifact, Request, Run
 from callboard.core.results import Result, RunEvent, find_run, result_of
 from callboard.core.store import Removed
 from callboard.core.supervision import Guardrails, Remedies, supervised
 from callboard.core.sync import wait_for
-from callboard.core.values import decode, jsonable, same
-from callboard.drivers.embedded import EmbeddedDriver, report_failure
-from callboard.models import File, Model, load_model
+from callboard.core.values import decode, jsonable
+from callboard.drivers import open_driver
+from callboard.drivers.base import report_failure
+from callboard.intake import Intake
+from callboard.models import Model, load_model
 from callboard.stores import DEFAULT_STORE, Location, deletion, open_store
 
 if TYPE_CHECKING:
@@ -49,6 +49,7 @@ class Runner:
         on_stop: Remedies = (),
         on_failure: Remedies = (),
         notify: Callable[[Notice], Any] | None = None,
+        temporal: Any = None,
         telemetry: "Telemetry | None" = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
@@ -66,7 +67,9 @@ class Runner:
         )
         if telemetry is not None:
             self._services.observers.append(telemetry.observe)
-        self._driver = EmbeddedDriver(self._services, self._root)
+        self._driver = open_driver(self._services, self._root, temporal)
+        self._intake = Intake(self.app, self._root, self._budget, self._services, self._driver)
+        self._storable = self._intake.storable
 
     async def __aenter__(self) -> Self:
         return self
@@ -93,7 +96,7 @@ class Runner:
         If the session has an open question for the user, the input answers it and that run goes on.
         Repeating a `key` returns the run that it first started.
         """
-        return await self._advance(await self._submit(input, session, user, key, files))
+        return await self._advance(await self._intake.submit(input, session, user, key, files))
 
     def run_sync(
         self,
@@ -117,8 +120,8 @@ class Runner:
         files: Iterable[Attachment] = (),
     ) -> str:
         """Like `run`, but return the run's id as soon as it is stored, and go on in the background."""
-        run = await self._submit(input, session, user, key, files, patient=False)
-        self._driver.advance(run).add_done_callback(report_failure)
+        run = await self._intake.submit(input, session, user, key, files, patient=False)
+        self._driver.start(run)
         return run.id
 
     async def stream(
@@ -131,7 +134,7 @@ class Runner:
         files: Iterable[Attachment] = (),
     ) -> AsyncIterator[RunEvent]:
         """Like `run`, but yield events as they happen. Leaving the loop early does not end the run."""
-        run = await self._submit(input, session, user, key, files)
+        run = await self._intake.submit(input, session, user, key, files)
         events: asyncio.Queue[RunEvent | None] = asyncio.Queue()
         task = self._driver.advance(run, listener=events.put_nowait)
         task.add_done_callback(lambda _: events.put_nowait(None))
@@ -141,7 +144,7 @@ class Runner:
             yield event
         task.remove_done_callback(report_failure)
         await task
-        run = await find_run(self._store, run.id)
+        run = await find_run(self._store, run.parent or run.id)
         yield RunEvent("result", run.root, run.seq, {"status": run.status}, run.id, await self._result(run))
 
     async def answer(
@@ -181,16 +184,16 @@ class Runner:
     async def resume(self, run_id: str, *, budget: Budget | None = None) -> Result:
         """Go on with a run that crashed, stopped, or failed at a step that is safe to repeat."""
         if budget is not None and budget.cost is not None:
-            self._check_models(budget)
+            self._intake.check_models(budget)
         return await self._advance(await self._own(run_id), resume=True, budget=budget)
 
     async def run_due(self) -> list[Result]:
         """Advance, once, each run of this app that crashed or whose timer is due."""
         return [await self.get(run_id) for run_id in await self._driver.run_due(self.app)]
 
-    async def serve(self) -> None:
+    async def serve(self, *, concurrency: int = 64) -> None:
         """Keep doing what `run_due` does, until cancelled."""
-        await self._driver.serve(self.app)
+        await self._driver.serve(self.app, concurrency)
 
     async def get(self, run_id: str) -> Result:
         """Where a run stands. This only reads."""
@@ -232,87 +235,6 @@ class Runner:
         if not await self._store.post(run_id, {"instruction": text}):
             raise CallboardError(f"Run {run_id} has ended. Send the instruction as a new message.")
 
-    async def _submit(
-        self,
-        input: Any,
-        session: str | None,
-        user: str | None,
-        key: str | None,
-        files: Iterable[Attachment],
-        patient: bool = True,
-    ) -> Run:
-        for name, value in (("session", session), ("user", user), ("key", key)):
-            if value is not None and not (isinstance(value, str) and value):
-                raise CallboardError(f"The {name} must be text that is not empty, not {value!r}.")
-        attached = artifacts.attached(files)
-        if attached and isinstance(input, str):
-            input = artifacts.with_mentions(input, (artifact for artifact, _ in attached))
-        now, rewriters = self._services.clock(), list[str]()
-        if self._door:
-            screened, rewriters = await screen_unstored(self._door, jsonable(input, "The input"))
-            input = screened if rewriters else input
-        remark = f"rewritten by {', '.join(rewriters)} before storing" if rewriters else None
-        parts = jsonable(input, "The input") if session and isinstance(input, list | tuple | File) else input
-        can_answer = isinstance(input, str) or (parts is not input and bool(text_and_files(parts)[1]))
-        lapsed = set[str]()
-        while True:
-            if key is not None and (run_id := await self._store.keyed(self.app, key)):
-                return await find_run(self._store, run_id)
-            if not (session and can_answer):
-                break
-            if question := await self._open_question(session):
-                asking = await find_run(self._store, question.run_id)
-                if question.deadline is not None and question.deadline <= now and asking.id not in lapsed:
-                    lapsed.add(asking.id)
-                    await self._driver.advance(asking)
-                    continue
-                await self._attach(asking, attached)
-                if await self._store.answer(question.id, Answer(parts, now, user, remark), key):
-                    return await find_run(self._store, question.run_id)
-            elif patient and (
-                ahead := await self._store.runs(app=self.app, session=session, status="running", limit=1)
-            ):
-                await self._driver.wait_for_turn(ahead[0])  # it may be about to ask what this message answers
-                patient = False
-            else:
-                break
-        self._check_models(self._budget)
-        run_id = f"run_{secrets.token_hex(7)}"
-        session = session or f"ses_{secrets.token_hex(7)}"
-        run = Run(run_id, self.app, session, self._root.name, now, now, user, budget=self._budget)
-        first = Entry(run_id, 1, "", "", "input", now, {"input": self._storable(input)})
-        if rewriters:
-            first.data["rewritten_by"] = rewriters
-        await self._attach(run, attached)
-        stored_id = await self._store.create(run, first, key)
-        return run if stored_id == run_id else await find_run(self._store, stored_id)
-
-    async def _attach(self, run: Run, attached: list[tuple[Artifact, bytes]]) -> None:
-        for artifact, content in attached:
-            await self._store.put_artifact(run, artifact, content)
-
-    def _check_models(self, budget: Budget) -> None:
-        """A missing model or price is the caller's mistake, so it is refused before anything is spent."""
-        if isinstance(self._root, Agent):
-            self._root._check_models(self._services.model, budget.cost is not None)
-
-    async def _open_question(self, session: str) -> Request | None:
-        """The one that the user was shown last: the first that the latest asking run put."""
-        requests = await self._store.inbox(app=self.app, session=session)
-        questions = [request for request in requests if request.for_user]
-        return next((q for q in questions if q.run_id == questions[-1].run_id), None)
-
-    def _storable(self, input: Any) -> Any:
-        bound = self._root.bind((input,), {})
-        stored = jsonable(input, "The input")
-        with contextlib.suppress(CallboardError):
-            if same(bound, self._root.bind((stored,), {})):
-                return stored
-        raise CallboardError(
-            f"The input cannot be stored, because it would not come back the same. Use plain JSON values, "
-            f"or give {self._root.name} a precise type for it, such as a Pydantic model."
-        )
-
     async def _own(self, run_id: str) -> Run:
         run = await find_run(self._store, run_id)
         if run.app != self.app:
@@ -321,7 +243,7 @@ class Runner:
 
     async def _advance(self, run: Run, *, resume: bool = False, budget: Budget | None = None) -> Result:
         await self._driver.advance(run, resume=resume, budget=budget)
-        return await self.get(run.id)
+        return await self.get(run.parent or run.id)
 
     async def _result(self, run: Run) -> Result:
         if run.status == "done" and run.app == self.app:

@@ -74,6 +74,7 @@ def open_runner(app: str | App, *, store: Location, model: str | None = None, **
     if not model and app.is_bundled and not os.environ.get("CALLBOARD_MODEL"):
         model = "local:"
     own: dict[str, Any] = {"deps": app.deps, "budget": app.budget, "notify": app.notify}
+    own["temporal"] = os.environ.get("CALLBOARD_TEMPORAL") or None
     if os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"):
         from callboard.telemetry import Telemetry
 

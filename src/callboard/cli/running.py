@@ -12,7 +12,15 @@ import click
 
 from callboard.cli.apps import load_app, open_runner
 from callboard.cli.live import LiveView
-from callboard.cli.terminal import command_line, complain, json_option, print_json, say, store_option
+from callboard.cli.terminal import (
+    command_line,
+    complain,
+    json_option,
+    print_json,
+    say,
+    store_option,
+    temporal_option,
+)
 from callboard.core.budget import Budget
 from callboard.core.errors import CallboardError
 from callboard.core.results import Result
@@ -88,7 +96,7 @@ def app_options(command: Callable[..., None]) -> Callable[..., None]:
     model = click.option(
         "--model", metavar="SPEC", help='For agents without one, as in "local:" or "deepseek:NAME".'
     )
-    return click.argument("app")(model(store_option(json_option(command))))
+    return click.argument("app")(model(store_option(temporal_option(json_option(command)))))
 
 
 _model_calls_option = click.option("--model-calls", type=click.IntRange(0), help="Stop a run at this many.")

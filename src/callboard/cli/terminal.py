@@ -23,6 +23,13 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 store_option = click.option(
     "--store", default=DEFAULT_STORE, envvar="CALLBOARD_STORE", show_default=True, help="Where runs are kept."
 )
+temporal_option = click.option(
+    "--temporal",
+    metavar="HOST:PORT",
+    expose_value=False,
+    help="Leave the work to a cluster's workers. Also CALLBOARD_TEMPORAL.",
+    callback=lambda _context, _option, value: value and os.environ.update(CALLBOARD_TEMPORAL=value),
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

@@ -62,6 +62,7 @@ class Execution:
         self._taken: set[str] = set()
         self._meters: dict[str, Meter] = {}
         self.on_commit: list[Callable[[Entry], None]] = []
+        self.on_replay: list[Callable[[list[Entry]], None]] = []  # told of each scope that is read back
         for observe in tuple(services.observers):
             observe(self)
 

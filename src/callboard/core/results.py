@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from callboard.core.budget import LOANS
 from callboard.core.errors import CallboardError
 from callboard.core.records import Request, Run, Status
 from callboard.core.store import Store
@@ -44,6 +45,8 @@ async def find_run(store: Store, run_id: str) -> Run:
 
 async def result_of(store: Store, run: Run) -> Result:
     requests = await store.inbox(run_id=run.id) if run.status in ("waiting", "running") else []
+    for child_id in run.meters.get(LOANS, ()) if run.status in ("waiting", "running") else ():
+        requests += await store.inbox(run_id=child_id)
     output = next((request.title for request in requests if request.for_user), run.output)
     # A cancelled run that was at rest can do nothing more, even while its session is too busy to record that.
     status = "cancelled" if run.cancelling and run.status in ("waiting", "stopped") else run.status

@@ -29,6 +29,8 @@ class Scope:
         self._uses: dict[str, int] = {}
         for entry in entries:
             self.unvisited.setdefault(entry.name, []).append(entry)
+        for observe in execution.on_replay:
+            observe(entries)
 
     def unique(self, name: str) -> str:
         """Counting each name by itself means that adding another step shifts no path."""
