@@ -185,3 +185,42 @@ async def test_a_closed_store_opens_again(opened):
     run = await new_run(opened)
     await opened.close()
     assert await opened.run("r1") == run
+
+
+async def test_a_commit_that_is_repeated_does_no_harm_but_an_entry_never_changes(opened):
+    run, lease = await leased_run(opened)
+    changes = Changes([entry(run, 2, position=1), entry(run, 3)], {"k": "1"}, [request(run, "q")])
+    assert await opened.commit(lease, run, changes)
+    await opened.answer("q", Answer(True, 3.0))
+    assert await opened.commit(lease, run, changes)
+    with pytest.raises(StoreError, match="never change"):
+        await opened.commit(lease, run, Changes([dataclasses.replace(entry(run, 3), data={})]))
+    assert await opened.entries("r1") == [entry(run, 1), *changes.entries]
+    assert (len(await opened.conversation("app", "s")), list(await opened.answers("r1"))) == (1, ["q"])
+
+
+async def test_names_may_hold_any_character_and_a_path_may_be_long(opened):
+    names = ["a\0b", "a\1\3b", "ab", "%s ? $1 '\"\\ /* 会话 */"]
+    scope = "/".join(str(n**9) for n in range(500))
+    for name in names:
+        run, lease = await leased_run(opened, run_id=name, app=name, session=name, key=name)
+        written = dataclasses.replace(entry(run, 2, scope), name=name, data={name: name})
+        await opened.commit(lease, run, Changes([written], {name: "1"}))
+        assert (await opened.keyed(name, name), await opened.state(name, name)) == (name, {name: "1"})
+        assert await opened.entries(name, scope) == [written]
+    assert [run.session for run in await opened.runs(limit=9)] == names[::-1]
+    with pytest.raises(StoreError, match="not valid Unicode"):
+        await new_run(opened, session="\ud800")
+
+
+async def test_of_an_answer_and_a_cancellation_that_race_neither_is_half_done(opened):
+    async def race(name):
+        run, lease = await leased_run(opened, run_id=name, session=name)
+        await park(opened, lease, run, name)
+        _, won, _ = await asyncio.gather(
+            opened.post(name, {}), opened.answer(name, Answer(1, 3.0)), opened.cancel(name)
+        )
+        assert (await opened.request(name))[1] == ("answered" if won else "withdrawn")
+        assert (await opened.run(name)).inbox == 2 + won
+
+    await asyncio.gather(*(race(f"r{n}") for n in range(20)))

@@ -1,5 +1,7 @@
 """What every store must do when it deletes and prunes."""
 
+import asyncio
+
 import pytest
 
 from callboard.core.errors import LeaseLost
@@ -10,9 +12,9 @@ from callboard.memory.index import new_passage
 from tests.stores.test_conformance import alive, entry, leased_run, request
 
 
-async def put(opened, run_id, session, *, app="app", user=None, status="done", at=1.0, position=None):
+async def put(opened, run_id, session, *, app="app", user=None, status="done", at=1.0, position=None, **more):
     """A run with one of everything."""
-    run = Run(run_id, app, session, "root", at, at, user)
+    run = Run(run_id, app, session, "root", at, at, user, **more)
     await opened.create(run, entry(run, 1), key=f"key {run_id}")
     await opened.post(run_id, {"a": 1})
     await opened.put_artifact(run, Artifact("f", "f.txt", "text/plain", 1), b"f")
@@ -112,3 +114,40 @@ async def test_pruning_takes_only_what_nothing_needs(opened):
     assert await traces(opened, "done", "done") == {False}
     assert await opened.shelf_size(Shelf("app", "user", "alice")) == 1
     assert await opened.prune(5) == Removed(sessions=1, runs=1, memories=1)
+
+
+async def test_pruning_keeps_an_open_case_and_the_children_of_a_run_that_stays(opened):
+    await put(opened, "case", "case", status="failed", state="新")
+    await put(opened, "closed", "closed", state="完")
+    for session, status in [("s", "waiting"), ("t", "done")]:
+        await put(opened, session, session, status=status)
+        await put(opened, f"{session} child", session, parent=session)
+        await put(opened, f"{session} grandchild", session, parent=f"{session} child")
+    await opened.prune(5)
+    assert await left(opened) == ["case", "s", "s child", "s grandchild"]
+    assert await opened.acquire("app", "s", "me", 30, alive)
+
+
+async def test_a_child_with_a_lease_of_its_own_learns_why_it_lost_it(opened):
+    await put(opened, "child", "s", parent="parent", status="running")
+    stale = await opened.acquire("app", "s/child", "me", -1, alive)
+    lease = await opened.acquire("app", "s/child", "you", 30, alive)
+    assert await opened.commit(lease, await opened.run("child"), Changes())
+    with pytest.raises(LeaseLost, match="took over"):
+        await opened.renew(stale, 30)
+    await opened.delete_session("app", "s")
+    with pytest.raises(LeaseLost, match="deleted"):
+        await opened.renew(lease, 30)
+
+
+async def test_a_deletion_that_races_with_commits_leaves_nothing(opened):
+    async def race(name):
+        run, lease = await leased_run(opened, run_id=name, session=name)
+        changes = Changes([entry(run, 2, position=1)], {"k": "1"}, [request(run, f"req {name}")])
+        committed, removed = await asyncio.gather(
+            opened.commit(lease, run, changes), opened.delete_session("app", name), return_exceptions=True
+        )
+        assert committed is True or isinstance(committed, LeaseLost)
+        assert (removed.runs, await traces(opened, name, name)) == (1, {False})
+
+    await asyncio.gather(*(race(f"r{n}") for n in range(20)))

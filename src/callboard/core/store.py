@@ -1,4 +1,4 @@
-"""What the runtime needs from a database. Each method is one transaction."""
+"""What the runtime needs from a database. Each method but `prune` is one transaction."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -91,7 +91,7 @@ class Store(Shelves):
 
         A run may not go to `waiting` if the stored inbox counter has passed `run.inbox`: then nothing is
         written, and the result is False. A request that is opened again replaces the stored one, unless
-        that has been answered.
+        that has been answered. Repeating the latest commit does no harm.
         """
 
     @abstractmethod
@@ -176,11 +176,12 @@ class Store(Shelves):
         """Delete each session whose runs all ended before a time, unless it is leased.
 
         In other sessions that are not leased, delete such runs if they added nothing to the conversation.
+        A case that failed or stopped has not ended, and a child stays as long as its parent does.
         """
 
     @abstractmethod
     async def compact(self) -> None:
-        """Give the space of deleted rows back, and leave no trace of them on disk."""
+        """Free the space of deleted rows and, where the database can, leave no trace of them on disk."""
 
     @abstractmethod
     async def close(self) -> None:

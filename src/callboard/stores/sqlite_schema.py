@@ -25,9 +25,10 @@ MIGRATIONS = [
     CREATE TABLE run_keys (
         app TEXT NOT NULL, key TEXT NOT NULL, run_id TEXT NOT NULL, PRIMARY KEY (app, key)
     ) WITHOUT ROWID;
+    CREATE INDEX keys_by_run ON run_keys (run_id);
     CREATE TABLE entries (
-        number INTEGER PRIMARY KEY, run INTEGER NOT NULL, seq INTEGER NOT NULL, scope TEXT NOT NULL,
-        name TEXT NOT NULL, kind TEXT NOT NULL, at REAL NOT NULL, data TEXT NOT NULL, position INTEGER
+        run INTEGER NOT NULL, seq INTEGER NOT NULL, scope TEXT NOT NULL, name TEXT NOT NULL,
+        kind TEXT NOT NULL, at REAL NOT NULL, data TEXT NOT NULL, position INTEGER
     );
     CREATE UNIQUE INDEX entries_in_order ON entries (run, seq);
     CREATE INDEX entries_by_scope ON entries (run, scope, seq);
@@ -36,12 +37,12 @@ MIGRATIONS = [
         owner TEXT NOT NULL, expires_at REAL NOT NULL, UNIQUE (app, session)
     );
     CREATE TABLE conversation (
-        app TEXT NOT NULL, session TEXT NOT NULL, position INTEGER NOT NULL, entry INTEGER NOT NULL,
-        PRIMARY KEY (app, session, position)
+        app TEXT NOT NULL, session TEXT NOT NULL, position INTEGER NOT NULL, run INTEGER NOT NULL,
+        seq INTEGER NOT NULL, PRIMARY KEY (app, session, position)
     ) WITHOUT ROWID;
     CREATE TABLE state (
-        app TEXT NOT NULL, session TEXT NOT NULL, key TEXT NOT NULL, value TEXT NOT NULL,
-        PRIMARY KEY (app, session, key)
+        number INTEGER PRIMARY KEY, app TEXT NOT NULL, session TEXT NOT NULL, key TEXT NOT NULL,
+        value TEXT NOT NULL, UNIQUE (app, session, key)
     );
     CREATE TABLE mail (
         run_id TEXT NOT NULL, number INTEGER NOT NULL, body TEXT NOT NULL, PRIMARY KEY (run_id, number)

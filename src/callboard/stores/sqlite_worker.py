@@ -133,6 +133,7 @@ class Worker:
             db = sqlite3.connect(self._path or ":memory:", timeout=BUSY_SECONDS, isolation_level=None)
             try:
                 db.execute("PRAGMA synchronous = FULL")
+                db.create_function("clock", 0, time.time)
                 sqlite_schema.prepare(db, self._path or "memory")
                 return db
             except Exception as error:

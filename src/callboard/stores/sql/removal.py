@@ -1,0 +1,137 @@
+"""Deleting sessions, users and old runs, while other sessions go on."""
+
+from collections.abc import Iterator
+from dataclasses import astuple
+from functools import partial
+from typing import Any, TypeVar
+
+from callboard.core.store import Removed
+from callboard.stores.sql.base import Database, column, marks, matching, row
+from callboard.stores.sql.shelves import SQLShelves
+
+T = TypeVar("T")
+_AT_ONCE = 500
+
+# A table that is added to the schema belongs in one of these.
+_OF_A_RUN = ("run_keys", "mail", "requests", "artifacts")
+_OF_A_SESSION = ("conversation", "state", "leases", "artifacts")
+
+# A case that failed or stopped is still open.
+_IS_OLD = (
+    "status NOT IN ('running', 'waiting') AND due_at IS NULL AND updated_at < ? "
+    "AND (state IS NULL OR status IN ('done', 'cancelled'))"
+)
+_SPOKE = (
+    "EXISTS (SELECT 1 FROM conversation c WHERE c.app = runs.app AND c.session = runs.session "
+    "AND run = runs.number)"
+)
+
+
+class Removal(SQLShelves):
+    async def delete_session(self, app: str, session: str) -> Removed:
+        return await self._write(partial(self._delete, "session", app, session))
+
+    async def delete_user(self, app: str, user: str) -> Removed:
+        return await self._write(partial(self._delete, "user", app, user))
+
+    async def prune(self, before: float, *, app: str | None = None, dry_run: bool = False) -> Removed:
+        where, values = matching(app=app)
+        sql = f"SELECT DISTINCT app, session FROM runs WHERE {where} AND {_IS_OLD} ORDER BY app, session"
+        sessions: dict[str, list[str]] = {}
+        for name, session in await self._select(sql, *values, before, make=row):
+            sessions.setdefault(name, []).append(session)
+        # In short transactions, so that no run waits long for its lease.
+        perform = self._read if dry_run else self._write
+        removed = [
+            await perform(partial(self._prune, name, batch, before, dry_run))
+            for name in sessions
+            for batch in _batches(sessions[name])
+        ]
+        if not dry_run:  # files whose run never came to be
+            orphaned = "at < ? AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.id = run_id)"
+            await self._execute(f"DELETE FROM artifacts WHERE {where} AND {orphaned}", *values, before)
+        return _total(removed)
+
+    def _delete(self, kind: str, app: str, name: str, db: Database) -> Removed:
+        where, values = matching(app=app, **{kind: name})
+        removed = []
+        for batch in _batches(
+            column(db, f"SELECT DISTINCT session FROM runs WHERE {where} ORDER BY 1", *values)
+        ):
+            _hold_leases(db, app, batch)
+            sql = f"SELECT number, id, session FROM runs WHERE app = ? AND session IN {marks(batch)}"
+            runs = db.execute(f"{sql} /* FOR UPDATE */", (app, *batch)).fetchall()
+            removed.append(self._remove(db, app, batch, runs, dry_run=False))
+        db.execute(f"DELETE FROM artifacts WHERE {where}", values)
+        return _total(
+            [*removed, Removed(memories=self._remove_shelves(db, app, kind, [name], dry_run=False))]
+        )
+
+    def _prune(self, app: str, sessions: list[str], before: float, dry_run: bool, db: Database) -> Removed:
+        among, values = f"app = ? AND session IN {marks(sessions)}", (app, *sessions)
+        if not dry_run:
+            _hold_leases(db, app, sessions)
+        # A failed or stopped run that is being resumed shows only by its lease, until its first commit.
+        busy = set(column(db, f"SELECT session FROM leases WHERE {among} AND expires_at > clock()", *values))
+        sql = (
+            f"SELECT number, id, session, parent, {_IS_OLD}, {_SPOKE} FROM runs WHERE {among} ORDER BY number"
+        )
+        found = db.execute(sql if dry_run else f"{sql} /* FOR UPDATE */", (before, *values)).fetchall()
+        in_use = busy | {session for _, _, session, _, is_old, _ in found if not is_old}
+        runs, kept = [], set()
+        for number, run_id, session, parent, is_old, spoke in found:
+            if not is_old or session in busy or (spoke and session in in_use) or parent in kept:
+                kept.add(run_id)
+            else:
+                runs.append((number, run_id, session))
+        if not dry_run:
+            db.execute(f"DELETE FROM leases WHERE {among} AND owner = ''", values)
+        return self._remove(
+            db, app, [session for session in sessions if session not in in_use], runs, dry_run
+        )
+
+    def _remove(self, db: Database, app: str, sessions: list[str], runs: list[Any], dry_run: bool) -> Removed:
+        memories = self._remove_shelves(db, app, "session", sessions, dry_run) if sessions else 0
+        if not dry_run:
+            for table in _OF_A_SESSION if sessions else ():
+                db.execute(
+                    f"DELETE FROM {table} WHERE app = ? AND session IN {marks(sessions)}", (app, *sessions)
+                )
+            for batch in _batches(runs):
+                numbers, ids, _ = zip(*batch, strict=True)
+                own = [f"{session}/{run_id}" for _, run_id, session in batch]  # a child run's lease
+                db.execute(f"DELETE FROM leases WHERE app = ? AND session IN {marks(own)}", (app, *own))
+                for table in _OF_A_RUN:
+                    db.execute(f"DELETE FROM {table} WHERE run_id IN {marks(ids)}", ids)
+                db.execute(f"DELETE FROM entries WHERE run IN {marks(numbers)}", numbers)
+                db.execute(f"DELETE FROM runs WHERE number IN {marks(numbers)}", numbers)
+        return Removed(len(sessions), len(runs), memories)
+
+    def _remove_shelves(self, db: Database, app: str, kind: str, owners: list[str], dry_run: bool) -> int:
+        sql = f"SELECT number, size FROM shelves WHERE app = ? AND kind = ? AND owner IN {marks(owners)}"
+        sizes = dict(
+            db.execute(sql if dry_run else f"{sql} /* FOR UPDATE */", (app, kind, *owners)).fetchall()
+        )
+        for number in () if dry_run else sizes:
+            self._remove_passages(db, number)
+            db.execute("DELETE FROM sources WHERE shelf = ?", (number,))
+            db.execute("DELETE FROM shelves WHERE number = ?", (number,))
+        return int(sum(sizes.values()))
+
+
+def _hold_leases(db: Database, app: str, sessions: list[str]) -> None:
+    """Keep writers out until the transaction ends: lock each lease, or a stand-in where there is none."""
+    rows = ", ".join(["(?, ?, '', 0)"] * len(sessions))
+    db.execute(
+        f"INSERT INTO leases (app, session, owner, expires_at) VALUES {rows} "
+        "ON CONFLICT (app, session) DO UPDATE SET owner = leases.owner",
+        [value for session in sessions for value in (app, session)],
+    )
+
+
+def _batches(items: list[T]) -> Iterator[list[T]]:
+    return (items[start : start + _AT_ONCE] for start in range(0, len(items), _AT_ONCE))
+
+
+def _total(parts: list[Removed]) -> Removed:
+    return Removed(*map(sum, zip(*map(astuple, parts), strict=True)))

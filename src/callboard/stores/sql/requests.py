@@ -1,0 +1,112 @@
+"""What reaches a run from outside: answers to its requests, mail, and cancellation."""
+
+import json
+from typing import Any
+
+from callboard.core.records import Answer, Changes, Request, Run
+from callboard.core.values import dumps
+from callboard.stores.sql.base import NO_LIMIT, Base, Database, claim_key, column, fields_of, matching
+
+_WAKE = "UPDATE runs SET inbox = inbox + 1, due_at = 0"
+
+
+class Requests(Base):
+    async def request(self, request_id: str) -> tuple[Request, str] | None:
+        sql = "SELECT request, status FROM requests WHERE id = ?"
+        return await self._select_one(sql, request_id, make=lambda text, status: (_request(text), status))
+
+    async def inbox(
+        self,
+        *,
+        app: str | None = None,
+        session: str | None = None,
+        run_id: str | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> list[Request]:
+        where, values = matching(app=app, session=session, run_id=run_id)
+        if after is not None:
+            where += " AND requests.number > (SELECT number FROM requests WHERE id = ?)"
+            values.append(after)
+        # CROSS JOIN fixes the order: from the few runs of a session, or else from the open requests.
+        if session or run_id:
+            tables = "runs CROSS JOIN requests INDEXED BY requests_by_run"
+        else:
+            tables = "requests INDEXED BY requests_for_people CROSS JOIN runs"
+        sql = (
+            f"SELECT request FROM {tables} ON runs.id = run_id "
+            f"WHERE requests.status = 'open' AND kind != 'event' AND {where} ORDER BY requests.number LIMIT ?"
+        )
+        return await self._select(sql, *values, NO_LIMIT if limit is None else limit, make=_request)
+
+    async def open_requests(self, run_id: str) -> list[Request]:
+        sql = "SELECT request FROM requests WHERE run_id = ? AND status = 'open' ORDER BY number"
+        return await self._select(sql, run_id, make=_request)
+
+    async def answer(self, request_id: str, answer: Answer, key: str | None = None) -> bool:
+        def work(db: Database) -> bool:
+            # Whoever changes a request holds its run's row, so it cannot close after this look.
+            sql = "SELECT app, id FROM runs WHERE id = (SELECT run_id FROM requests WHERE id = ?)"
+            found = db.execute(f"{sql} /* FOR UPDATE */", (request_id,)).fetchone()
+            is_open = column(db, "SELECT 1 FROM requests WHERE id = ? AND status = 'open'", request_id)
+            if found is None or not is_open or claim_key(db, found[0], key, found[1]):
+                return False
+            sql = "UPDATE requests SET status = 'answered', answer = ? WHERE id = ?"
+            db.execute(sql, (dumps(fields_of(answer)), request_id))
+            db.execute(f"{_WAKE} WHERE id = ?", (found[1],))
+            return True
+
+        return await self._write(work)
+
+    async def answers(self, run_id: str) -> dict[str, Answer]:
+        sql = "SELECT id, answer FROM requests WHERE run_id = ? AND status = 'answered' ORDER BY number"
+        return dict(await self._select(sql, run_id, make=lambda key, text: (key, Answer(**json.loads(text)))))
+
+    async def post(self, run_id: str, body: dict[str, Any]) -> bool:
+        def work(db: Database) -> bool:
+            sql = "UPDATE runs SET inbox = inbox + 1 WHERE id = ? AND status NOT IN ('done', 'cancelled')"
+            if not db.execute(sql, (run_id,)).rowcount:
+                return False
+            db.execute("INSERT INTO mail SELECT id, inbox, ? FROM runs WHERE id = ?", (dumps(body), run_id))
+            return True
+
+        return await self._write(work)
+
+    async def mail(self, run_id: str) -> list[dict[str, Any]]:
+        sql = "SELECT body FROM mail WHERE run_id = ? ORDER BY number"
+        return await self._select(sql, run_id, make=json.loads)
+
+    async def cancel(self, run_id: str) -> None:
+        def work(db: Database) -> None:
+            sql = (
+                f"{_WAKE}, cancelling = TRUE WHERE id = ? "
+                "AND (status IN ('running', 'waiting', 'stopped') OR status = 'failed' AND state IS NOT NULL)"
+            )
+            if db.execute(sql, (run_id,)).rowcount:
+                _withdraw(db, run_id, keep=frozenset())
+
+        await self._write(work)
+
+
+def write_requests(db: Database, run: Run, changes: Changes) -> None:
+    for request in changes.opened:
+        db.execute(
+            "INSERT INTO requests (id, run_id, kind, status, request) VALUES (?, ?, ?, 'open', ?) "
+            "ON CONFLICT (id) DO UPDATE SET status = 'open', kind = excluded.kind, "
+            "request = excluded.request WHERE requests.status IN ('open', 'withdrawn')",
+            (request.id, run.id, request.kind, dumps(fields_of(request))),
+        )
+    for request_id in changes.taken:
+        db.execute("UPDATE requests SET status = 'taken' WHERE id = ?", (request_id,))
+    if changes.waits_for is not None:
+        _withdraw(db, run.id, keep=changes.waits_for)
+
+
+def _withdraw(db: Database, run_id: str, keep: frozenset[str]) -> None:
+    for request_id in column(db, "SELECT id FROM requests WHERE run_id = ? AND status = 'open'", run_id):
+        if request_id not in keep:
+            db.execute("UPDATE requests SET status = 'withdrawn' WHERE id = ?", (request_id,))
+
+
+def _request(text: str) -> Request:
+    return Request(**json.loads(text))

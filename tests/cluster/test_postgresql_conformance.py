@@ -1,0 +1,16 @@
+"""The tests that every store must pass, on PostgreSQL."""
+
+import pytest
+
+from callboard.stores import open_store
+from tests.stores.test_conformance import *  # noqa: F403
+from tests.stores.test_conformance_lists import *  # noqa: F403
+from tests.stores.test_conformance_removal import *  # noqa: F403
+from tests.stores.test_conformance_shelves import *  # noqa: F403
+
+
+@pytest.fixture
+async def opened(postgres_url):
+    opened = open_store(postgres_url)
+    yield opened
+    await opened.close()
