@@ -1,0 +1,1 @@
+"""Market research: a manager plans, a person approves, and specialists write a cited report."""
