@@ -1,12 +1,15 @@
 """Limits on what a run, or one part of it, may consume."""
 
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from callboard.core.errors import CallboardError
 from callboard.core.signals import Stopped
 from callboard.core.usage import Usage
+
+LOANS = "~loans"  # in a run's meters: by child run, what it was lent of the budget and has spent
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -36,6 +39,15 @@ def tighter(one: Budget | None, other: Budget | None) -> Budget | None:
     )
 
 
+def used(usage: Usage, kind: str) -> float | None:
+    """What counts against the limit of this name. None if a model did not say."""
+    if kind != "tokens":
+        return getattr(usage, kind)  # type: ignore[no-any-return]
+    if usage.input_tokens is None or usage.output_tokens is None:
+        return None
+    return usage.input_tokens + usage.output_tokens
+
+
 @dataclass(slots=True)
 class Meter:
     """What has been spent against one budget: the run's own (its path is ""), or a node's."""
@@ -48,6 +60,7 @@ class Meter:
     reserved: int = 0  # model calls kept back for a last answer
     answering: bool = False  # that last answer is being made, so of the model's limits only calls still hold
     overtime: bool = False  # a remedy is at work, and may finish however late it is
+    loans: Mapping[str, Any] = field(default_factory=dict)  # the run's; see LOANS
 
     def elapsed(self, now: float) -> float:
         return self.seconds + (0.0 if self.since is None else max(0.0, now - self.since))
@@ -56,20 +69,36 @@ class Meter:
         limit = self.budget.seconds
         return None if limit is None or self.overtime else limit - self.elapsed(now)
 
+    def lent(self, kind: str) -> float:
+        """What child runs may still spend of this budget, and so nothing else may."""
+        return sum(
+            max(0, loan["limits"].get(kind, 0) - (used(Usage(**loan["usage"]), kind) or 0))
+            for loan in self.loans.values()
+            if not self.path or f"{loan['path']}/".startswith((f"{self.path}/", f"{self.path}~"))
+        )
+
+    def free(self, kind: str) -> float | None:
+        """What is neither spent nor lent. None if there is no such limit."""
+        if (limit := getattr(self.budget, kind)) is None:
+            return None
+        taken = self._taken(kind)
+        return 0 if taken is None else max(0, limit - taken - (self.reserved if kind == "model_calls" else 0))
+
     def check_model_call(self) -> None:
-        budget, usage = self.budget, self.usage
+        budget = self.budget
         kept_back = 0 if self.answering else self.reserved
-        if budget.model_calls is not None and usage.model_calls + kept_back >= budget.model_calls:
+        if (
+            budget.model_calls is not None
+            and (self._taken("model_calls") or 0) + kept_back >= budget.model_calls
+        ):
             raise self.spent(f"{budget.model_calls} model calls")
         if budget.tokens is not None and not self.answering:
-            known = usage.input_tokens is not None and usage.output_tokens is not None
-            tokens = (usage.input_tokens or 0) + (usage.output_tokens or 0) if known else None
-            self._check_amount(tokens, budget.tokens, f"{budget.tokens:,} tokens")
+            self._check_amount(self._taken("tokens"), budget.tokens, f"{budget.tokens:,} tokens")
         if budget.cost is not None and not self.answering:
-            self._check_amount(usage.cost, budget.cost, f"${budget.cost:g}")
+            self._check_amount(self._taken("cost"), budget.cost, f"${budget.cost:g}")
 
     def check_tool_call(self) -> None:
-        if self.budget.tool_calls is not None and self.usage.tool_calls >= self.budget.tool_calls:
+        if self.budget.tool_calls is not None and (self._taken("tool_calls") or 0) >= self.budget.tool_calls:
             raise self.spent(f"{self.budget.tool_calls} tool calls")
 
     def out_of_time(self) -> Stopped:
@@ -83,6 +112,10 @@ class Meter:
 
     def saved(self, now: float) -> dict[str, Any]:
         return {"usage": dataclasses.asdict(self.usage), "seconds": self.elapsed(now)}
+
+    def _taken(self, kind: str) -> float | None:
+        amount = used(self.usage, kind)
+        return amount + self.lent(kind) if self.loans and amount is not None else amount
 
     def _check_amount(self, amount: float | None, limit: float, label: str) -> None:
         if amount is None:

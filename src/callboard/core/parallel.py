@@ -1,11 +1,15 @@
 """The nodes behind `ctx.parallel` and `ctx.map`."""
 
 import asyncio
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Literal
 
 from callboard.core import failures, recovery
 from callboard.core.concurrency import Branch, gather
 from callboard.core.errors import CallboardError
+from callboard.core.execution import Execution
 from callboard.core.node import Node, perform
 from callboard.core.step import Scope, Step
 from callboard.core.values import canonical, digest
@@ -35,6 +39,7 @@ class Parallel(Node):
     is_scope = True
     _limit: int | None = None
     _page_size: int | None = None
+    _before: Callable[[], None] | None = None  # may keep a branch from starting, by raising
 
     def __init__(self, on_error: OnError) -> None:
         self._collect = collects(on_error)
@@ -46,7 +51,10 @@ class Parallel(Node):
         return [self._collect, *map(digest, pictures)]
 
     async def execute(self, step: Step, input: Branches) -> Any:
-        pages = _Pages(await step.enter(), input, self._page_size or len(input) or 1)
+        return await self.run_branches(step, await step.enter(), input)
+
+    async def run_branches(self, step: Step, scope: Scope, input: Branches) -> Any:
+        pages = _Pages(scope, input, self._page_size or len(input) or 1)
         await pages.check_skipped()
         errors: dict[str, Any] = {}
 
@@ -60,7 +68,7 @@ class Parallel(Node):
                 if inner.entries and not self._collect:
                     await recovery.reopen_branch(step, inner, node.repeatable)
                 try:
-                    await perform(node, inner, value)
+                    await perform(node, inner, value, self._before)
                 except Exception:
                     if not (self._collect and inner.outcome and inner.outcome.kind == "failed"):
                         raise
@@ -93,6 +101,22 @@ class Map(Parallel):
         self._node = node
         self._limit = check_count(concurrency, "the concurrency")
 
+    @property
+    def concurrency(self) -> int:
+        return self._limit or 1
+
+    def part(self, concurrency: int, before: Callable[[], None]) -> "Map":
+        """The same map, for a child run that has some of its items."""
+        part = copy.copy(self)
+        part._limit, part._before = concurrency, before
+        return part
+
+    async def execute(self, step: Step, input: Branches) -> Any:
+        scope = await step.enter()
+        if isinstance(step.execution, Spreading):
+            return await step.execution.run_map(self, step, scope, input)
+        return await self.run_branches(step, scope, input)
+
     def branch(self, item: Any) -> tuple[Node, Any]:
         try:
             return self._node, self._node.bind((item,), {})
@@ -100,6 +124,14 @@ class Map(Parallel):
             if not self._collect:
                 raise
             return _Unfit(self._node), str(error)
+
+
+class Spreading(Execution, ABC):
+    """An execution whose maps may run elsewhere, as child runs."""
+
+    @abstractmethod
+    async def run_map(self, node: Map, step: Step, scope: Scope, input: Branches) -> Any:
+        """Give what `node.run_branches` would."""
 
 
 class _Unfit(Node):

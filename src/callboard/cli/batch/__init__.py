@@ -11,7 +11,7 @@ import click
 
 from callboard.cli.batch.rows import Batch
 from callboard.cli.batch.view import report, show_progress
-from callboard.cli.running import _app_options, _opened
+from callboard.cli.running import app_options, opened
 from callboard.cli.terminal import complain
 from callboard.core.errors import CallboardError
 from callboard.core.sync import wait_for
@@ -21,7 +21,7 @@ from callboard.tables.writing import check_writable, unused_name, write_table
 
 
 @click.command()
-@_app_options
+@app_options
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option(
     "--column",
@@ -64,7 +64,7 @@ def batch(
     table = read_table(file, *columns, sheet=sheet, encoding=encoding)
     for note in table.notes:
         complain(f"{file}: {note}", "yellow")
-    with _opened(app, store, model, as_json, None) as desk:
+    with opened(app, store, model, as_json, None) as desk:
         check_writable(out)
         name = [os.path.realpath(app) if os.path.exists(app) else app, os.path.realpath(out)]
         work = Batch(desk, name, table.rows, columns, concurrency, redo_failed)

@@ -1,0 +1,141 @@
+"""A caller writes to the store, signals the run's workflow, and watches the store. Workers do the rest."""
+
+import asyncio
+import contextlib
+import time
+from typing import Any
+
+from callboard.core.budget import Budget
+from callboard.core.errors import CallboardError
+from callboard.core.execution import Listener, Services
+from callboard.core.node import Node
+from callboard.core.records import Run
+from callboard.core.results import find_run
+from callboard.drivers.base import GRACE_SECONDS, Driver, log
+from callboard.drivers.relay import LISTEN, events_of
+from callboard.drivers.temporal.connection import Connection, Unreachable
+from callboard.drivers.temporal.serving import Serving
+
+_PATIENCE_SECONDS = 5.0
+_DUE_AT_ONCE = 64
+
+
+class TemporalDriver(Driver):
+    inbox_seconds = 0.5
+    is_cluster = True
+
+    def __init__(self, services: Services, root: Node, temporal: Any) -> None:
+        super().__init__(services, root)
+        self.connection = Connection(temporal)
+        self._signals: set[asyncio.Task[None]] = set()
+        self._servings: list[Serving] = []
+        self._has_looked_for_workers = False
+
+    @property
+    def lease_seconds(self) -> float:
+        return 10.0
+
+    def advance(
+        self,
+        run: Run,
+        *,
+        listener: Listener | None = None,
+        resume: bool = False,
+        budget: Budget | None = None,
+    ) -> asyncio.Task[Any]:
+        return self._track("", self._have_advanced(run, listener, resume, budget))
+
+    def start(self, run: Run) -> None:
+        async def signal() -> None:
+            try:
+                await self._wake(run)
+            except CallboardError as error:
+                log.warning("%s", error)
+
+        self._signals.add(task := asyncio.create_task(signal()))
+        task.add_done_callback(self._signals.discard)
+
+    async def check(self, app: str) -> None:
+        await super().check(app)
+        await self.connection.has_workers(app)
+
+    async def wait_for_turn(self, run: Run) -> None:
+        await self._until_at_rest(run.parent or run.id)
+
+    async def run_due(self, app: str) -> list[str]:
+        slots = asyncio.Semaphore(_DUE_AT_ONCE)
+
+        async def in_turn(run_id: str) -> str | None:
+            async with slots:
+                if (run := await self._store.run(run_id)) is None:
+                    return None
+                await self.advance(run)
+                return run.parent or run.id
+
+        due = await self._store.due(app, self._services.clock())
+        advanced = await asyncio.gather(*(in_turn(run_id) for ids in due.values() for run_id in ids))
+        return list(dict.fromkeys(filter(None, advanced)))
+
+    async def serve(self, app: str, concurrency: int) -> None:
+        await self.check(app)
+        self._servings.append(serving := Serving(self, await self.connection.client(), app, concurrency))
+        await serving.run()
+
+    async def close(self, grace: float = GRACE_SECONDS) -> None:
+        loop = asyncio.get_running_loop()
+        servings = [serving for serving in self._servings if serving.loop is loop]
+        for serving in servings:
+            self._servings.remove(serving)
+            serving.stop()
+        await super().close(grace)
+        # Neither is essential: a timeout or a sweep makes up for what Temporal is not told.
+        last_words = [*(s.worker for s in servings), *(t for t in self._signals if t.get_loop() is loop)]
+        if last_words:
+            await asyncio.wait(last_words, timeout=2 * _PATIENCE_SECONDS)
+
+    async def _have_advanced(
+        self, run: Run, listener: Listener | None, resume: bool, budget: Budget | None
+    ) -> None:
+        if listener is not None:
+            await self._store.post(run.id, LISTEN)
+        if resume:
+            await self.make_due(run, budget)
+        if execution := self._live.get(run.id):
+            execution.poke()
+        # A child wakes its parent before it does anything, so the parent rests only after the child has.
+        parent = await find_run(self._store, run.parent) if run.parent else None
+        if self.is_due(await find_run(self._store, run.id)):
+            await self._wake(run)
+        await self._until_at_rest(run.id, run.seq, None if parent else listener)
+        if parent:
+            await self._until_at_rest(parent.id, parent.seq, listener)
+
+    async def _wake(self, run: Run) -> None:
+        try:
+            await self.connection.wake(run.app, run.id)
+        except Unreachable as error:
+            log.warning("%s Run %s is stored, and goes on when it is back.", error, run.id)
+        except CallboardError as error:
+            raise CallboardError(f"{error} Run {run.id} is stored, and any worker will pick it up.") from None
+
+    async def _until_at_rest(self, run_id: str, seen: int = 0, listener: Listener | None = None) -> None:
+        began = time.monotonic()
+        while True:
+            run = await find_run(self._store, run_id)
+            if listener is not None and run.seq > seen:
+                for entry in await self._store.entries(run_id, after=seen):
+                    seen = entry.seq
+                    for event in events_of(entry):
+                        listener(event)
+            if not self.is_due(run):
+                return
+            waited = time.monotonic() - began
+            if waited > _PATIENCE_SECONDS and not self._has_looked_for_workers:
+                await self._warn_if_unserved(run.app)
+            await asyncio.sleep(min(0.03 + waited / 10, 0.1 if listener else 1.0))
+
+    async def _warn_if_unserved(self, app: str) -> None:
+        self._has_looked_for_workers = True
+        with contextlib.suppress(CallboardError):
+            if not await self.connection.has_workers(app):
+                log.warning("No worker serves the app %r, so its runs wait. Start `callboard worker`.", app)
