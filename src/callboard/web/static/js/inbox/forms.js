@@ -1,0 +1,110 @@
+// The form for each kind of request. Each calls `answer(value, reason)`.
+
+import { diff } from "../ui/diff.js";
+import { fill, h } from "../ui/dom.js";
+import { labelled } from "../ui/fields.js";
+import { schemaForm } from "../ui/form.js";
+import { icon } from "../ui/icons.js";
+import { asText, same } from "../ui/json.js";
+import { t } from "../ui/language.js";
+import { partOf } from "../ui/schema.js";
+import { fields, prose } from "../ui/value.js";
+import { actionForm, button, section } from "../ui/widgets.js";
+import { isPlan, planEditor, planView } from "./plan.js";
+
+export function answerForm(request, answer) {
+  const forms = { approval, correction, tie_break: tieBreak, unknown_outcome: unknownOutcome, diverged };
+  return (forms[request.kind] ?? question)(request, answer);
+}
+
+/** A button that answers with `value()`. Unless it is `checked`, it works however the fields are filled. */
+function verdict(label, value, { look = "", checked = false } = {}) {
+  return Object.assign(h("button.button", { class: look, formnovalidate: !checked }, label), { answer: value });
+}
+
+function decision(answer, content, buttons, hint) {
+  const reason = h("textarea", { rows: 1 });
+  // A disabled first button keeps Enter in a field from deciding anything.
+  const guard = h("button", { disabled: true, hidden: true });
+  const parts = [guard, content, labelled(reason, { label: t("Reason"), required: false, hint })];
+  return actionForm((pressed) => answer(pressed.answer(), reason.value.trim()), parts, buttons);
+}
+
+const reject = () => verdict([icon("close"), t("Reject")], () => false, { look: "danger" });
+const card = (value) => h("div.card", fields(value));
+
+function changes(before, editor) {
+  const place = h("div.card");
+  const update = () => fill(place, same(before, editor.read()) ? h("p.muted", t("No changes yet")) : diff(asText(before), asText(editor.read())));
+  editor.element.addEventListener("input", update);
+  update();
+  return section(t("Changes"), place);
+}
+
+const edited = (before, editor) => (!editor || same(before, editor.read()) ? true : { edit: editor.read() ?? null });
+
+function approval({ payload, schema }, answer) {
+  const isCall = payload?.tool !== undefined;
+  const proposal = isCall ? payload.arguments : (payload?.proposal ?? payload);
+  const editable = partOf(schema, "edit");
+  const plan = isPlan(schema, proposal);
+  const body = h("div.stack");
+  const approve = verdict(null, () => edited(proposal, editor), { look: "primary", checked: true });
+  const toggle = editable && button(null, () => draw(!editor));
+  let editor = null;
+
+  function draw(isEditing) {
+    editor = !isEditing ? null : plan ? planEditor(schema, proposal) : schemaForm(editable, proposal, { root: schema, label: t("Proposal") });
+    const title = plan ? t("Plan") : isCall ? t("Arguments of {tool}", payload) : t("Proposal");
+    const shown = editor?.element ?? (plan ? planView(proposal) : card(proposal));
+    fill(body, (editor || proposal != null) && section(title, shown), editor && !plan && changes(proposal, editor));
+    fill(approve, icon("check"), editor ? t("Approve as edited") : t("Approve"));
+    if (toggle) fill(toggle, editor ? t("Discard edits") : [icon("edit"), t("Edit")]);
+    body.querySelector("input, textarea, select")?.focus();
+  }
+
+  draw(false);
+  return decision(answer, body, [approve, toggle, reject()], t("Kept with your answer. If you reject, the agent reads it."));
+}
+
+function correction({ payload: { draft }, schema }, answer) {
+  const editor = schemaForm(partOf(schema, "edit") ?? {}, draft, { root: schema, label: t("Draft") });
+  const accept = verdict([icon("check"), t("Accept")], () => edited(draft, editor), { look: "primary", checked: true });
+  return decision(answer, [editor.element, changes(draft, editor)], [accept, reject()]);
+}
+
+function question({ payload, schema }, answer) {
+  const form = schemaForm(schema, undefined, { label: t("Your answer") });
+  return actionForm(() => answer(form.read() ?? null), [payload != null && card(payload), form.element], h("button.button.primary", t("Send answer")));
+}
+
+function tieBreak({ payload: { candidates } }, answer) {
+  const inputs = candidates.map(() => h("input", { type: "radio", name: "candidate", required: true }));
+  const options = candidates.map((candidate, index) => h("label.choice.candidate", h("div.line", inputs[index], h("strong", t("Candidate {number}", { number: index + 1 }))), prose(candidate)));
+  const choose = verdict(t("Use the chosen one"), () => inputs.findIndex((input) => input.checked), { look: "primary", checked: true });
+  return decision(answer, h("div.candidates", { role: "radiogroup", "aria-label": t("Candidates") }, options), choose);
+}
+
+function unknownOutcome({ payload, schema }, answer) {
+  const result = schemaForm(partOf(schema, "result"), undefined, { root: schema, label: t("Its result, if it did finish") });
+  const content = [
+    h("p", t("Look in the system that it acts on before you choose. Running it again may repeat its effect.")),
+    section(t("Arguments of {tool}", payload), card(payload.arguments)),
+    section(t("Idempotency key"), h("p.mono.text", payload.idempotency_key)),
+    result.element,
+  ];
+  return decision(answer, content, [
+    verdict(t("It finished: use this result"), () => ({ result: result.read() ?? null }), { checked: true }),
+    verdict(t("Run it again"), () => "retry"),
+    verdict(t("Mark as failed"), () => "fail", { look: "danger" }),
+  ]);
+}
+
+function diverged({ payload, schema }, answer) {
+  const labels = { keep: t("Keep the recorded result"), retry: t("Run with the new arguments"), skip: t("Go on without them"), fail: t("Mark as failed") };
+  const content = [
+    h("p", t("The code no longer matches what this run recorded. Put the old code back and resume, or choose below.")),
+    payload.steps ? section(t("Steps"), card(payload.steps)) : section(t("Changes"), h("div.card", diff(asText(payload.recorded), asText(payload.now)))),
+  ];
+  return decision(answer, content, schema.enum.map((choice) => verdict(labels[choice] ?? choice, () => choice, { look: choice === "fail" ? "danger" : "" })));
+}

@@ -1,0 +1,94 @@
+import { announce, get, post, runPath } from "../net/api.js";
+import { every } from "../net/live.js";
+import { href, isPhone, mark } from "../routes.js";
+import { fill, h } from "../ui/dom.js";
+import { oneLine, time } from "../ui/format.js";
+import { t } from "../ui/language.js";
+import { sideList } from "../ui/list.js";
+import { fields } from "../ui/value.js";
+import { backLink, empty, notice, section, show } from "../ui/widgets.js";
+import { answerForm } from "./forms.js";
+import { kindBadge, requestHref, terms, titleOf } from "./summary.js";
+
+export function inboxScreen(me, signal) {
+  const list = sideList({ label: t("Open requests"), fetchPage, entry, whenEmpty: () => h("div.empty", h("p", t("Nothing is waiting"))) });
+  const detail = h("div.detail");
+  const element = h("div.split", h("div.side", h("div.bar", h("h1", t("Inbox"))), list.element), detail);
+  const top = (...content) => h("div.bar", backLink(href("inbox")), content);
+  const runLink = (id, step) => h("a.button.small", { href: href("run", { id, step }) }, t("View run"));
+  let whileIdle = null;
+
+  /** A question put to a chat's user is theirs to answer, so it comes last. */
+  async function fetchPage(cursor) {
+    const page = await get("inbox", { cursor }, signal);
+    return { ...page, items: page.items.toSorted((a, b) => a.for_user - b.for_user) };
+  }
+
+  async function open(params, signal) {
+    element.classList.toggle("opened", Boolean(params.request));
+    whileIdle = null;
+    if (!params.run) await list.ready;
+    if (signal.aborted) return;
+    const found = params.request ? list.items().find(({ id }) => id === params.request) : !isPhone() && list.items()[0];
+    const [id, runId] = [params.request ?? found?.id, params.run ?? found?.run_id];
+    list.choose(id);
+    if (!id) {
+      whileIdle = () => list.items().length && open(params, signal);
+      return show(detail, () => empty("inbox", t("All caught up"), t("Approvals, questions and corrections appear here when a run needs a person.")));
+    }
+    mark("inbox", { request: id, run: runId });
+    show(detail, async () => {
+      const run = runId && (await get(runPath(runId), {}, signal));
+      const request = run?.requests.find((one) => one.id === id);
+      return request ? page(request, run, signal) : closed(t("This request is no longer open"), runId);
+    });
+  }
+
+  function closed(title, runId) {
+    const next = list.items().find((request) => !request.for_user && request.can_answer);
+    return [top(), empty("check", title, h("div.line", runId && runLink(runId), next && h("a.button.small.primary", { href: requestHref(next) }, t("Next request"))))];
+  }
+
+  function page(request, run, signal) {
+    async function answer(value, reason) {
+      await post(`requests/${encodeURIComponent(request.id)}/answer`, { value, reason: reason || null });
+      list.remove(request.id);
+      announce("inbox");
+      list.reload().catch(() => {}); // the next reload makes up for it
+      if (signal.aborted) return;
+      // The next request is not opened unasked: a second click must not answer it unread.
+      fill(detail, closed(value === false && request.kind !== "question" ? t("Rejected") : t("Your answer is recorded"), run.id));
+      [...detail.querySelectorAll(".empty a")].at(-1).focus();
+    }
+    const form = answerForm(request, answer);
+    form.firstChild.disabled = !request.can_answer;
+    return [
+      top(kindBadge(request), h("div.grow"), runLink(run.id, request.path)),
+      h(
+        "div.page",
+        h(
+          "div.narrow.stack.request",
+          h("div.section", h("h2.text", titleOf(request)), h("div.meta", h("span", t("Opened"), time(request.created_at)), terms(request))),
+          run.input && section(run.user ? t("The run began with this from {user}", run) : t("The run began with"), h("div.context", fields(run.input))),
+          !request.can_answer && notice("warn", t("This request is for someone else to answer.")),
+          form,
+        ),
+      ),
+    ];
+  }
+
+  every(3, signal, async () => {
+    await list.reload();
+    whileIdle?.();
+  });
+  return { element, open };
+}
+
+const entry = (request) =>
+  h(
+    "a.entry",
+    { href: requestHref(request) },
+    h("div.meta", kindBadge(request), time(request.created_at)),
+    h("div.title", oneLine(titleOf(request))),
+    (request.assignee || request.deadline) && h("div.meta", terms(request)),
+  );

@@ -1,0 +1,67 @@
+// A run's files. Only raster images are drawn; HTML and SVG show as their source, and anything can be saved.
+
+import { get, request, runPath } from "../net/api.js";
+import { fill, h } from "../ui/dom.js";
+import { size } from "../ui/format.js";
+import { icon } from "../ui/icons.js";
+import { t } from "../ui/language.js";
+import { markdown } from "../ui/markdown.js";
+import { exact } from "../ui/value.js";
+import { button, complain, empty, show } from "../ui/widgets.js";
+
+const isImage = ({ media_type }) => /^image\/(png|jpeg|gif|webp)$/.test(media_type);
+const isText = ({ media_type, size }) => size < 500_000 && /^text\/|[/+](json|xml|yaml|javascript)\b/.test(media_type);
+
+const listOf = async (runId) => (await get(runPath(runId, "/artifacts"))).items;
+const read = (runId, artifact) => request(runPath(runId, `/artifacts/${encodeURIComponent(artifact.id)}`));
+
+async function addressOf(runId, artifact, type) {
+  const address = URL.createObjectURL(new Blob([await (await read(runId, artifact)).arrayBuffer()], { type }));
+  setTimeout(() => URL.revokeObjectURL(address), 60_000);
+  return address;
+}
+
+const picture = async (runId, artifact) => h("img.figure", { src: await addressOf(runId, artifact, artifact.media_type), alt: artifact.name });
+
+function saver(runId, artifact, label) {
+  const save = async () => h("a", { href: await addressOf(runId, artifact, "application/octet-stream"), download: artifact.name }).click();
+  return button([icon("download"), h("span.clip", label)], () => save().catch(complain), "small");
+}
+
+export const artifactChips = async (runId) => (await listOf(runId)).map((artifact) => saver(runId, artifact, artifact.name));
+
+/** Draws each Markdown image in `element` that names one of the run's own files. */
+export async function placePictures(element, runId) {
+  const places = element.querySelectorAll("[data-picture]");
+  const artifacts = places.length ? await listOf(runId) : [];
+  for (const place of places) {
+    const artifact = artifacts.findLast((one) => one.name === place.dataset.picture && isImage(one));
+    if (artifact) fill(place, await picture(runId, artifact));
+  }
+}
+
+async function preview(runId, artifact) {
+  if (isImage(artifact)) return picture(runId, artifact);
+  const text = await (await read(runId, artifact)).text();
+  if (!artifact.media_type.startsWith("text/markdown")) return exact(text);
+  const page = markdown(text);
+  await placePictures(page, runId);
+  return page;
+}
+
+export async function artifactsView(runId) {
+  const artifacts = await listOf(runId);
+  if (!artifacts.length) return empty("file", t("No files"), t("Files that a run receives or makes appear here."));
+  return h("div.page", h("div.narrow.stack", artifacts.map((artifact, index) => card(runId, artifact, index < 6))));
+}
+
+function card(runId, artifact, isOpen) {
+  const body = h("div.problem.preview");
+  const open = () => show(body, () => preview(runId, artifact));
+  if (isImage(artifact) || isText(artifact)) {
+    if (isOpen) open();
+    else fill(body, button(t("Preview"), open, "small"));
+  }
+  const facts = h("div.grow", h("h3", artifact.name), h("div.meta", h("span", artifact.media_type), h("span", size(artifact.size))));
+  return h("div.card.stack", h("div.line", icon("file"), facts, saver(runId, artifact, t("Download"))), body);
+}
