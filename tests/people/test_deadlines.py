@@ -106,6 +106,7 @@ async def test_each_form_at_its_deadline(runner_for, clock):
             ctx.break_tie("f", [1, 2], assign=hour),
             on_error="collect",
         )
+        assert outcomes[0].expired
         return [bool(outcomes[0]), *outcomes[1:3], *(isinstance(one, Rejected) for one in outcomes[3:])]
 
     await runner_for(forms, clock=clock).run()

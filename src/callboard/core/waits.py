@@ -29,6 +29,7 @@ class Decision(Generic[T]):
     edited: bool = False
     by: str | None = None
     reason: str | None = None
+    expired: bool = False  # the deadline decided, and not a person
 
     def __bool__(self) -> bool:
         return self.approved
@@ -72,7 +73,7 @@ class Ask(Node):
             except Expired as silence:
                 if kind != "approval":
                     raise
-                answer = Answer(False, step.execution.now(), reason=str(silence))
+                answer = Answer(False, step.execution.now(), reason=str(silence), expired="reject")
             try:
                 return self._read(answer, input)
             except ValidationError as error:
@@ -99,7 +100,8 @@ class Approve(Ask):
     def _read(self, answer: Answer, payload: Any) -> Any:
         stored = answer.value["edit"] if isinstance(answer.value, dict) else payload["proposal"]
         value, proposal = decode(stored, self._type), decode(payload["proposal"], self._type)
-        return Decision(answer.value is not False, value, value != proposal, answer.by, answer.reason)
+        approved, expired = answer.value is not False, answer.expired is not None
+        return Decision(approved, value, value != proposal, answer.by, answer.reason, expired)
 
 
 class Correct(Ask):
