@@ -6,6 +6,7 @@ from pydantic import BaseModel
 from callboard import Agent, CallboardError
 from callboard.patterns import Plan, Task, orchestrate
 from callboard.people import Assign
+from callboard.testing import FakeClock
 from callboard.workflow.survey import walk
 from tests.planning.team import manager_saying, plan, recording, results, task, told, versions
 
@@ -130,6 +131,16 @@ async def test_rejecting_without_a_reason_stops_the_run(runner_for):
 
     assert result.status == "stopped"
     assert "rejected the plan" in result.reason
+
+
+async def test_a_plan_that_nobody_approves_in_time_stops_the_run(runner_for):
+    team = orchestrate(manager_saying(GOOD)[0], [recording([])], approval=True, assign=Assign(deadline="4h"))
+    runner = runner_for(team, clock=(clock := FakeClock()))
+    await runner.run("goal")
+    clock.advance(hours=5)
+    (result,) = await runner.run_due()
+
+    assert (result.status, result.reason) == ("stopped", "Nobody approved the plan before the deadline.")
 
 
 async def test_a_changed_plan_needs_approval_again_and_an_unchanged_one_does_not(runner_for):

@@ -103,6 +103,8 @@ class Management:
         while True:
             decision = await self._ctx.approve(title + note, plan, self._type, assign=self._charter.assign)
             if not decision.approved:
+                if decision.expired:
+                    self.give_up("Nobody approved the plan before the deadline.")
                 if not decision.reason:
                     self.give_up("A person rejected the plan, and gave no reason to make another.")
                 return plan, decision.reason
