@@ -11,6 +11,7 @@ from callboard.core.orchestration import node
 from callboard.core.records import Artifact, Request
 from callboard.core.results import Result, RunEvent
 from callboard.runner import Runner
+from callboard.sop import SOP
 from callboard.tools.quoted import Quoted
 from callboard.tools.tool import Tool, tool
 from callboard.workflow.edges import Join
@@ -18,6 +19,7 @@ from callboard.workflow.event import Event
 from callboard.workflow.workflow import Workflow
 
 __all__ = [
+    "SOP",
     "Agent",
     "Artifact",
     "Budget",

@@ -104,6 +104,7 @@ class Intake:
 
     def storable(self, input: Any) -> Any:
         bound = self.root.bind((input,), {})
+        self.root.vet(bound)
         stored = jsonable(input, "The input")
         with contextlib.suppress(CallboardError):
             if same(bound, self.root.bind((stored,), {})):

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import PydanticUserError, ValidationError
@@ -12,6 +12,7 @@ from callboard.agents.agent import Agent
 from callboard.core import answers, artifacts
 from callboard.core.artifacts import Attachment
 from callboard.core.budget import Budget
+from callboard.core.durations import Duration, seconds
 from callboard.core.errors import CallboardError
 from callboard.core.execution import Services
 from callboard.core.guardrail import Guardrail, screen_unstored
@@ -27,6 +28,7 @@ from callboard.drivers import open_driver
 from callboard.drivers.base import report_failure
 from callboard.intake import Intake
 from callboard.models import Model, load_model
+from callboard.sop import Case, Migration, Transition, migrating, sending, views
 from callboard.stores import DEFAULT_STORE, Location, deletion, open_store
 
 if TYPE_CHECKING:
@@ -167,6 +169,69 @@ class Runner:
             await answers.find_open(self._store, request_id)  # raises, saying who got there first
         return run
 
+    async def send(
+        self,
+        run_id: str,
+        event: str,
+        fields: Mapping[str, Any] | None = None,
+        *,
+        id: str | None = None,
+        by: str | None = None,
+        reason: str | None = None,
+        files: Iterable[Attachment] = (),
+        path: str | None = None,
+    ) -> Result:
+        """Deliver an event to a procedure's case, and advance it. An `id` that is sent again counts once."""
+        return await self._advance(
+            await self._accept_event(run_id, event, fields, id, by, files, reason, path)
+        )
+
+    async def _accept_event(
+        self,
+        run_id: str,
+        event: str,
+        fields: Mapping[str, Any] | None,
+        id: str | None,
+        by: str | None,
+        files: Iterable[Attachment],
+        reason: str | None = None,
+        path: str | None = None,
+    ) -> Run:
+        run, attached = await self._own(run_id), artifacts.attached(files)
+        if fields and self._door:
+            fields, _ = await screen_unstored(self._door, jsonable(fields, "The event's fields"))
+        await sending.accept(
+            self._gateway(), run, event, fields, id=id, by=by, reason=reason, files=attached, path=path
+        )
+        return run
+
+    async def audit(self, run_id: str) -> list[Transition]:
+        """A case's audit trail, oldest move first."""
+        return await views.audit(self._store, await self._own(run_id))
+
+    async def cases(
+        self, state: str | None = None, *, older_than: Duration | None = None, closed: bool = False
+    ) -> list[Case]:
+        """This app's open cases, longest in their state first. With `closed`, also those that have ended."""
+        age, now = None if older_than is None else seconds(older_than), self._services.clock()
+        return [
+            case
+            async for case in views.cases(self._store, self.app, now, state=state, age=age, closed=closed)
+        ]
+
+    async def migrate(
+        self,
+        run_ids: Sequence[str] | None = None,
+        *,
+        states: Mapping[str, str] | None = None,
+        dry_run: bool = False,
+        by: str | None = None,
+    ) -> list[Migration]:
+        """Move open cases to their procedure's present definition. `states` maps old names to new ones."""
+        return await migrating.migrate(
+            self._gateway(), self.app, self._root, run_ids, states=states, dry_run=dry_run, by=by
+        )
+
     async def fork(self, run_id: str, path: str, **edit: Any) -> Result:
         """Run again from the step at `path`, in a new session. Edit its `input`, `output` or `answer`."""
         from callboard.forking import fork
@@ -234,6 +299,9 @@ class Runner:
         text, _ = await screen_unstored(self._door, text)
         if not await self._store.post(run_id, {"instruction": text}):
             raise CallboardError(f"Run {run_id} has ended. Send the instruction as a new message.")
+
+    def _gateway(self) -> sending.Door:
+        return sending.Door(self._store, self._services.clock, self._driver.advance)
 
     async def _own(self, run_id: str) -> Run:
         run = await find_run(self._store, run_id)

@@ -1,5 +1,6 @@
 """The definition of an agent. All that changes during a run lives elsewhere."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -54,7 +55,7 @@ class Agent(Node):
     model: Model | str | Sequence[Model | str] | None = None
     instruction: str | Callable[..., Any] = ""
     description: str = ""
-    tools: Sequence[Node | Callable[..., Any]] = ()
+    tools: Sequence[Node | Callable[..., Any] | Sequence[Node]] = ()
     sub_agents: Sequence[Node] = ()
     mode: Literal["chat", "task", "single_turn"] = "chat"
     input_schema: Any = None
@@ -84,7 +85,8 @@ class Agent(Node):
         for option in ("tools", "sub_agents"):
             if not isinstance(getattr(self, option), list | tuple):
                 raise CallboardError(f"The {option} of {self.name} must be a list.")
-            vars(self)[option] = tuple(map(as_node, getattr(self, option)))
+            groups = (one if isinstance(one, list | tuple) else [one] for one in getattr(self, option))
+            vars(self)[option] = tuple(as_node(one) for group in groups for one in group)
         if self.protocol not in ("native", "react"):
             raise CallboardError(
                 f'The protocol of {self.name} must be "native" or "react", not {self.protocol!r}.'
@@ -192,7 +194,11 @@ class Agent(Node):
 
     async def execute(self, step: Step, input: Any) -> Any:
         scope = await step.enter(agent=self.name)
-        return await Invocation(self, step, scope, input).run()
+        agent = self
+        if self._team.sources:  # a definition is shared between runs, so this one's tools go on a copy
+            agent = copy.copy(self)
+            vars(agent)["_team"] = await self._team.with_listed_tools(scope)
+        return await Invocation(agent, step, scope, input).run()
 
     def horizon(self, state: Mapping[str, str]) -> int:
         return self._history.horizon(state) if self.mode == "chat" else 0

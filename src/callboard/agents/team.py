@@ -1,19 +1,23 @@
 """Who is in a team, and which tools each member's model is offered."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeGuard, cast
 
 from callboard.agents.handover import FinishTask, HandBack, HandOver, ReadResult, Transfer
 from callboard.core.errors import CallboardError
-from callboard.core.node import Node
+from callboard.core.node import Node, log, perform
+from callboard.core.step import Scope
 from callboard.core.values import digest, dumps
 from callboard.memory.tokens import estimate
 from callboard.models import ToolSpec
+from callboard.tools.source import ToolSource
 
 if TYPE_CHECKING:
     from callboard.agents.agent import Agent
+
+Listed = Mapping[Node, list[Node] | None]  # what each source of tools gave; None if it failed
 
 
 class Toolset:
@@ -22,7 +26,7 @@ class Toolset:
     def __init__(self, owner: str, nodes: list[Node], generated: list[Node]) -> None:
         self._by_wire_name: dict[str, Node] = {}
         for node in nodes:
-            if self._by_wire_name.setdefault(_wire_name(node), node) is not node or nodes.count(node) > 1:
+            if self._by_wire_name.setdefault(wire_name(node), node) is not node or nodes.count(node) > 1:
                 raise CallboardError(f"{owner} has two tools or sub-agents named {node.name!r}. Rename one.")
         reader = ReadResult()
         for node in [*generated, reader]:
@@ -57,11 +61,28 @@ class Member:
 class Team:
     """An agent, and the chat agents below it, which take turns at one conversation."""
 
-    def __init__(self, leader: "Agent") -> None:
-        self.members = {member.agent.name: member for member in _members(leader, (), delegated=False)}
+    def __init__(self, leader: "Agent", listed: Listed | None = None) -> None:
+        self._leader, listed = leader, listed or {}
+        self.members = {member.agent.name: member for member in _members(leader, (), listed, delegated=False)}
         self.has_chat_members = len(self.members) > 1
         # A task agent can give up only when there is a parent to take over.
-        self.delegated = next(_members(leader, (), delegated=True))
+        self.delegated = next(_members(leader, (), listed, delegated=True))
+        tools = (tool for member in self.members.values() for tool in member.agent.tools)
+        self.sources = list(dict.fromkeys(tool for tool in tools if isinstance(tool, ToolSource)))
+
+    async def with_listed_tools(self, scope: Scope) -> "Team":
+        listed: dict[Node, list[Node] | None] = {}
+        for source in self.sources:
+            step = scope.step(scope.unique(f"tools:{source.name}"), source.kind)
+            step.inherited = step.inherited.for_helper()
+            try:
+                listed[source] = source.tools(await perform(source, step, {}))
+            except CallboardError as error:
+                if source in self._leader.tools:
+                    raise
+                listed[source] = None  # one specialist's outage must not silence the whole team
+                log.warning("%s goes on without some tools. %s", self._leader.name, error)
+        return Team(self._leader, listed)
 
 
 def check_tree(agent: "Agent") -> None:
@@ -119,9 +140,13 @@ def _is_chat(node: Node) -> TypeGuard["Agent"]:
     return getattr(node, "mode", None) == "chat"
 
 
-def _members(agent: "Agent", ancestors: tuple["Agent", ...], delegated: bool) -> Iterator[Member]:
+def _members(
+    agent: "Agent", ancestors: tuple["Agent", ...], listed: Listed, delegated: bool
+) -> Iterator[Member]:
+    given = cast(tuple[Node, ...], agent.tools)
     nodes = [
-        *cast(tuple[Node, ...], agent.tools),
+        *(tool for tool in given if not isinstance(tool, ToolSource)),
+        *(tool for source in given for tool in listed.get(source) or ()),
         *(tool for memory in agent._memories for tool in memory.tools),
         *(HandOver(a) if _is_chat(a) else a for a in agent.sub_agents),
     ]
@@ -135,12 +160,14 @@ def _members(agent: "Agent", ancestors: tuple["Agent", ...], delegated: bool) ->
     guidance = ""
     if agent.mode == "task":
         guidance = f"When the task is done, call {generated[0].name}. Plain text is a question to the user."
+    if down := [source.name for source in given if listed.get(source, []) is None]:
+        guidance = f"{guidance} Your tools from {', '.join(down)} are out of service now.".strip()
     yield Member(agent, ancestors, tools, guidance)
     for child in filter(_is_chat, agent.sub_agents):
-        yield from _members(child, (agent, *ancestors), delegated=False)
+        yield from _members(child, (agent, *ancestors), listed, delegated=False)
 
 
-def _wire_name(node: Node) -> str:
+def wire_name(node: Node) -> str:
     if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,63}", node.name):
         return node.name
     # The hash keeps 退款 and 售后 apart, and does not depend on their order.

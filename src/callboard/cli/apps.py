@@ -17,6 +17,7 @@ from callboard.core.budget import Budget
 from callboard.core.errors import CallboardError
 from callboard.core.node import Node
 from callboard.runner import Runner
+from callboard.sop import SOP
 from callboard.stores import Location
 
 _LIBRARY = Path(callboard.__file__).parent
@@ -46,11 +47,15 @@ def load_app(spec: str) -> App:
     if file is None and not is_bundled and (not attribute or not target.replace(".", "_").isidentifier()):
         found = "That folder has no agent.py" if os.path.isdir(target) else f"There is no app at {spec!r}"
         raise CallboardError(
-            f"{found}. Name a Python file or a folder that defines root_agent, module:name, "
+            f"{found}. Name a Python file or a folder that defines root_agent, module:name, an SOP file, "
             f"or a bundled example ({', '.join(example_names())})."
         )
     try:
-        if file is not None:
+        if file is not None and file.suffix.lower() in (".yaml", ".yml"):
+            beside = file.resolve().with_name("actions.py")
+            module = _import_file(beside) if beside.is_file() else ModuleType("actions")
+            vars(module)["root_agent"] = SOP.from_file(file, actions=module)
+        elif file is not None:
             module = _import_file(file.resolve())
         else:
             sys.path.insert(0, os.getcwd())

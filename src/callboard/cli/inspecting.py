@@ -22,6 +22,7 @@ from callboard.core.results import Result, find_run, result_of
 from callboard.core.store import Store
 from callboard.core.sync import wait_for
 from callboard.drivers.embedded import EmbeddedDriver
+from callboard.sop import Transition, views
 from callboard.stores import open_store
 from callboard.trace import Span, trace
 
@@ -87,19 +88,24 @@ def runs(
 def show(run_id: str | None, brief: bool, store: str, as_json: bool) -> None:
     """Show a run's steps, timings, tokens and prompts. The default is the latest run."""
 
-    async def read(opened: Store) -> tuple[Run, Result, list[Span]]:
+    async def read(opened: Store) -> tuple[Run, Result, list[Span], list[Transition]]:
         found = [await find_run(opened, run_id)] if run_id else await opened.runs(limit=1)
         if not found:
             raise CallboardError("This store has no runs yet.")
-        return found[0], await result_of(opened, found[0]), await trace(opened, found[0])
+        run = found[0]
+        return run, await result_of(opened, run), await trace(opened, run), await views.audit(opened, run)
 
-    run, result, spans = using(store, read)
+    run, result, spans, trail = using(store, read)
     if as_json:
-        print_json(
-            {**{name: getattr(result, name) for name in Result.__slots__}, "app": run.app, "steps": spans}
-        )
+        fields = {name: getattr(result, name) for name in Result.__slots__}
+        print_json({**fields, "app": run.app, "steps": spans, "audit": trail})
     else:
         print_trace(run, spans, brief)
+        if trail:
+            from callboard.cli.trail import print_trail
+
+            say("\nAudit trail", "bold")
+            print_trail(trail)
 
 
 @click.command()

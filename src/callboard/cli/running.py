@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import os
 import secrets
 import sys
 from collections.abc import Callable, Coroutine, Iterator, Sequence
@@ -70,6 +71,10 @@ class Desk:
     def report(self, result: Result, view: LiveView | None = None) -> None:
         if self.as_json:
             print_json(result)
+        elif result.state is not None:
+            from callboard.cli.trail import report
+
+            report(self, result, seen=-1)
         else:
             (view or LiveView(self.app, self.location)).conclude(result)
 
@@ -112,6 +117,12 @@ def exit_for(*results: Result) -> None:
 @click.option("--session", help="The conversation to continue. The default is a new one.")
 @click.option("--user", help="Who is speaking; tools see it as ctx.user.")
 @click.option("--attach", "files", multiple=True, metavar="FILE", help="Send a file with the first message.")
+@click.option(
+    "--time-scale",
+    type=click.FloatRange(0, min_open=True),
+    metavar="N",
+    help="Run a new case's timers N times faster: 3600 is an hour a second.",
+)
 @_model_calls_option
 def run(
     app: str,
@@ -122,13 +133,20 @@ def run(
     session: str | None,
     user: str | None,
     files: tuple[str, ...],
+    time_scale: float | None,
     model_calls: int | None,
 ) -> None:
     """Chat with an app, or send it one message."""
     if message is not None and not message.strip():
         raise CallboardError("The message is empty. Give -m some text, or leave it out to chat.")
+    if time_scale:
+        os.environ["CALLBOARD_TIME_SCALE"] = str(time_scale)
     with opened(app, store, model, as_json, model_calls) as desk:
-        if message is None:
+        if desk.runner._root.kind == "sop":
+            from callboard.cli.following import run_case
+
+            exit_for(run_case(desk, message, session, user, files))
+        elif message is None:
             _chat(desk, session or f"ses_{secrets.token_hex(4)}", user, files)
         else:
             exit_for(desk.send(message, session, user, chatting=False, files=files))

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from callboard.core.values import jsonable
 from callboard.stores import DEFAULT_STORE
+from callboard.stores.urls import without_password
 
 console = Console(highlight=False, markup=False, emoji=False)
 _errors = Console(stderr=True, highlight=False, markup=False, emoji=False)
@@ -60,7 +61,11 @@ def print_json(value: Any) -> None:
 
 def command_line(*words: str, store: str = DEFAULT_STORE) -> str:
     """A command for the user to copy, spelled the way that they called this one."""
-    extra = [] if store == os.environ.get("CALLBOARD_STORE", DEFAULT_STORE) else ["--store", store]
+    extra = (
+        []
+        if store == os.environ.get("CALLBOARD_STORE", DEFAULT_STORE)
+        else ["--store", without_password(store)]
+    )
     return f"{os.environ.get('CALLBOARD_COMMAND', 'callboard')} {shlex.join([*words, *extra])}"
 
 

@@ -37,6 +37,9 @@ class Node(ABC):
         """Validate the arguments of a call made by code, and return them as this node's input."""
         raise NotImplementedError
 
+    def vet(self, input: Any) -> None:  # noqa: B027
+        """As a root: refuse a new run's input, by raising. Unlike `bind`, a replay does not ask again."""
+
     def unbind(self, input: Any) -> Any:
         """The input as one value."""
         return input
