@@ -72,6 +72,7 @@ async def test_cases_are_listed_by_time_in_their_state_and_counted(opened):
     assert ids(await opened.cases("app", after="b", limit=9)) == ["c", "a"]
     assert ids(await opened.cases("app", state="新", entered_before=3.0, limit=9)) == ["d", "c"]
     assert await opened.case_counts("app") == {"新": 3, "done": 1}
+    assert ids(await opened.cases(None, limit=2)) == ["other", "d"]
 
 
 async def test_a_failed_run_can_be_cancelled_only_if_it_is_a_case(opened):

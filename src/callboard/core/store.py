@@ -48,7 +48,7 @@ class Store(Shelves):
     @abstractmethod
     async def cases(
         self,
-        app: str,
+        app: str | None,
         *,
         state: str | None = None,
         entered_before: float | None = None,

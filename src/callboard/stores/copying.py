@@ -121,7 +121,7 @@ def _copy(old: sqlite3.Connection, new: Connection) -> Copied:
 
 def _new_numbers(old: sqlite3.Connection, new: Connection, table: str) -> dict[int, int]:
     before = column(old, f"SELECT number FROM {table} ORDER BY number")
-    sql = f"SELECT nextval((SELECT pg_get_serial_sequence('{table}', 'number'))) FROM generate_series(1, ?::bigint)"
+    sql = f"SELECT nextval('{table}_number_seq') FROM generate_series(1, ?::bigint)"
     return dict(zip(before, sorted(column(new, sql, len(before))), strict=True))
 
 

@@ -39,8 +39,8 @@ class Address:
             self._parameters: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url) | {"client_encoding": "UTF8"}
         except (psycopg.Error, UnicodeError):
             raise StoreError(  # the client's own message quotes the URL
-                "The PostgreSQL URL cannot be read. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, with "
-                "a password's % as %25 and its spaces as %20, and check the names of any options after the ?."
+                "The PostgreSQL URL cannot be read. Write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+                "with a password's % as %25 and its spaces as %20, and check any options after the ?."
             ) from None
         self._parameters.setdefault("connect_timeout", os.environ.get("PGCONNECT_TIMEOUT", "10"))
 

@@ -33,7 +33,7 @@ class Listings(Base):
 
     async def cases(
         self,
-        app: str,
+        app: str | None,
         *,
         state: str | None = None,
         entered_before: float | None = None,

@@ -102,7 +102,8 @@ class SQLShelves(Base):
         for start in range(0, len(numbers), _AT_ONCE):
             batch = numbers[start : start + _AT_ONCE]
             # The + keeps a database from walking the whole shelf.
-            sql = f"SELECT number, {_PASSAGE} FROM passages WHERE number IN {marks(batch)} AND +shelf = {_SHELF}"
+            where = f"number IN {marks(batch)} AND +shelf = {_SHELF}"
+            sql = f"SELECT number, {_PASSAGE} FROM passages WHERE {where}"
             found += await self._select(sql, *batch, *_key(shelf), make=row)
         return {number: Passage(*fields) for number, *fields in found}
 
