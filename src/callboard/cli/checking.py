@@ -21,7 +21,7 @@ def check(app: str, as_json: bool) -> None:
     try:
         found = list(walk(as_node(load_app(app).root)))
     except CallboardError as error:
-        if not isinstance(refusal := error.__cause__, CheckError):
+        if not isinstance(refusal := error.__cause__ or error, CheckError):
             raise
         findings = [("error", refusal.name, fault) for fault in refusal.faults]
         summary, code = count(len(findings), "error") + ".", 1
@@ -45,6 +45,7 @@ def check(app: str, as_json: bool) -> None:
 @click.argument("app")
 def graph(app: str) -> None:
     """Draw an app as a Mermaid diagram."""
+    from callboard.sop import diagram  # noqa: F401  (it registers the state diagram)
     from callboard.workflow.mermaid import draw
 
     text = draw(as_node(load_app(app).root))

@@ -1,0 +1,44 @@
+name: tickets
+description: Takes a support ticket from its first message to its close.
+initial: NEW
+message: description
+case: {user_id: str = "", description: str = "", email: str | None}
+states:
+  NEW:
+    next:
+      - {when: 'matches(user_id, r"[\w.@-]+") and len(strip(description)) >= 20', to: CLASSIFYING}
+      - {do: request_more_info, to: WAITING_USER_INPUT}
+  WAITING_USER_INPUT:
+    events:
+      user_reply: {fields: [user_id, description, email], to: NEW}
+    after: {7d: {to: CLOSED}}
+  CLASSIFYING:
+    judge:
+      instruction: Classify the customer's support ticket.
+      sees: [description]
+      into: category
+      choices:
+        technical_fault: {description: "something is broken, crashes or shows an error", to: CLASSIFIED}
+        billing: {description: "a charge, invoice, payment or refund", to: CLASSIFIED}
+        feature_question: {description: "asks how to do something or whether it is possible", to: CLASSIFIED}
+  CLASSIFIED:
+    next:
+      - {when: category == 'technical_fault', set: {queue: urgent}, do: assign_team, to: ASSIGNED}
+      - {when: category == 'billing', set: {queue: routine}, do: assign_team, to: ASSIGNED}
+      - {set: {queue: catch-all}, do: assign_team, to: ASSIGNED}
+  ASSIGNED:
+    events:
+      responded: {fields: {note: str | None}, set: {responded: true}}
+      resolved: {fields: {note: str | None}, do: send_survey, to: RESOLVED}
+    every:
+      24h: {when: not responded, do: remind_lead, on_error: ignore}
+    after:
+      4h: {when: queue == 'urgent', do: report_overdue}
+      48h: {when: queue == 'routine', do: report_overdue}
+      72h: {when: queue == 'catch-all', do: report_overdue}
+  RESOLVED:
+    events:
+      confirmed: {fields: {rating: [1, 2, 3, 4, 5, null]}, to: CLOSED}
+      reopened: {fields: {note: str | None}, set: {responded: false}, to: CLASSIFIED}
+    after: {72h: {to: CLOSED}}
+  CLOSED: {final: true}

@@ -1,0 +1,61 @@
+"""The nodes that a definition names, and how a case's fields reach them."""
+
+import inspect
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from callboard.core.errors import CallboardError
+from callboard.core.function import FromFunction, Function, as_node
+from callboard.core.node import Node
+from callboard.core.values import decode
+
+
+def by_name(given: Any) -> dict[str, Any]:
+    """From a mapping, a list or a module. Those that are no longer named are kept for old cases."""
+    if isinstance(given, types.ModuleType):
+        public = {name: value for name, value in vars(given).items() if not name.startswith("_")}
+        return {name: v for name, v in public.items() if isinstance(v, Node) or inspect.isroutine(v)}
+    if isinstance(given, list | tuple):
+        return {as_node(action).name: action for action in given}
+    if given is not None and not isinstance(given, Mapping):
+        raise CallboardError(
+            f"Give actions as a dict from names to nodes, a list or a module, not {given!r}."
+        )
+    return dict(given or {})
+
+
+def input_for(action: Node, case: dict[str, Any], field: str | None) -> Any:
+    case = decode(case, Any)  # a copy, so that an action can change the case only by its result
+    if field is not None:
+        return action.bind((case.get(field),), {})
+    if not isinstance(action, FromFunction):
+        listed = getattr(action, "_fields", None)  # another procedure takes only what it declares
+        return action.bind(({k: v for k, v in case.items() if listed is None or k in listed},), {})
+    signature = action._signature
+    names = action._argument_names() if isinstance(action, Function) else signature.names
+    takes_all = signature.takes_extra and names == signature.names
+    optional = set(signature.names) - set(signature._required)
+    given = {
+        name: value
+        for name, value in case.items()
+        if (takes_all or name in names) and not (value is None and name in optional)
+    }
+    return action.bind((), {"case": case, **given} if "case" in names else given)
+
+
+def may_set(action: Node) -> set[str]:
+    """The fields that an action may return: those of its type, and the names that its code spells out."""
+    kind = action.output_type
+    names = {*getattr(kind, "__annotations__", ()), *getattr(kind, "model_fields", ())}
+    if isinstance(action, FromFunction) and (code := getattr(action._signature._target, "__code__", None)):
+        names.update(_texts_in(getattr(inspect.unwrap(action._signature._target), "__code__", code)))
+    return names | getattr(action, "_known", set())
+
+
+def _texts_in(constant: Any) -> Iterator[str]:
+    if isinstance(constant, str):
+        yield constant
+    elif isinstance(constant, types.CodeType | tuple):
+        for part in getattr(constant, "co_consts", constant):
+            yield from _texts_in(part)

@@ -1,0 +1,115 @@
+"""The faults of a definition as a whole: dead ends, loops, and fields that nothing sets."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from callboard.sop.faults import Faults, closest
+from callboard.sop.reading import Json, Reader
+from callboard.workflow.graph import components, is_loop
+
+
+class Arrow(NamedTuple):
+    trigger: str  # such as "resolved" or "after 72h"; "" for `next`
+    way: Json
+    is_automatic: bool  # taken without waiting for anything
+
+
+def arrows(state: Json) -> Iterator[Arrow]:
+    """Every transition of a state, those that stay in it too."""
+    judge = state.get("judge", {})
+    found = [Arrow("", way, True) for way in state.get("next", ())]
+    found += [Arrow(f"agent: {label}", way, True) for label, way in judge.get("choices", {}).items()]
+    found += [Arrow("otherwise", way, True) for way in judge.get("otherwise", ())]
+    found += [Arrow("agent fails", {"to": judge["on_error"]}, True)] if "on_error" in judge else []
+    for label, way in state.get("decide", {}).get("choices", {}).items():
+        found.append(Arrow(f"person: {label}", way, False))
+    for trigger, rule in (*state.get("events", {}).items(), *state.get("timers", {}).items()):
+        found += [Arrow(trigger, way, False) for way in rule["ways"]]
+    for arrow in found:
+        yield arrow
+        if "on_error" in arrow.way and ("to" in arrow.way or arrow.trigger in state["events"]):
+            yield Arrow(f"{arrow.way.get('do')} fails", {"to": arrow.way["on_error"]}, arrow.is_automatic)
+
+
+def check_fields(definition: Json, reader: Reader, known: set[str]) -> None:
+    """Without `case`, the input may bring any field, so only a likely slip is pointed out."""
+    for place, name in reader.reads:
+        match = closest(name, known) if name not in known else None
+        if name and name not in known and definition["case"] is not None:
+            fix = (
+                f"Did you mean {match}?" if match else f"Declare it under `case`, as in `{name}: str | None`."
+            )
+            reader.faults.error(place, f"Nothing sets the field {name}. {fix}")
+        elif match:
+            reader.faults.warn(place, f"Only the input can set {name}. Did you mean {match}?")
+
+
+def check_states(definition: Json, faults: Faults) -> None:
+    states = definition["states"]
+    for name, state in states.items():
+        _check_state(name, state, faults)
+    targets = {name: [a.way["to"] for a in arrows(state) if "to" in a.way] for name, state in states.items()}
+    reached = {name for group in components([definition["initial"]], targets) for name in group}
+    sources: dict[str, list[str]] = {name: [] for name in states}
+    for name, others in targets.items():
+        for target in others:
+            sources[target].append(name)
+    finals = [name for name, state in states.items() if state.get("final")]
+    ending = {name for group in components(finals, sources) for name in group}
+    if not finals:
+        faults.error(("states",), "No state is final, so no case can end. Mark one with `final: true`.")
+    for name in states:
+        if name not in reached:
+            text = (
+                f"{name} is unreachable from {definition['initial']}. Add a transition to it, or remove it."
+            )
+            faults.error(("states", name), text)
+        elif finals and name not in ending:
+            text = f"{name} has no way to an end. Add a transition that leads to {' or '.join(finals)}."
+            faults.error(("states", name), text)
+    _check_loops(definition, faults)
+
+
+def _check_state(name: str, state: Json, faults: Faults) -> None:
+    at, judge = ("states", name), state.get("judge")
+    waits = bool(state.get("events") or state.get("timers") or "decide" in state)
+    always_leaves = "next" in state and "when" not in state["next"][-1]
+    if always_leaves and (waits or judge):
+        text = (
+            f"{name} is always left at once, so the rest of it is never used. Give the last `next` a `when`."
+        )
+        faults.error((*at, "next"), text)
+    elif "next" in state and not (always_leaves or waits or judge):
+        text = f"A case is stuck in {name} if no guard holds. End `next` with a transition without `when`."
+        faults.error((*at, "next"), text)
+    if judge and waits:
+        faults.error(
+            (*at, "judge"), f"{name} is left as soon as its agent has judged. Wait in another state."
+        )
+    elif judge and "otherwise" not in judge and all("when" in way for way in judge["choices"].values()):
+        faults.warn((*at, "judge"), f"A case fails in {name} if no choice's guard holds. Add `otherwise`.")
+
+
+def _check_loops(definition: Json, faults: Faults) -> None:
+    states = definition["states"]
+
+    def loops(ways: dict[str, list[Json]]) -> list[list[str]]:
+        targets = {name: [way["to"] for way in found] for name, found in ways.items()}
+        return [group for group in components(states, targets) if is_loop(group, targets)]
+
+    nexts = {name: state.get("next", []) for name, state in states.items()}
+    forced = {name: [way for way in ways[:1] if "when" not in way] for name, ways in nexts.items()}
+    idle = {name: [way for way in ways if not way.keys() & {"do", "set"}] for name, ways in nexts.items()}
+    endless = {tuple(group): None for group in (*loops(forced), *loops(idle))}
+    for group in endless:
+        faults.error(
+            ("states", group[0]),
+            f"{' → '.join([*group, group[0]])} is an automatic loop that nothing can end. "
+            "Wait in it for an event or a timer, or give it an action and a guard that lead out.",
+        )
+    automatic = {name: [a.way for a in arrows(state) if a.is_automatic] for name, state in states.items()}
+    for loop in () if endless else loops(automatic):
+        text = (
+            f"{', '.join(loop)} can loop without waiting. A case fails after {definition['max_moves']} moves."
+        )
+        faults.warn(("states", loop[0]), text)

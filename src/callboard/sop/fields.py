@@ -1,0 +1,117 @@
+"""The types of a case's fields, kept as JSON schemas so that they can be stored and shown as forms."""
+
+import ast
+import copy
+import inspect
+import json
+from typing import Any
+
+from callboard.core.answers import schema_problem
+from callboard.core.errors import CallboardError
+from callboard.core.values import jsonable
+from callboard.sop.faults import closest, suggest
+
+Schema = dict[str, Any]
+FILE: Schema = {"type": "object", "title": "file", "required": ["id", "name", "media_type", "size"]}
+_TYPES: dict[str, Schema] = {
+    "str": {"type": "string"},
+    "int": {"type": "integer"},
+    "float": {"type": "number"},
+    "bool": {"type": "boolean"},
+    "list": {"type": "array"},
+    "dict": {"type": "object"},
+    "file": FILE,
+    "any": {},
+}
+_OTHER_NAMES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "artifact": "file"}
+
+
+def read_type(given: Any) -> Schema:
+    """From `str`, `list[int]`, `str | None`, `int = 0`, a list of values, or a JSON schema.
+
+    A field is optional if its schema has a default.
+    """
+    if isinstance(given, dict):
+        return _own_schema(jsonable(given, "This schema"))
+    if isinstance(given, list | tuple) and given:
+        values = jsonable(given, "This list")
+        return {"enum": values} | ({"default": None} if None in values else {})
+    written = given.__name__ if inspect.isclass(given) else str(given).replace("typing.", "")
+    kind, has_default, default = (part.strip() for part in written.partition("="))
+    optional = kind.replace(" ", "").endswith(("|None", "|null"))
+    schema = _named(kind.rpartition("|")[0].strip() if optional else kind)
+    if optional:
+        schema = {"anyOf": [schema, {"type": "null"}], "default": None}
+    if has_default:
+        schema["default"] = _literal(default)
+        if schema_problem(schema["default"], schema):
+            raise CallboardError(f"The default {default} is no {kind}. For none, write `{kind} | None`.")
+    return schema
+
+
+def _named(kind: str) -> Schema:
+    if kind.startswith("list[") and kind.endswith("]"):
+        return {"type": "array", "items": _named(kind[5:-1].rpartition(".")[2])}
+    name = _OTHER_NAMES.get(kind.lower(), kind.lower())
+    if name not in _TYPES:
+        forms = "A type may also be `str | None`, `int = 0`, a list of values or a JSON schema."
+        raise CallboardError(f"{kind} is not a type. {suggest(kind, _TYPES, forms)}")
+    return dict(_TYPES[name])
+
+
+def _literal(text: str) -> Any:
+    for read in (json.loads, ast.literal_eval):
+        try:
+            return jsonable(read(text), "The default")
+        except (ValueError, SyntaxError):
+            continue
+    return text
+
+
+def _own_schema(schema: Schema) -> Schema:
+    from jsonschema import Draft202012Validator, SchemaError
+
+    if schema and not schema.keys() & {*Draft202012Validator.VALIDATORS, "default", "description"}:
+        raise CallboardError("A mapping here must be a JSON schema. For fields inside a field, write `dict`.")
+    if '"$ref"' in json.dumps(schema):
+        raise CallboardError("A field's schema cannot use $ref. Write the part out.")
+    try:
+        Draft202012Validator.check_schema(schema)
+    except SchemaError as error:
+        raise CallboardError(f"This is not a valid JSON schema: {error.message}.") from None
+    return schema
+
+
+def form(fields: dict[str, Schema], *, required: bool = True) -> Schema:
+    needed = [name for name, schema in fields.items() if required and "default" not in schema]
+    return {"type": "object", "properties": fields, "required": needed, "additionalProperties": False}
+
+
+def defaults(schema: Schema) -> dict[str, Any]:
+    return {name: copy.deepcopy(p["default"]) for name, p in schema["properties"].items() if "default" in p}
+
+
+def misfit(values: dict[str, Any], schema: Schema, *, others: bool = False) -> str | None:
+    """What keeps values from filling a form. With `others`, fields that it does not list may be there."""
+    listed, problems = schema["properties"], []
+    for name, value in values.items():
+        if name not in listed and not others:
+            hint = f"did you mean {match}?" if (match := closest(name, listed)) else None
+            problems.append(f"it has no field {name!r} ({hint or 'it has ' + (', '.join(listed) or 'none')})")
+        elif name in listed and (problem := schema_problem(value, listed[name])):
+            problems.append(f"{name}: {problem}")
+    problems += [f"{name} is missing" for name in schema["required"] if name not in values]
+    return "; ".join(problems[:8]) or None
+
+
+def without_none(schema: Schema) -> Schema:
+    choices = schema.get("anyOf", [])
+    return choices[0] if choices[1:] == [{"type": "null"}] else schema
+
+
+def holds_files(name: str, schema: Schema) -> type | None:
+    """`dict` for a field that takes one file, `list` for one that takes several, or else None."""
+    schema = without_none(schema)
+    if schema.get("title") == FILE["title"]:
+        return dict
+    return list if schema.get("items") == FILE or (name == "files" and not schema) else None

@@ -1,0 +1,107 @@
+"""Guards: expressions over a case's fields. They can compare and count, and do nothing else."""
+
+import ast
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from callboard.core.errors import CallboardError
+from callboard.core.failures import describe
+from callboard.sop.faults import suggest
+
+FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{f.__name__: f for f in (len, abs, min, max, sum, round, any, all)},
+    **{"int": int, "float": float, "str": str, "lower": str.lower, "strip": str.strip},
+    "matches": lambda text, pattern: re.fullmatch(pattern, text) is not None,
+}
+_CONSTANTS = {"true": True, "false": False, "null": None}
+_ALLOWED = (
+    *(
+        ast.BoolOp,
+        ast.And,
+        ast.Or,
+        ast.UnaryOp,
+        ast.Not,
+        ast.USub,
+        ast.UAdd,
+        ast.IfExp,
+        ast.Compare,
+        ast.cmpop,
+    ),
+    *(ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod),
+    *(
+        ast.Name,
+        ast.Load,
+        ast.Constant,
+        ast.List,
+        ast.Tuple,
+        ast.Attribute,
+        ast.Subscript,
+        ast.Slice,
+        ast.Call,
+    ),
+)
+_LONGEST = 1000
+
+
+class GuardError(CallboardError):
+    """A guard could not be worked out, so it neither holds nor fails."""
+
+
+@lru_cache(maxsize=1024)
+def _parse(guard: str) -> ast.expr:
+    if len(guard) > _LONGEST:
+        raise CallboardError("This guard is too long. Work it out in an action, and test the result.")
+    try:
+        tree = ast.parse(f"({guard}\n)", mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        raise CallboardError(
+            f"The guard {guard!r} is not an expression. Write it as in Python, with ASCII signs and quotes: "
+            "amount > 100 and kind == 'refund'."
+        ) from None
+    for part in ast.walk(tree):
+        if isinstance(part, ast.Call) and not (isinstance(part.func, ast.Name) and part.func.id in FUNCTIONS):
+            called = ast.unparse(part.func)
+            hint = suggest(called.rpartition(".")[2], [f"{name}()" for name in FUNCTIONS])
+            raise CallboardError(f"A guard has no methods, and cannot call {called}. {hint}")
+        if not isinstance(part, _ALLOWED) or (isinstance(part, ast.Attribute) and part.attr.startswith("_")):
+            raise CallboardError(
+                f"The guard {guard!r} does more than compare fields. "
+                "Work it out in an action, and test the result."
+            )
+    return tree
+
+
+def names_in(guard: str) -> list[str]:
+    """The fields that a guard reads. Raises if it is not a guard."""
+    parts = list(ast.walk(_parse(guard)))
+    called = {id(part.func) for part in parts if isinstance(part, ast.Call)}
+    names = (part.id for part in parts if isinstance(part, ast.Name) and id(part) not in called)
+    return [name for name in dict.fromkeys(names) if name not in _CONSTANTS]
+
+
+def holds(guard: str | None, case: Mapping[str, Any], unset: Iterable[str] = ()) -> bool:
+    """`unset` names the fields that count as None until an event or an action sets them."""
+    if guard is None:
+        return True
+    from simpleeval import EvalWithCompoundTypes
+
+    names = {**dict.fromkeys(unset), **case, **_CONSTANTS}
+    if missing := [name for name in names_in(guard) if name not in names]:
+        raise GuardError(f"The guard {guard!r} reads {missing[0]}, which this case does not have.")
+    evaluator = EvalWithCompoundTypes(functions=dict(FUNCTIONS), names=names)
+
+    def key_of(part: ast.Attribute) -> Any:  # `a.b` is a key of a dict, and never an attribute of an object
+        owner = evaluator.eval(guard, part.value)
+        if not isinstance(owner, dict):
+            raise TypeError(f"{ast.unparse(part.value)} has no fields")
+        return owner.get(part.attr)
+
+    evaluator.nodes[ast.Attribute] = key_of
+    try:
+        return bool(evaluator.eval(guard, _parse(guard)))
+    except Exception as error:
+        empty = [name for name in names_in(guard) if names[name] is None]
+        hint = f" Not set: {', '.join(empty)}." if empty else ""
+        raise GuardError(f"The guard {guard!r} cannot be worked out ({describe(error)}).{hint}") from None

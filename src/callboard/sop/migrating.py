@@ -1,0 +1,142 @@
+"""Moving open cases to the definition that the code has now. Nothing does so unless it is asked to."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from callboard.core.errors import CallboardError
+from callboard.core.node import Node
+from callboard.core.records import Answer, Run
+from callboard.core.results import find_run
+from callboard.core.store import Store
+from callboard.sop import fields, guards
+from callboard.sop.faults import suggest
+from callboard.sop.procedure import SOP
+from callboard.sop.reading import Json
+from callboard.sop.sending import Door
+from callboard.sop.snapshot import Snapshot
+
+_OPEN = ("waiting", "running", "stopped", "failed")
+
+
+@dataclass(frozen=True, slots=True)
+class Migration:
+    """What became of one case on an older definition, or in a dry run what would."""
+
+    run_id: str
+    path: str
+    state: str
+    to: str
+    outcome: Literal["moved", "would move", "blocked"]
+    note: str = ""  # why it is blocked, or what the new definition does with it at once
+
+
+async def migrate(
+    door: Door,
+    app: str,
+    root: Node,
+    run_ids: Sequence[str] | None = None,
+    *,
+    states: Mapping[str, str] | None = None,
+    dry_run: bool = False,
+    by: str | None = None,
+) -> list[Migration]:
+    from callboard.workflow.survey import walk
+
+    sops = {node.name: node for node, _ in walk(root) if isinstance(node, SOP)}
+    if not sops:
+        raise CallboardError(f"{root.name} has no procedure in it, so it has no cases to migrate.")
+    known = [state for sop in sops.values() for state in sop._definition["states"]]
+    for state in (states or {}).values():
+        if state not in known:
+            raise CallboardError(f"The new definition has no state {state}. {suggest(state, known)}")
+    done = []
+    chosen = [run_ids] if isinstance(run_ids, str) else run_ids
+    # Listed first, since moving a case changes its status.
+    for run_id, path, name in dict.fromkeys([case async for case in _open_cases(door.store, app, chosen)]):
+        sop = root if isinstance(root, SOP) and "/" not in path else sops.get(name)
+        if sop is not None and (outcome := await _one(door, run_id, path, sop, states or {}, dry_run, by)):
+            done.append(outcome)
+    return done
+
+
+async def _open_cases(
+    store: Store, app: str, run_ids: Sequence[str] | None
+) -> AsyncIterator[tuple[str, str, str]]:
+    async def runs() -> AsyncIterator[Run]:
+        for run_id in run_ids or ():
+            yield await find_run(store, run_id)
+        for status in _OPEN if run_ids is None else ():
+            before = None
+            while page := await store.runs(app=app, status=status, before=before, limit=500):
+                before = page[-1].id
+                for run in page:
+                    yield run
+
+    async for run in runs():
+        if run.app != app:
+            raise CallboardError(f"Run {run.id} belongs to the app {run.app!r}, and this is {app!r}.")
+        for path, saved in run.cases.items():
+            yield run.id, path, saved["sop"]
+
+
+async def _one(
+    door: Door, run_id: str, path: str, sop: SOP, states: Mapping[str, str], dry_run: bool, by: str | None
+) -> Migration | None:
+    def is_behind(run: Run) -> bool:
+        is_open = run.status in _OPEN and not run.cancelling and path in run.cases
+        return is_open and run.cases[path]["version"] != sop._version
+
+    run, gates = await door.look(run_id)
+    while is_behind(run):
+        if not dry_run:
+            run, gates = await door.caught_up(run_id)
+            if not is_behind(run):
+                break
+        at = Snapshot(**run.cases[path])
+        to, schema = states.get(at.state, at.state), sop._definition["case"]
+        added = {k: v for k, v in (fields.defaults(schema) if schema else {}).items() if k not in at.case}
+        by_mail = run.status == "failed" and at.doing is None
+        problem = _problem(sop._definition, to, at.case | added)
+        if not problem and not by_mail and (path not in gates or at.doing is not None):
+            problem = "It is in the middle of a move. Answer its request or resume it, then migrate it."
+        if problem:
+            return Migration(run_id, path, at.state, to, "blocked", problem)
+        note = _what_follows(sop._definition, to, at.but(case=at.case | added), door.clock())
+        if dry_run:
+            return Migration(run_id, path, at.state, to, "would move", note)
+        message = {"definition": sop._definition, "version": sop._version, "to": to, "fields": added}
+        message |= {"actor": by, "reason": f"From definition {at.version} to {sop._version}."}
+        if by_mail:
+            await door.store.post(run_id, message | {"case": [path, at.move]})
+        if by_mail or await door.store.answer(gates[path].id, Answer(message, door.clock(), by)):
+            await door.advance(run, resume=by_mail)
+            return Migration(run_id, path, at.state, to, "moved", note)
+    return None
+
+
+def _problem(definition: Json, state: str, case: Json) -> str | None:
+    if state not in definition["states"]:
+        return f"The new definition has no state {state}. Say which state takes its place."
+    if definition["case"] and (problem := fields.misfit(case, definition["case"], others=True)):
+        return f"It does not fit the new `case`: {problem}. Give a new field a default."
+    try:
+        for way in definition["states"][state].get("next", ()):
+            if guards.holds(way.get("when"), case, definition["unset"]):
+                break
+    except guards.GuardError as error:
+        return str(error)
+    return None
+
+
+def _what_follows(definition: Json, name: str, at: Snapshot, now: float) -> str:
+    state = definition["states"][name]
+    if state.get("final"):
+        return "It ends."
+    for way in state.get("next", ()):
+        if guards.holds(way.get("when"), at.case, definition["unset"]):
+            return f"It goes on to {way['to']} at once."
+    due = [rule for rule, time in at.times(state).items() if time <= now]
+    return (
+        "Its agent judges at once." if "judge" in state else f"Due at once: {', '.join(due)}." if due else ""
+    )

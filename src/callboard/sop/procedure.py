@@ -1,0 +1,152 @@
+"""The definition of a procedure, as a node."""
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self
+
+from callboard.core.errors import CallboardError
+from callboard.core.node import Node
+from callboard.core.step import Step
+from callboard.core.values import clip, digest, jsonable
+from callboard.sop import checks, fields
+from callboard.sop.actions import by_name, may_set
+from callboard.sop.engine import Engine
+from callboard.sop.faults import Faults
+from callboard.sop.reading import Json, Reader
+from callboard.workflow.checks import refuse
+from callboard.workflow.composite import ITSELF, Composite, Outline
+
+Action = Node | Callable[..., Any]
+Actions = Mapping[str, Action] | Sequence[Action] | ModuleType | None
+TIME_SCALE = "CALLBOARD_TIME_SCALE"
+
+
+class SOP(Composite):
+    """A standard operating procedure: states, and the only ways between them. It is checked when it is built.
+
+    Its input is a case's fields, and its output is those fields when the case reaches a final state.
+
+    Args:
+        states: By name, each with `next`, `judge`, `decide`, `events`, `after`, `every` or `final`.
+        case: The types of the case's fields. They validate the input, and let guards be checked.
+        actions: The nodes that `do` names. In Python, `do` may also be the node itself.
+        message: The field that takes an input of plain text.
+        max_moves: How many moves a case may make without waiting.
+        time_scale: How many times faster the timers of new cases run; by default CALLBOARD_TIME_SCALE.
+    """
+
+    kind = "sop"
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        initial: str,
+        states: Mapping[str, Any],
+        case: Mapping[str, Any] | None = None,
+        actions: Actions = None,
+        description: str = "",
+        message: str | None = None,
+        max_moves: int | None = None,
+        time_scale: float | None = None,
+    ) -> None:
+        given = {"name": name, "initial": initial, "states": states, "case": case, "message": message}
+        given |= {"description": description or None, "max_moves": max_moves}  # type: ignore[dict-item]
+        self._build(given, Faults(), actions, time_scale)
+
+    @classmethod
+    def from_file(
+        cls, path: str | os.PathLike[str], actions: Actions = None, *, time_scale: float | None = None
+    ) -> Self:
+        """Read a procedure from YAML. Its faults are reported together, each with its line."""
+        from callboard.sop.source import load  # yaml is slow to import
+
+        sop = cls.__new__(cls)
+        sop._build(*load(Path(path).expanduser()), actions, time_scale)
+        return sop
+
+    def _build(self, given: Any, faults: Faults, actions: Actions, time_scale: float | None) -> None:
+        reader = Reader(by_name(actions), faults)
+        definition = reader.read(given)
+        self._known = reader.known.union(*map(may_set, reader.used.values()))
+        is_whole = not faults.errors  # or else one slip would be reported as many dead ends
+        checks.check_fields(definition, reader, self._known)
+        if is_whole:
+            checks.check_states(definition, faults)
+        ordered = sorted(faults.errors, key=lambda fault: fault[0])
+        refuse(definition["name"] or Path(faults.file).name or "This SOP", (text for _, text in ordered))
+        definition["unset"] = sorted(self._known.intersection(name for _, name in reader.reads))
+        super().__init__(definition["name"], definition.get("description", ""), Any, dict[str, Any])
+        self._definition, self._version = definition, digest(definition, length=8)
+        self._fields = definition["case"] and definition["case"]["properties"]
+        self._actions, self._used, self._warnings = reader.actions, reader.used, faults.warnings
+        self._time_scale = None if time_scale is None else _checked_scale(time_scale, "time_scale")
+
+    def outline(self) -> Outline:
+        return Outline(
+            parts=dict(self._used),
+            arrows=[(ITSELF, name, "does") for name in self._used],
+            names={name: name for name in self._used},
+            caption="procedure",
+            warnings=self._warnings,
+        )
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return self._definition["case"] or {"type": "object", "properties": {}, "additionalProperties": True}
+
+    # The input is checked as a case opens, not here: a waiting case replays these under later definitions.
+    def parse(self, arguments: dict[str, Any], context: Any) -> Any:
+        return arguments
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        return jsonable(super().bind(args, kwargs), f"The input of {self.name}")
+
+    def identity(self, input: Any) -> None:
+        return None
+
+    def vet(self, input: Any) -> None:
+        self._open(input)
+        self._scale()
+
+    def _open(self, input: Any) -> Json:
+        """A new case's fields."""
+        schema, message = self._definition["case"], self._definition.get("message")
+        if isinstance(input, str) and input.lstrip().startswith("{"):
+            with contextlib.suppress(ValueError):
+                input = jsonable(json.loads(input), "The input")
+        case = {message: input} if message and isinstance(input, str) else {} if input is None else input
+        if not isinstance(case, dict):
+            example = json.dumps(dict.fromkeys(self._fields or ["field"], "…"), ensure_ascii=False)
+            raise CallboardError(
+                f"{self.name} takes a case's fields, as in {example}, not {clip(repr(case), 60)}."
+            )
+        if schema is not None and (problem := fields.misfit(case, schema)):
+            raise CallboardError(f"This is not a case of {self.name}: {problem}.")
+        return case if schema is None else fields.defaults(schema) | case
+
+    def _scale(self) -> float:
+        return self._time_scale or _checked_scale(os.environ.get(TIME_SCALE) or 1, TIME_SCALE)
+
+    async def execute(self, step: Step, input: Any) -> Any:
+        at, run = await Engine(self, step).run(input), step.execution.run
+
+        def forget() -> None:
+            run.cases = {path: kept for path, kept in run.cases.items() if path != step.path}
+
+        step.save_state = None if step.is_root else forget
+        return {"state": at.state, "case": at.case} if step.by_model else at.case
+
+
+def _checked_scale(given: Any, what: str) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if 0 < float(given) < math.inf:
+            return float(given)
+    raise CallboardError(
+        f"{what} must be a positive number, such as 3600 for an hour a second, not {given!r}."
+    )

@@ -1,0 +1,156 @@
+"""Delivering an outside event. It is checked before it is stored, so that an illegal one changes nothing."""
+
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from callboard.core.errors import CallboardError
+from callboard.core.records import Answer, Artifact, Request, Run
+from callboard.core.results import find_run
+from callboard.core.store import Store
+from callboard.core.values import clip, jsonable
+from callboard.sop import guards, views
+from callboard.sop.faults import closest
+from callboard.sop.fields import holds_files, misfit
+from callboard.sop.reading import Json
+
+
+class IllegalEvent(CallboardError):
+    """The case does not take this event now."""
+
+
+@dataclass(frozen=True)
+class Door:
+    """What a sender needs of a runner."""
+
+    store: Store
+    clock: Callable[[], float]
+    advance: Callable[..., Awaitable[Any]]  # (run, resume=False): returns once the run is at rest
+
+    async def caught_up(self, run_id: str) -> tuple[Run, dict[str, Request]]:
+        """A run and its gates, after whatever was due: a timer wins then, whether or not a worker is up."""
+        run = await find_run(self.store, run_id)
+        if run.status == "running" or (run.due_at is not None and run.due_at <= self.clock()):
+            await self.advance(run)
+        return await self.look(run_id)
+
+    async def look(self, run_id: str) -> tuple[Run, dict[str, Request]]:
+        """A run and its gates at one moment."""
+        run = await find_run(self.store, run_id)
+        while True:
+            gates = await views.gates(self.store, run)
+            before, run = run, await find_run(self.store, run_id)
+            if (before.cases, before.inbox, before.status) == (run.cases, run.inbox, run.status):
+                return run, {at: gate for at, gate in gates.items() if at in run.cases}
+
+
+async def accept(
+    door: Door,
+    run: Run,
+    event: str,
+    fields: Mapping[str, Any] | None = None,
+    *,
+    id: str | None = None,
+    by: str | None = None,
+    reason: str | None = None,
+    files: Sequence[tuple[Artifact, bytes]] = (),
+    path: str | None = None,
+) -> None:
+    """Store an event, unless one with this `id` was stored before. The run is then due."""
+    values = jsonable({} if fields is None else fields, "The event's fields")
+    if not isinstance(values, dict):
+        raise CallboardError(
+            f'An event\'s fields are a dict such as {{"note": "…"}}, not {clip(repr(fields), 60)}.'
+        )
+    for name, text in (("name", event), ("id", id), ("sender", by), ("reason", reason)):
+        if (text is not None or name == "name") and not (isinstance(text, str) and text):
+            raise CallboardError(f"An event's {name} must be text that is not empty, not {text!r}.")
+    store, key = door.store, None if id is None else f"event:{run.id}:{id}"
+
+    async def is_delivered() -> bool:
+        return key is not None and await store.keyed(run.app, key) is not None
+
+    while not await is_delivered():
+        run, gates = await door.look(run.id)
+        # A case inside a busy run need not wait for its siblings.
+        if not any(_is_ready(run, at, gate, event, door.clock()) for at, gate in gates.items()):
+            run, gates = await door.caught_up(run.id)
+        try:
+            at = await _addressee(store, run, gates, event, path)
+            given = _checked(event, values, [file for file, _ in files], gates[at], run.cases[at]["case"])
+        except CallboardError:
+            if await is_delivered():  # by a twin that got here first
+                break
+            if _is_moving(run, gates):
+                continue
+            raise
+        for file, content in files:
+            await store.put_artifact(run, file, content)
+        message = {"event": event, "fields": given} | ({"id": id} if id else {})
+        if await store.answer(gates[at].id, Answer(message, door.clock(), by, reason), key):
+            break
+
+
+def _is_ready(run: Run, path: str, gate: Request, event: str, now: float) -> bool:
+    due = run.cases[path]["due"]
+    return path != run.root and event in gate.payload["events"] and (due is None or due > now)
+
+
+def _is_moving(run: Run, gates: dict[str, Request]) -> bool:
+    """Between two states a case takes no event, but it may in a moment."""
+    return not gates and not run.cancelling and (run.status == "running" or run.due_at == 0)
+
+
+async def _addressee(store: Store, run: Run, gates: dict[str, Request], event: str, path: str | None) -> str:
+    if path is not None and gates and path not in gates:
+        raise CallboardError(f"No case of run {run.id} waits at {path!r}. These do: {', '.join(gates)}.")
+    gates = {at: gate for at, gate in gates.items() if path in (None, at)}
+    takers = [at for at, gate in gates.items() if event in gate.payload["events"]]
+    if len(takers) > 1:
+        raise CallboardError(f"Several cases take {event}. Give one as the path: {', '.join(takers)}.")
+    if takers:
+        return takers[0]
+    legal = list(dict.fromkeys(name for gate in gates.values() for name in gate.payload["events"]))
+    states = ", ".join(dict.fromkeys(gate.payload["state"] for gate in gates.values())) or run.state
+    refusal = f"The event {event!r} is not legal in {f'state {states}' if states else f'run {run.id}'}."
+    if legal:
+        hint = f" Did you mean {match}?" if (match := closest(event, legal)) else ""
+        raise IllegalEvent(f"{refusal} Legal events: {', '.join(legal)}.{hint}")
+    if run.status in ("done", "cancelled") or run.cancelling:
+        why = "the case has ended" if run.status == "done" else "the case was cancelled"
+    elif run.status in ("failed", "stopped"):
+        why = f"the run has {run.status}, and must be resumed first ({run.reason})"
+    elif requests := await store.inbox(run_id=run.id):
+        why = f"it waits for an answer to {requests[0].id} ({clip(requests[0].title, 100)})"
+    else:
+        why = "it waits for a timer" if run.cases else "no procedure in it is waiting"
+    raise IllegalEvent(f"{refusal} No event is: {why}.")
+
+
+def _checked(event: str, values: Json, files: list[Artifact], gate: Request, case: Json) -> Json:
+    rule = gate.payload["events"][event]
+    if files:
+        values = values | _attached(event, jsonable(files, "The files"), rule["fields"]["properties"])
+    if problem := misfit(values, rule["fields"]):
+        raise CallboardError(f"The event {event} was refused: {problem}.")
+    if not any(guards.holds(way.get("when"), case | values, gate.payload["unset"]) for way in rule["ways"]):
+        needs = " or ".join(way["when"] for way in rule["ways"])
+        others = ", ".join(name for name in gate.payload["events"] if name != event) or "none"
+        raise IllegalEvent(
+            f"The event {event!r} is legal in state {gate.payload['state']} only when {needs}. "
+            f"Other legal events: {others}."
+        )
+    return values
+
+
+def _attached(event: str, files: list[Json], listed: dict[str, Json]) -> Json:
+    """Files fill the event's fields of type `file` in order, and one of type `list[file]` takes the rest."""
+    filled: Json = {}
+    for name, schema in listed.items():
+        if files and (kind := holds_files(name, schema)):
+            filled[name], files = (files[0], files[1:]) if kind is dict else (files, [])
+    if files:
+        raise CallboardError(
+            f"The event {event} has no field for {files[0]['name']}. It needs one of type file or list[file]."
+        )
+    return filled
