@@ -6,6 +6,7 @@ An entry with a `role` is a message: a model's reply, the outcome of a call, or 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 from callboard.core.errors import CallboardError
@@ -105,23 +106,34 @@ class View:
     def __init__(self, shared: bool, clip: int) -> None:
         self.clip = clip  # the most tokens of one result that are shown
         self._shared = shared
-        self._known: dict[tuple[Any, ...], Group] = {}
+        self._read = 0
+        self._endings: dict[str, str] = {}
+        self._results: dict[tuple[str, str, str], dict[int, Entry]] = {}
+        self._said: dict[tuple[str, str, str], list[Entry]] = {}
+        self._groups: dict[tuple[str, int], Group] = {}
 
     def groups(self, entries: list[Entry]) -> list[Group]:
-        endings = {entry.run_id: entry.data["status"] for entry in entries if entry.kind == "ended"}
-        results: dict[tuple[str, str, str], dict[int, Entry]] = {}
-        for entry in entries:
-            if "call" in entry.data:
-                results.setdefault(_turn(entry), {})[entry.data["call"]] = entry
-        groups = []
-        for entry in entries:
-            if entry.data.get("role") in ("user", "assistant"):
-                found, status = results.get(_turn(entry), {}), endings.get(entry.run_id)
-                key = (entry.run_id, entry.seq, status, *(result.seq for result in found.values()))
-                groups.append(
-                    self._known.get(key) or self._known.setdefault(key, self._group(entry, found, status))
-                )
-        return sorted((group for group in groups if group.messages), key=lambda group: group.place)
+        """`entries` may only have grown since the last call, so just the turns that changed are redone."""
+        changed: dict[tuple[str, str, str], None] = {}
+        for entry in entries[self._read :]:
+            turn = _turn(entry)
+            if entry.kind == "ended":
+                self._endings[entry.run_id] = entry.data["status"]
+                changed |= dict.fromkeys(self._turns_of(entry.run_id))
+            elif "call" in entry.data:
+                self._results.setdefault(turn, {})[entry.data["call"]] = entry
+            elif entry.data.get("role") in ("user", "assistant"):
+                self._said.setdefault(turn, []).append(entry)
+            changed[turn] = None
+        self._read = len(entries)
+        for turn in changed:
+            for entry in self._said.get(turn, ()):
+                found, status = self._results.get(turn, {}), self._endings.get(entry.run_id)
+                self._groups[entry.run_id, entry.seq] = self._group(entry, found, status)
+        return sorted(filter(attrgetter("messages"), self._groups.values()), key=attrgetter("place"))
+
+    def _turns_of(self, run_id: str) -> list[tuple[str, str, str]]:
+        return [turn for turn in self._said if turn[0] == run_id]
 
     def _group(self, entry: Entry, results: dict[int, Entry], status: str | None) -> Group:
         said = _message(entry)

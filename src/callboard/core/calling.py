@@ -5,11 +5,15 @@ import contextlib
 import contextvars
 import functools
 import inspect
+import os
+import queue
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from callboard.core.errors import CallboardError
+
+_IDLE_SECONDS = 2.0
 
 
 async def call(function: Callable[[], Any]) -> Any:
@@ -25,7 +29,7 @@ async def call(function: Callable[[], Any]) -> Any:
 
 
 async def in_thread(function: Callable[[], Any]) -> Any:
-    """A daemon thread per call: a pool would cap concurrency, and a hung call would block the exit."""
+    """The standard pool would cap concurrency, and a call that hung in it would block the exit."""
     loop = asyncio.get_running_loop()
     done: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
 
@@ -38,11 +42,46 @@ async def in_thread(function: Callable[[], Any]) -> Any:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             loop.call_soon_threadsafe(lambda: None if done.done() else done.set_result(outcome))
 
-    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    _threads.start(functools.partial(contextvars.copy_context().run, work))
     result, error = await done
     if error is not None:
         raise error
     return result
+
+
+class _Threads:
+    """As many daemon threads as there are calls. One that has finished waits a little for the next call."""
+
+    def __init__(self) -> None:
+        self._idle: list[queue.SimpleQueue[Callable[[], None]]] = []
+
+    def start(self, work: Callable[[], None]) -> None:
+        try:
+            inbox = self._idle.pop()
+        except IndexError:
+            inbox = queue.SimpleQueue()
+            threading.Thread(target=self._serve, args=(inbox,), name="callboard-call", daemon=True).start()
+        inbox.put(work)
+
+    def forget(self) -> None:
+        self._idle.clear()
+
+    def _serve(self, inbox: "queue.SimpleQueue[Callable[[], None]]") -> None:
+        inbox.get()()
+        while True:
+            self._idle.append(inbox)
+            try:
+                inbox.get(timeout=_IDLE_SECONDS)()
+            except queue.Empty:
+                try:
+                    return self._idle.remove(inbox)
+                except ValueError:  # it has just been chosen
+                    inbox.get()()
+
+
+_threads = _Threads()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_threads.forget)
 
 
 class Callback:
