@@ -1,10 +1,12 @@
 import json
+import os
 
 import pytest
 
 from callboard import Agent
 from callboard.testing import ScriptedModel, call
 from tests.helpers import calls_then_reports
+from tests.toolbox.site import Site
 
 
 @pytest.fixture
@@ -24,3 +26,16 @@ def use(runner_for):
             return use.result.output
 
     return use
+
+
+@pytest.fixture(autouse=True)
+def _no_proxy(monkeypatch):
+    for name in list(os.environ):
+        if name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def site():
+    with Site() as site:
+        yield site

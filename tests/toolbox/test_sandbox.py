@@ -8,6 +8,7 @@ from callboard.core.artifacts import describe
 from callboard.toolbox import python_sandbox
 from callboard.toolbox.sandbox import bubblewrap
 from tests.helpers import eventually, python
+from tests.toolbox.processes import is_alive
 
 needs_bubblewrap = pytest.mark.skipif(bool(bubblewrap.obstacle()), reason=str(bubblewrap.obstacle()))
 SALES = ("销量.csv", "城市,销量\n杭州,3\n北京,4\n".encode())
@@ -32,13 +33,6 @@ def without_bubblewrap(monkeypatch, tmp_path):
 def descendants(pid):
     children = [c for f in Path(f"/proc/{pid}/task").glob("*/children") for c in f.read_bytes().split()]
     return [found for child in map(int, children) for found in (child, *descendants(child))]
-
-
-def is_alive(pid):
-    try:
-        return b") Z" not in Path(f"/proc/{pid}/stat").read_bytes()
-    except OSError:
-        return False
 
 
 async def spinning(parent):

@@ -1,0 +1,113 @@
+"""Reading a web page or a PDF at an address that a model chose."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from callboard.core.calling import in_thread
+from callboard.core.errors import CallboardError
+from callboard.core.function import Approval
+from callboard.core.values import clip
+from callboard.memory.index import check_count
+from callboard.toolbox import download
+from callboard.toolbox.addresses import Reach
+from callboard.toolbox.options import check_seconds
+from callboard.toolbox.pages import PAGE_SIZE, check_page_size, page_of, pages_of
+from callboard.tools.tool import Tool
+
+if TYPE_CHECKING:
+    import httpx2
+
+_REDIRECTS = 5
+_KEPT, _KEPT_SECONDS = 8, 600
+
+
+def url_reader(
+    *,
+    name: str = "read_url",
+    allow_private: bool | Sequence[str] = False,
+    seconds: float = 30,
+    size_mb: int = 20,
+    page_size: int = PAGE_SIZE,
+    approval: Approval = False,
+) -> Tool:
+    """A tool that reads a web page, text file or PDF as numbered pages of text.
+
+    Args:
+        allow_private: The private host names, addresses and networks that it may read. True allows all.
+        seconds: For all of one call: redirects, the download, and extracting a PDF's text.
+    """
+    reach = Reach(allow_private)
+    check_seconds(seconds, "The seconds of url_reader")
+    limit = check_count(size_mb, "The size_mb of url_reader") << 20
+    check_page_size(page_size)
+    kept: dict[str, tuple[float, str, list[str]]] = {}
+
+    async def read_url(url: str, page: int = 1) -> dict[str, Any]:
+        """Read one page of the web page or PDF at an address."""
+        began = time.monotonic()
+        found = kept.get(url)
+        # Later pages come from the copy that the first was cut from.
+        if found is None or page == 1 or began - found[0] > _KEPT_SECONDS:
+            async with download.attempt(f"Reading {clip(url, 200)}", seconds):
+                source, response, body = await _fetch(url, reach, limit)
+                cut = partial(pages_of, source, body, page_size, charset=response.charset_encoding)
+                is_html = "html" in response.headers.get("content-type", "").lower()
+                pages = await in_thread(partial(cut, is_html=is_html, seconds=seconds))
+            kept.pop(url, None)
+            found = kept[url] = began, source, pages
+            for old in list(kept)[:-_KEPT]:
+                kept.pop(old, None)
+        return page_of(found[1], found[2], page)
+
+    return Tool(read_url, name=name, approval=approval, repeatable=True)
+
+
+async def _fetch(address: str, reach: Reach, limit: int) -> tuple[str, "httpx2.Response", bytes]:
+    import httpx2
+
+    url = httpx2.URL(address.strip())
+    for _ in range(_REDIRECTS + 1):
+        shown = clip(str(url), 200)
+        if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 80) < 65536:
+            raise CallboardError(
+                f"{shown!r} is not a web address. Give one that begins with https:// or http://."
+            )
+        if url.userinfo:
+            raise CallboardError("An address with a user name or password in it is not read.")
+        async with _get(url, await reach.resolve(url.raw_host.decode(), url.host)) as response:
+            if response.has_redirect_location:
+                url = url.join(response.headers["location"])
+            elif response.is_success:
+                return str(url), response, await download.body_of(response, limit, shown)
+            else:
+                raise CallboardError(f"{shown} answered with HTTP {response.status_code}.")
+    raise CallboardError(f"{clip(address, 200)} redirects more than {_REDIRECTS} times.")
+
+
+@contextlib.asynccontextmanager
+async def _get(url: "httpx2.URL", addresses: list[str]) -> AsyncIterator["httpx2.Response"]:
+    """Straight to an address that was checked, so never through a proxy. TLS still verifies the name."""
+    import httpx2
+
+    headers = {**download.HEADERS, "Host": url.netloc.decode()}
+    async with httpx2.AsyncHTTPTransport(verify=download.certificates()) as transport:
+        for address in addresses:
+            is_last = address == addresses[-1]
+            extensions = {
+                "sni_hostname": url.raw_host.decode(),
+                "timeout": {"connect": None if is_last else 5},
+            }
+            request = httpx2.Request(
+                "GET", url.copy_with(host=address), headers=headers, extensions=extensions
+            )
+            try:
+                response = await transport.handle_async_request(request)
+                break
+            except (httpx2.ConnectError, httpx2.ConnectTimeout):
+                if is_last:
+                    raise
+        async with contextlib.aclosing(response):
+            yield response
