@@ -9,6 +9,8 @@ from callboard.core.records import Entry, Run
 from callboard.core.store import Store
 from callboard.models import Prompt
 
+_LONGEST_NAME = 4  # a step's own name may have slashes, as `turn:1/model` does
+
 
 @dataclass
 class Span:
@@ -28,24 +30,54 @@ class Span:
 
 async def trace(store: Store, run: Run) -> list[Span]:
     conversation = seen_by(run, await store.conversation(run.app, run.session, run.horizon))
+    entries = await store.entries(run.id)
+    top = Span("", "", "run", run.created_at)
+    for name in entries[0].data.get("rewritten_by", []):
+        check = Span(name, f"{name}:before storing", "check", entries[0].at, "finished")
+        check.data["output"] = {"verdict": "rewrite"}
+        top.children.append(check)
+    spans: dict[str, Span] = {}
+    for scope, span in flat_spans(entries):
+        spans.get(scope, top).children.append(span)
+        spans[span.path] = span
     by_scope: dict[str, list[Entry]] = {}
-    spans: dict[str, Span] = {"": Span("", "", "run", run.created_at)}
-    for entry in await store.entries(run.id):
-        for name in entry.data.get("rewritten_by", []):
-            check = Span(name, f"{name}:before storing", "check", entry.at, "finished")
-            check.data["output"] = {"verdict": "rewrite"}
-            spans[""].children.append(check)
-        if not entry.name or entry.data["type"] == "value":
-            continue
+    for entry in filter(_is_step, entries):
         by_scope.setdefault(entry.scope, []).append(entry)
-        if entry.path not in spans:
-            spans[entry.path] = Span(entry.path, entry.name, entry.data["type"], entry.at)
-            spans[entry.scope].children.append(spans[entry.path])
-        span = spans[entry.path]
-        _absorb(span, entry)
-        if entry.kind == "started" and span.type == "model":
-            span.prompt = prompt_of(entry, by_scope[entry.scope], conversation)
-    return spans[""].children
+        if entry.kind == "started" and entry.data["type"] == "model":
+            spans[entry.path].prompt = prompt_of(entry, by_scope[entry.scope], conversation)
+    return top.children
+
+
+def flat_spans(entries: list[Entry]) -> list[tuple[str, Span]]:
+    """Each step with the path of its scope, in the order that they began. It has no children or prompt."""
+    spans: dict[str, tuple[str, Span]] = {}
+    for entry in filter(_is_step, entries):
+        path = entry.path
+        if path not in spans:
+            spans[path] = (entry.scope, Span(path, entry.name, entry.data["type"], entry.at))
+        _absorb(spans[path][1], entry)
+    return list(spans.values())
+
+
+async def span_at(store: Store, run: Run, path: str) -> Span | None:
+    """One step with its prompt, for which only its own scope is read."""
+    parts = path.split("/")
+    for cut in reversed(range(max(0, len(parts) - _LONGEST_NAME), len(parts))):
+        entries = await store.entries(run.id, "/".join(parts[:cut]))
+        own = [entry for entry in entries if entry.path == path]
+        for _, span in flat_spans(own):
+            started = [entry for entry in own if entry.kind == "started"]
+            if started and span.type == "model":
+                conversation = await store.conversation(run.app, run.session, run.horizon)
+                span.prompt = prompt_of(
+                    started[-1], list(filter(_is_step, entries)), seen_by(run, conversation)
+                )
+            return span
+    return None
+
+
+def _is_step(entry: Entry) -> bool:
+    return bool(entry.name) and entry.data["type"] != "value"
 
 
 def _absorb(span: Span, entry: Entry) -> None:
@@ -78,4 +110,7 @@ _BOOKKEEPING = {
     "in_session",
     "messages",
     "clip",
+    "withheld",
+    "inner",
+    "repeatable",
 }
