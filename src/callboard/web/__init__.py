@@ -1,0 +1,10 @@
+"""The HTTP API and the web console, as one ASGI app."""
+
+from callboard.core.extras import require
+
+require("web", "fastapi")
+
+from callboard.web.access import Token, load_tokens  # noqa: E402
+from callboard.web.app import create_app  # noqa: E402
+
+__all__ = ["Token", "create_app", "load_tokens"]

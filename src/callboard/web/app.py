@@ -1,0 +1,119 @@
+"""The ASGI app: the gate, the routes, their errors, and the console's files."""
+
+import contextlib
+import mimetypes
+from collections.abc import AsyncIterator, Collection, Iterable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import FileResponse
+from starlette.staticfiles import StaticFiles
+
+from callboard.core.errors import CallboardError, StoreError
+from callboard.runner import Runner
+from callboard.web.access import Callers, Refused, Token
+from callboard.web.gate import Gate
+from callboard.web.routes import about, chat, inspecting, people
+from callboard.web.service import Service, log
+from callboard.web.shapes import Json, Problem
+
+MAX_BODY_BYTES = 16 * 2**20
+REQUESTS_PER_MINUTE = 1200
+_STATIC = Path(__file__).parent / "static"
+_PROBLEMS = {
+    400: "The app refuses this.",
+    401: "The token is missing or wrong.",
+    403: "The role, Host or Origin is not allowed.",
+    404: "There is no such thing, or it is someone else's.",
+    409: "It is no longer open.",
+    413: "The body is too large.",
+    422: "The request has the wrong shape.",
+    429: "Too many requests.",
+    503: "The store is out of reach.",
+}
+
+
+def create_app(
+    runner: Runner,
+    *,
+    tokens: Iterable[Token] = (),
+    hosts: Collection[str] = (),
+    origins: Collection[str] = (),
+    max_body_bytes: int = MAX_BODY_BYTES,
+    requests_per_minute: int = REQUESTS_PER_MINUTE,
+    serve: bool = True,
+) -> FastAPI:
+    """The API and the console for one runner, which stays the caller's to close.
+
+    Args:
+        tokens: Who may call. Without any, only this machine is served, and as an admin.
+        hosts: The names allowed in the Host header, besides loopback's. With tokens and no hosts, any.
+        origins: Other sites whose pages may call, such as "https://shop.example".
+        requests_per_minute: For each token.
+        serve: Also fire timers and recover crashed runs.
+    """
+    if not isinstance(runner, Runner):
+        raise CallboardError("create_app takes a Runner, as in create_app(Runner(root_agent)).")
+    if isinstance(hosts, str) or isinstance(origins, str):
+        raise CallboardError("Give hosts and origins as lists.")
+    if min(max_body_bytes, requests_per_minute) < 1:
+        raise CallboardError("max_body_bytes and requests_per_minute must be 1 or more.")
+    callers = Callers(tokens)
+    service = Service(runner, serve, bool(callers), max_body_bytes)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: Any) -> AsyncIterator[None]:
+        service.closing = False
+        service.keep_up()
+        try:
+            yield
+        finally:
+            await service.stop()
+
+    app = FastAPI(
+        title=f"Callboard: {runner.app}",
+        version=version("callboard"),
+        docs_url=None,  # both pages would load their scripts from a CDN
+        redoc_url=None,
+        lifespan=lifespan,
+        generate_unique_id_function=lambda route: route.name,
+        exception_handlers=dict.fromkeys([CallboardError, RequestValidationError, HTTPException], _explain),
+    )
+    app.state.service = service
+    problems: dict[int | str, dict[str, Any]] = {
+        status: {"model": Problem, "description": text} for status, text in _PROBLEMS.items()
+    }
+    for routes in (about, chat, people, inspecting):
+        app.include_router(routes.router, prefix="/api", responses=problems)
+    mimetypes.add_type("text/javascript", ".js")  # the Windows registry often says text/plain
+    app.add_route("/", lambda _: FileResponse(_STATIC / "index.html"), include_in_schema=False)
+    app.mount("/static", StaticFiles(directory=_STATIC, check_dir=False))
+    app.add_middleware(
+        Gate,
+        callers=callers,
+        hosts={host.lower() for host in hosts},
+        origins={origin.lower().rstrip("/") for origin in origins},
+        max_body_bytes=max_body_bytes,
+        requests_per_minute=requests_per_minute,
+    )
+    return app
+
+
+async def _explain(request: Request, error: Exception) -> Json:
+    if isinstance(error, Refused):
+        return Json({"error": str(error)}, error.status, error.headers)
+    if isinstance(error, HTTPException):
+        return Json({"error": error.detail}, error.status_code, error.headers)
+    if isinstance(error, RequestValidationError):
+        problems = [f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:8]]
+        is_json = "json" in request.headers.get("content-type", "") or request.method == "GET"
+        hint = "" if is_json else " Send JSON, with the header Content-Type: application/json."
+        return Json({"error": f"{'; '.join(problems)}.{hint}"}, 422)
+    if isinstance(error, StoreError):
+        log.error("%s", error)
+        return Json({"error": "The store is out of reach. The server's log says why."}, 503)
+    return Json({"error": str(error)}, 400)

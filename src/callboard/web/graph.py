@@ -1,0 +1,149 @@
+"""An app as boxes and arrows, with the way that one run took through it."""
+
+from collections.abc import Iterator
+
+from callboard.core.node import Node
+from callboard.core.records import Run
+from callboard.core.store import Store
+from callboard.sop import SOP
+from callboard.sop.checks import arrows
+from callboard.trace import Span, flat_spans
+from callboard.web.shapes import Graph, GraphEdge, GraphNode
+from callboard.workflow.composite import END, ITSELF, START, Outline
+from callboard.workflow.survey import outline_of
+
+_MOST_PATHS = 20
+
+
+async def graph_of(root: Node, store: Store, run: Run | None) -> Graph:
+    spans = flat_spans(await store.entries(run.id)) if run else []
+    drawing = _Drawing(spans)
+    drawing.add(root, root.name, "", None, [span for _, span in spans if run and span.path == run.root], ())
+    return Graph(nodes=drawing.nodes, edges=drawing.edges)
+
+
+class _Drawing:
+    def __init__(self, spans: list[tuple[str, Span]]) -> None:
+        self.nodes: list[GraphNode] = []
+        self.edges: list[GraphEdge] = []
+        self._order = {span.path: number for number, (_, span) in enumerate(spans)}
+        self._inside: dict[str, list[Span]] = {}
+        for scope, span in spans:
+            self._inside.setdefault(scope, []).append(span)
+
+    def add(
+        self,
+        node: Node,
+        name: str,
+        note: str,
+        frame: str | None,
+        visits: list[Span],
+        above: tuple[Node, ...],
+        scopes: list[Span] | None = None,
+    ) -> str:
+        """`scopes` hold the node's steps, if its visits do not: a chat sub-agent works in its leader's."""
+        if isinstance(node, SOP):
+            return self._add_states(node, self._box(name, node.kind, frame, note, visits, True), visits)
+        outline = Outline() if node in above else outline_of(node)  # or else it calls itself
+        is_frame = any(source == START for source, _, _ in outline.arrows)
+        note = ", ".join(filter(None, [outline.caption, note]))
+        ids = {ITSELF: self._box(name, node.kind, frame, note, visits, is_frame)}
+        frame, scopes = ids[ITSELF] if is_frame else frame, visits if scopes is None else scopes
+        names = {key: outline.names.get(key, part.name) for key, part in outline.parts.items()}
+        wanted = {*names.values(), *(part.name for part in outline.parts.values())}
+        steps = [step for scope in scopes for step in self._steps_in(scope, wanted)]
+        members = getattr(node, "sub_agents", ())
+        times = {ITSELF: [-1] * bool(visits), START: [-1] * bool(visits)}
+        for key, part in outline.parts.items():
+            speaks = getattr(part, "mode", "") == "chat" and part in members
+            own = [step for step in steps if _is_visit(step, names[key], speaks)]
+            if not own and list(names.values()).count(names[key]) == 1 and part.name not in names.values():
+                own = [step for step in steps if _is_visit(step, part.name, speaks)]  # drawn under a label
+            times[key] = [self._order[step.path] for step in own]
+            note, within = outline.notes.get(key, ""), (scopes if own else []) if speaks else None
+            ids[key] = self.add(part, names[key], note, frame, own, (*above, node), within)
+        times[END] = [len(self._order)] * any(visit.status == "finished" for visit in visits)
+        self._connect(outline, ids, times, frame)
+        return ids[ITSELF]
+
+    def _connect(
+        self, outline: Outline, ids: dict[str, str], times: dict[str, list[int]], frame: str | None
+    ) -> None:
+        sources: dict[str, list[str]] = {}
+        for source, target, _ in outline.arrows:
+            sources.setdefault(source, [])
+            sources.setdefault(target, []).append(source)
+        junctions = [end for end in sources if end not in times]
+        for end in junctions:  # a junction takes no step: it is passed once those before it have been
+            times[end] = [time for source in sources[end] for time in times.get(source, [])]
+        for end in [end for end in sources if end not in ids]:
+            kind = {START: "start", END: "end"}.get(end, "junction")
+            ids[end] = self._box(end, kind, frame, "", [], False)
+            self.nodes[-1]["status"] = "finished" if times[end] else None
+        for source, target, label in outline.arrows:
+            taken = bool(times[source] and times[target])
+            if taken and source != ITSELF and target not in (*junctions, END) and len(sources[target]) > 1:
+                # Of several ways in, it came by the one that was visited last before it.
+                ways = [(time, way) for way in sources[target] for time in times[way]]
+                latest = (max((w for w in ways if w[0] < at), default=(0, ""))[1] for at in times[target])
+                taken = source in latest
+            self.edges.append(GraphEdge(source=ids[source], target=ids[target], label=label, taken=taken))
+
+    def _add_states(self, sop: SOP, frame: str, visits: list[Span]) -> str:
+        moves = [step for visit in visits for step in self._inside.get(visit.path, []) if step.type == "move"]
+        done = [(move, move.data["output"]) for move in moves if move.status == "finished"]
+        states, ids = sop._definition["states"], {}
+        start = self._box(START, "start", frame, "", visits, False)
+        self.nodes[-1]["status"] = "finished" if visits else None
+        for name, state in states.items():
+            arrivals = [move for move, row in done if row["to"] == name and not row.get("stays")]
+            ids[name] = self._box(name, "state", frame, "final" * ("final" in state), arrivals, False)
+            if done and done[-1][1]["to"] == name and visits[-1].status != "finished":
+                self.nodes[-1]["status"] = "failed" if visits[-1].status == "failed" else "waiting"
+        first = ids[sop._definition["initial"]]
+        self.edges.append(GraphEdge(source=start, target=first, label="", taken=bool(done)))
+        made = {(row["from"], row["to"], row["rule"].split()[-1]) for _, row in done}
+        for name, state in states.items():
+            ways = [(arrow, arrow.way.get("to", name)) for arrow in arrows(state)]
+            for arrow, target in ways:
+                rules = {rule for source, to, rule in made if (source, to) == (name, target)}
+                has_twin = sum(other == target for _, other in ways) > 1
+                taken = (arrow.trigger or "next").split()[-1] in rules if has_twin else bool(rules)
+                label = arrow.trigger or arrow.way.get("when", "")
+                self.edges.append(GraphEdge(source=ids[name], target=ids[target], label=label, taken=taken))
+        return frame
+
+    def _steps_in(self, scope: Span, wanted: set[str]) -> Iterator[Span]:
+        """Looking through the steps that only group others, such as a `parallel`."""
+        for step in self._inside.get(scope.path, []):
+            if (_name(step) in wanted and step.type != "parallel") or step.path not in self._inside:
+                yield step
+            else:
+                yield from self._steps_in(step, wanted)
+
+    def _box(
+        self, name: str, kind: str, frame: str | None, note: str, visits: list[Span], is_frame: bool
+    ) -> str:
+        box = GraphNode(
+            id=f"n{len(self.nodes)}",
+            name=name,
+            kind=kind,
+            parent=frame,
+            frame=is_frame,
+            note=note,
+            status=visits[-1].status if visits else None,
+            visits=len(visits),
+            steps=[visit.path for visit in visits[:_MOST_PATHS]],
+        )
+        self.nodes.append(box)
+        return box["id"]
+
+
+def _name(step: Span) -> str:
+    return step.name.rpartition("/")[2].partition("#")[0]
+
+
+def _is_visit(step: Span, name: str, speaks: bool) -> bool:
+    if speaks:
+        return step.type == "model" and step.data.get("agent") == name
+    return _name(step) == name and step.type not in ("model", "message")

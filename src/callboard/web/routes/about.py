@@ -1,0 +1,65 @@
+"""The server, the app and the caller."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter
+
+from callboard.agents.agent import Agent
+from callboard.core.errors import CallboardError
+from callboard.core.function import FromFunction
+from callboard.core.node import Node
+from callboard.core.signature import schema_of
+from callboard.sop import SOP
+from callboard.web import shapes
+from callboard.web.service import Anyone, Shared
+from callboard.web.shapes import Json
+
+router = APIRouter()
+
+
+@router.get("/health", response_model=shapes.Health)
+async def health(service: Shared) -> Json:
+    """Whether the store can be read. It needs no token."""
+    await service.store.run("")
+    return Json({"status": "ok"})
+
+
+@router.get("/me", response_model=shapes.Me)
+async def me(service: Shared, caller: Anyone) -> Json:
+    """The caller's name and rights, and what the app takes."""
+    root = service.root
+    app = shapes.App(
+        name=service.runner.app,
+        kind=root.kind,
+        description=root.description,
+        input_schema=_input_schema(root),
+        has_cases=isinstance(root, SOP),
+    )
+    return Json(
+        shapes.Me(
+            name=caller.name,
+            roles=list(caller.roles),
+            can=caller.rights,
+            tokens=service.has_tokens,
+            app=app,
+            max_body_bytes=service.max_body_bytes,
+            version=version("callboard"),
+        )
+    )
+
+
+def _input_schema(root: Node) -> dict[str, Any] | None:
+    """Of a run's one input; `parameters` would wrap a plain value in an object, as a model needs."""
+    if isinstance(root, Agent):
+        return None if root.input_schema in (None, str) else schema_of(root.input_schema)
+    try:
+        schema = root.parameters
+    except (CallboardError, NotImplementedError):
+        return {}
+    fields = schema.get("properties", {})
+    if isinstance(root, FromFunction) and fields and len(schema.get("required", ())) <= 1:
+        schema = next(iter(fields.values())) | {key: schema[key] for key in ("$defs",) if key in schema}
+    elif list(fields) == ["request"]:
+        schema = fields["request"] | {key: schema[key] for key in ("$defs",) if key in schema}
+    return None if schema.get("type") == "string" and "enum" not in schema else schema

@@ -1,0 +1,191 @@
+"""Looking inside runs: steps, prompts, costs and the graph. And doing them again."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Annotated, Any, cast
+
+from fastapi import APIRouter, Query
+
+from callboard import forking
+from callboard.agents.thread import load_message
+from callboard.core.errors import CallboardError
+from callboard.core.records import Entry, Status
+from callboard.core.usage import Usage
+from callboard.models import Message, Prompt
+from callboard.trace import Span, flat_spans, span_at
+from callboard.web import shapes
+from callboard.web.access import Refused
+from callboard.web.graph import graph_of
+from callboard.web.service import Admin, Reader, Shared, log, usage_view
+from callboard.web.shapes import Json, Name
+
+router = APIRouter()
+Spending = dict[tuple[str, str], Usage]
+
+
+@router.get("/runs/{run_id}/steps", response_model=shapes.Steps)
+async def list_steps(run_id: Name, service: Shared, caller: Reader) -> Json:
+    """All of a run's steps, without their contents. A step comes after its parent."""
+    run = await service.find(run_id, caller)
+    entries = await service.store.entries(run.id)
+    spans = flat_spans(entries)
+    numbers = {span.path: number for number, (_, span) in enumerate(spans)}
+    origin = entries[0].data.get("forked_from")
+    return Json(
+        shapes.Steps(
+            run=await service.view(run, caller),
+            input=entries[0].data["input"],
+            forked_from=origin and shapes.Origin(run_id=origin["run_id"], path=origin["path"]),
+            costs=_costs(_spending(entries, {})),
+            children=[child.id for child in await service.store.children(run.id)],
+            steps=[_step(span, numbers.get(scope, -1)) for scope, span in spans],
+        )
+    )
+
+
+def _step(span: Span, parent: int) -> shapes.Step:
+    step = shapes.Step(
+        path=span.path,
+        name=span.name,
+        type=span.type,
+        parent=parent,
+        status=span.status,
+        began=span.began,
+        seconds=span.seconds,
+    )
+    if "model" in span.data:
+        step["agent"], step["model"] = span.data.get("agent", ""), span.data["model"]
+    if "usage" in span.data:
+        usage = span.data["usage"]
+        step["input_tokens"], step["output_tokens"] = (
+            usage.get("input_tokens", 0),
+            usage.get("output_tokens", 0),
+        )
+        step["cost"] = usage.get("cost", 0.0)
+    return step
+
+
+@router.get("/runs/{run_id}/step", response_model=shapes.StepDetail)
+async def read_step(run_id: Name, path: Name, service: Shared, caller: Reader) -> Json:
+    """One step in full. For a model call that is its exact prompt, its reply and its thought."""
+    run = await service.find(run_id, caller)
+    span = await span_at(service.store, run, path)
+    if span is None:
+        raise Refused(404, f"Run {run_id} has no step {path!r}.")
+    data = span.data
+    reply = load_message(data["output"]) if span.type == "model" and "output" in data else None
+    return Json(
+        shapes.StepDetail(
+            path=span.path,
+            name=span.name,
+            type=span.type,
+            status=span.status,
+            began=span.began,
+            seconds=span.seconds,
+            agent=data.get("agent"),
+            model=data.get("model"),
+            usage=usage_view(Usage(**{"model_calls": 1} | data["usage"])) if "usage" in data else None,
+            input=await service.input_of(run) if path == run.root else _input(span),
+            output=reply.text if reply else data.get("output"),
+            error=data["error"]["text"] if "error" in data else None,
+            thought=(reply and reply.reasoning) or None,
+            reply=reply and _message(reply),
+            prompt=span.prompt and _prompt(span.prompt),
+            requests=span.requests,
+            editable=forking.editable(run, span),
+        )
+    )
+
+
+def _input(span: Span) -> Any:
+    """A call that waits for approval has not started, so its arguments are only in the request."""
+    payloads = (request["payload"] for request in span.requests if isinstance(request["payload"], dict))
+    return span.data.get("input", next((p["arguments"] for p in payloads if "arguments" in p), None))
+
+
+def _message(message: Message) -> shapes.Message:
+    calls = [{"name": call.name, "arguments": call.malformed or call.arguments} for call in message.calls]
+    files = [file.name or file.media_type for file in message.files]
+    return shapes.Message(role=message.role, text=message.text, calls=calls, files=files)
+
+
+def _prompt(prompt: Prompt) -> shapes.Prompt:
+    return shapes.Prompt(
+        system=prompt.system,
+        messages=[_message(message) for message in prompt.messages],
+        tools=[dataclasses.asdict(spec) for spec in prompt.tools],
+        output_schema=prompt.output_schema,
+    )
+
+
+@router.get("/costs", response_model=shapes.Costs)
+async def sum_costs(
+    service: Shared,
+    _: Reader,
+    status: Status | None = None,
+    session: Name | None = None,
+    user: Name | None = None,
+    limit: Annotated[int, Query(ge=1, le=5000, description="How many of the newest runs.")] = 200,
+) -> Json:
+    """Model calls, tokens and cost, by agent and model."""
+    store, spending = service.store, Spending()
+    runs = await store.runs(app=service.runner.app, status=status, session=session, user=user, limit=limit)
+    for run in runs:
+        if run.usage.model_calls:
+            _spending(await store.entries(run.id), spending)
+    return Json(shapes.Costs(runs=len(runs), items=_costs(spending)))
+
+
+def _spending(entries: Iterable[Entry], spending: Spending) -> Spending:
+    started: dict[str, dict[str, Any]] = {}
+    for entry in entries:
+        if entry.data.get("type") != "model":
+            continue
+        if entry.kind == "started":
+            started[entry.path] = entry.data
+        elif "usage" in entry.data and entry.path in started:
+            call = started[entry.path] | entry.data
+            key = (call["agent"], call["model"])
+            spending[key] = spending.get(key, Usage()) + Usage(**call["usage"] | {"model_calls": 1})
+    return spending
+
+
+def _costs(spending: Spending) -> list[shapes.Cost]:
+    dearest_first = sorted(spending.items(), key=lambda item: (-(item[1].cost or 0), item[0]))
+    return [shapes.Cost(agent=a, model=model, usage=usage_view(usage)) for (a, model), usage in dearest_first]
+
+
+@router.get("/graph", response_model=shapes.Graph)
+async def read_graph(service: Shared, caller: Reader, run: Name | None = None) -> Json:
+    """The app's parts and arrows; with `run`, also the way that this run took."""
+    found = await service.find(run, caller) if run else None
+    return Json(await graph_of(service.root, service.store, found))
+
+
+@router.post("/runs/{run_id}/fork", response_model=shapes.Fork)
+async def fork_run(run_id: Name, body: shapes.NewFork, service: Shared, caller: Admin) -> Json:
+    """Run again from a step, as a new run in a new session. `repeats` lists effects that may happen again."""
+    run = await service.find(run_id, caller)
+    edit = {name: getattr(body, name) for name in forking.EDITS if name in body.model_fields_set}
+    repeats = cast(
+        list[shapes.Repeat], await forking.repeats(service.store, service.root, run, body.path, edit)
+    )
+    if body.dry_run:
+        return Json(shapes.Fork(run=None, repeats=repeats))
+    forked = await forking.fork(service.runner._services, service.root, run, body.path, edit, caller.name)
+    log.info("%s forked %s from %s", caller.name, forked.id, run.id)
+    service.advance(forked)
+    return Json(shapes.Fork(run=await service.view(forked, caller), repeats=repeats))
+
+
+@router.post("/runs/{run_id}/resume", status_code=202, response_model=shapes.Run)
+async def resume_run(run_id: Name, service: Shared, caller: Admin) -> Json:
+    """Go on with a run that failed or stopped."""
+    run = await service.find(run_id, caller)
+    if run.status in ("done", "cancelled"):
+        raise CallboardError(f"Run {run_id} is {run.status}, so it cannot go on. Fork it instead.")
+    log.info("%s resumed %s", caller.name, run_id)
+    if run.status != "running":
+        await service.runner._driver.make_due(run)
+    service.advance(run)
+    return Json(await service.view(await service.find(run_id, caller), caller), 202)

@@ -1,0 +1,110 @@
+"""What waits for people: the inbox, and the cases of a procedure."""
+
+from fastapi import APIRouter
+
+from callboard.core.errors import CallboardError
+from callboard.core.records import Run
+from callboard.sop import SOP, views
+from callboard.web import shapes
+from callboard.web.access import Refused
+from callboard.web.routes.chat import Key
+from callboard.web.service import Approver, Limit, Reader, Shared, log, page, request_view
+from callboard.web.shapes import Json, Name
+
+router = APIRouter()
+
+
+@router.get("/inbox", response_model=shapes.Page[shapes.Request])
+async def list_requests(
+    service: Shared, caller: Reader, cursor: Name | None = None, limit: Limit = 50
+) -> Json:
+    """Open requests, oldest first."""
+    found = await service.store.inbox(app=service.runner.app, after=cursor, limit=limit)
+    return page([request_view(request, caller) for request in found], found, limit)
+
+
+@router.post("/requests/{request_id}/answer", status_code=202, response_model=shapes.Run)
+async def answer_request(request_id: Name, body: shapes.NewAnswer, service: Shared, caller: Approver) -> Json:
+    """Answer in the token's name. The run goes on in the background."""
+    found = await service.store.request(request_id)
+    owner = found and await service.store.run(found[0].run_id)
+    if found is None or owner is None or owner.app != service.runner.app:
+        raise Refused(404, f"There is no request {request_id!r}.")
+    request, status = found
+    if status == "open" and request.deadline is not None and request.deadline <= service.now():
+        await service.runner._driver.advance(owner)  # it may have been escalated to someone else by now
+        request, status = await service.store.request(request_id) or found
+    if not caller.can_answer(request):
+        raise Refused(403, f"Request {request_id} is assigned to {request.assignee}.")
+    try:
+        run = await service.runner._accept_answer(request_id, body.value, caller.name, body.reason)
+    except CallboardError as error:
+        _, status = await service.store.request(request_id) or found
+        raise error if status == "open" else Refused(409, str(error)) from None
+    log.info("%s answered %s of %s", caller.name, request_id, run.id)
+    service.advance(run)
+    return Json(await service.view(await service.find(run.id, caller), caller), 202)
+
+
+@router.get("/states", response_model=shapes.Listing[shapes.StateCount])
+async def count_cases(service: Shared, _: Reader) -> Json:
+    """The procedure's states in order, then any that only older cases have."""
+    counts = await service.store.case_counts(service.runner.app)
+    states = service.root._definition["states"] if isinstance(service.root, SOP) else {}
+    items = [
+        shapes.StateCount(state=name, count=counts.get(name, 0), final="final" in states.get(name, {}))
+        for name in states | counts
+    ]
+    return Json({"items": items})
+
+
+@router.get("/cases", response_model=shapes.Page[shapes.Run])
+async def list_cases(
+    service: Shared, caller: Reader, state: Name | None = None, cursor: Name | None = None, limit: Limit = 50
+) -> Json:
+    """Longest in their state first."""
+    found = await service.store.cases(service.runner.app, state=state, after=cursor, limit=limit)
+    return page([{**await service.row(run, caller), "data": _fields(run)} for run in found], found, limit)
+
+
+@router.get("/cases/{run_id}", response_model=shapes.Case)
+async def read_case(run_id: Name, service: Shared, caller: Reader) -> Json:
+    """A case's fields, its audit trail, and the events that it takes now, with their fields' schemas."""
+    run = await service.find(run_id, caller)
+    audit = [
+        shapes.Transition(
+            at=row.time,
+            source=row.from_,
+            target=row.to,
+            rule=row.rule,
+            actor=row.actor,
+            reason=row.reason,
+            action=row.action,
+            fields=row.fields,
+            result=row.result,
+            error=row.error,
+        )
+        for row in await views.audit(service.store, run)
+    ]
+    events = await views.legal_events(service.store, run)
+    return Json(
+        shapes.Case(run=await service.view(run, caller), data=_fields(run), audit=audit, events=events)
+    )
+
+
+@router.post("/runs/{run_id}/events", response_model=shapes.Run)
+async def send_event(
+    run_id: Name, body: shapes.NewEvent, service: Shared, caller: Approver, idempotency_key: Key = None
+) -> Json:
+    """Send an event in the token's name. The reply comes once the case has dealt with it."""
+    await service.find(run_id, caller)
+    files = [file.decoded() for file in body.files]
+    await service.runner.send(
+        run_id, body.event, body.fields, id=idempotency_key, by=caller.name, files=files
+    )
+    log.info("%s sent %r to %s", caller.name, body.event, run_id)
+    return Json(await service.view(await service.find(run_id, caller), caller))
+
+
+def _fields(run: Run) -> dict[str, object]:
+    return {} if run.state is None else views.case_of(run, 0.0).fields

@@ -1,0 +1,164 @@
+"""What the routes share: the runner, its upkeep, and runs as each caller may see them."""
+
+import asyncio
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar, cast
+
+from fastapi import Depends, Query, Security
+from fastapi import Request as HttpRequest
+from fastapi.security import HTTPBearer
+
+from callboard.agents.inputs import text_and_files
+from callboard.core.records import Request, Run, Status
+from callboard.core.usage import Usage
+from callboard.core.values import clip
+from callboard.runner import Runner
+from callboard.sop.views import overdue
+from callboard.web import shapes
+from callboard.web.access import Caller, Refused, Right
+from callboard.web.live import Live
+from callboard.web.transcript import shortened
+
+T = TypeVar("T")
+log = logging.getLogger("callboard.web")
+_PREVIEW_LENGTH = 200
+_RETRY_SECONDS = 5.0
+
+
+class Service:
+    def __init__(self, runner: Runner, serves: bool, has_tokens: bool, max_body_bytes: int) -> None:
+        self.runner = runner
+        self.store = runner._store
+        self.root = runner._root
+        self.now = runner._services.clock
+        self.has_tokens = has_tokens
+        self.max_body_bytes = max_body_bytes
+        self.live = Live()
+        self.closing = False  # streams end, and their clients reconnect to the next server
+        self._serves = serves
+        self._upkeep: asyncio.Task[None] | None = None
+        runner._services.observers.append(self.live.observe)
+
+    def keep_up(self) -> None:
+        """Serve timers and crashed runs. Each request calls this too, since a mounted app has no lifespan."""
+        task = self._upkeep
+        if self._serves and not self.closing and (task is None or task.done() or task.get_loop().is_closed()):
+            self._upkeep = asyncio.create_task(self._serve())
+
+    async def stop(self) -> None:
+        self.closing = True
+        if self._upkeep is not None:
+            self._upkeep.cancel()
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._upkeep
+
+    async def _serve(self) -> None:
+        while True:
+            try:
+                await self.runner.serve()
+            except Exception as error:
+                log.error("Timers and crashed runs are not being served: %s", error)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    def advance(self, run: Run) -> None:
+        """In the background, so that no run depends on a connection."""
+        self.runner._driver.start(run)
+
+    async def find(self, run_id: str, caller: Caller) -> Run:
+        """Someone else's run looks the same as one that does not exist."""
+        run = await self.store.run(run_id)
+        if run is None or run.app != self.runner.app or not caller.sees(run):
+            raise Refused(404, f"There is no run {run_id!r}.")
+        return run
+
+    def status(self, run: Run) -> Status:
+        """A run that has just been answered or cancelled counts as running before its driver gets to it."""
+        is_due = run.due_at is not None and run.due_at <= self.now()
+        if run.cancelling and run.status in ("waiting", "stopped"):
+            return "cancelled"
+        return "running" if is_due else run.status
+
+    async def view(self, run: Run, caller: Caller) -> shapes.Run:
+        view = self._summary(run, caller)
+        requests = await self.store.inbox(run_id=run.id) if run.status in ("waiting", "running") else []
+        view["output"] = next((request.title for request in requests if request.for_user), view["output"])
+        view["requests"] = [request_view(r, caller) for r in requests if r.for_user or caller.can("read")]
+        return view
+
+    async def row(self, run: Run, caller: Caller) -> shapes.Run:
+        view = self._summary(run, caller)
+        text, _ = text_and_files(await self.input_of(run) or "")
+        view["input"] = clip(" ".join(text[: 4 * _PREVIEW_LENGTH].split()), _PREVIEW_LENGTH)
+        view["output"] = shortened(view["output"], _PREVIEW_LENGTH)
+        return view
+
+    async def input_of(self, run: Run) -> Any:
+        first = await self.store.entries(run.id, "", limit=1)
+        return first[0].data["input"] if first else None
+
+    def _summary(self, run: Run, caller: Caller) -> shapes.Run:
+        # A reason, and the work so far of a run that did not finish, may quote a tool or a prompt.
+        is_staff = caller.can("read")
+        return shapes.Run(
+            id=run.id,
+            session=run.session,
+            user=run.user,
+            status=self.status(run),
+            output=run.output if is_staff or run.status == "done" else None,
+            reason=run.reason if is_staff else None,
+            usage=usage_view(run.usage) if is_staff else None,
+            created_at=run.created_at,
+            updated_at=run.updated_at,
+            seq=run.seq,
+            state=run.state,
+            state_since=run.state_since,
+            overdue=run.state is not None and overdue(run, self.now()),
+            due_at=run.due_at or None,
+            parent=run.parent,
+            requests=[],
+        )
+
+
+def usage_view(usage: Usage) -> shapes.Usage:
+    return cast(shapes.Usage, dataclasses.asdict(usage))
+
+
+def request_view(request: Request, caller: Caller) -> shapes.Request:
+    view = dataclasses.asdict(request) | {"can_answer": caller.can_answer(request)}
+    return cast(shapes.Request, view if caller.can("read") else view | {"path": "", "assignee": None})
+
+
+def page(items: list[T], found: list[Run] | list[Request], limit: int) -> shapes.Json:
+    """`found` is what the store gave, which `items` may leave some of out."""
+    return shapes.Json({"items": items, "next": found[-1].id if len(found) == limit else None})
+
+
+async def _service(request: HttpRequest) -> Service:
+    service: Service = request.app.state.service
+    service.keep_up()
+    return service
+
+
+_bearer = HTTPBearer(auto_error=False)  # only for the description: the gate has checked the token
+
+
+def _caller(right: Right | None) -> Callable[..., Any]:
+    async def caller(request: HttpRequest, _: Annotated[Any, Security(_bearer)]) -> Caller:
+        found: Caller = request.scope["callboard.caller"]
+        if right is not None:
+            found.need(right)
+        return found
+
+    return caller
+
+
+Shared = Annotated[Service, Depends(_service)]
+Anyone = Annotated[Caller, Depends(_caller(None))]
+Speaker = Annotated[Caller, Depends(_caller("chat"))]
+Reader = Annotated[Caller, Depends(_caller("read"))]
+Approver = Annotated[Caller, Depends(_caller("approve"))]
+Admin = Annotated[Caller, Depends(_caller("manage"))]
+Limit = Annotated[int, Query(ge=1, le=200)]

@@ -1,0 +1,331 @@
+"""What the API takes and gives. Replies are plain dicts, so that a long one costs no validation."""
+
+import base64
+import binascii
+from typing import Annotated, Any, Generic, Literal, NotRequired, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+from starlette.responses import JSONResponse
+from typing_extensions import TypedDict
+
+from callboard.core.errors import CallboardError
+from callboard.core.records import Status
+from callboard.core.values import dumps
+
+T = TypeVar("T")
+Name = Annotated[str, StringConstraints(min_length=1, max_length=2000, pattern=r"^[^\x00]+$")]
+Schema = dict[str, Any]
+
+
+class Json(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return dumps(content).encode()
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Upload(Body):
+    name: Name
+    content: str = Field(description="Base64.")
+
+    def decoded(self) -> tuple[str, bytes]:
+        try:
+            return self.name, base64.b64decode(self.content, validate=True)
+        except (binascii.Error, ValueError):
+            raise CallboardError(f"The content of {self.name} is not base64.") from None
+
+
+class NewRun(Body):
+    input: Any = None
+    session: Name | None = Field(None, description="Leave it out to begin a new one.")
+    user: Name | None = Field(None, description="Whom the run is for. Only an admin may name another.")
+    files: list[Upload] = []
+
+
+class NewAnswer(Body):
+    value: Any = Field(description="It must fit the request's schema.")
+    reason: str | None = None
+
+
+class NewEvent(Body):
+    event: Name
+    fields: dict[str, Any] = {}
+    files: list[Upload] = []
+
+
+class NewFork(Body):
+    """Give at most one of input, output and answer. With none, the step is simply taken again."""
+
+    path: Name
+    input: Any = None
+    output: Any = None
+    answer: Any = None
+    dry_run: bool = False
+
+
+class Problem(TypedDict):
+    error: str
+
+
+class Health(TypedDict):
+    status: Literal["ok"]
+
+
+class Listing(TypedDict, Generic[T]):
+    items: list[T]
+
+
+class Page(TypedDict, Generic[T]):
+    items: list[T]
+    next: Annotated[str | None, Field(description="The cursor of the next page, if there may be one.")]
+
+
+class App(TypedDict):
+    name: str
+    kind: str
+    description: str
+    input_schema: Annotated[Schema | None, Field(description="Null if the app takes text.")]
+    has_cases: bool
+
+
+class Me(TypedDict):
+    name: str
+    roles: list[str]
+    can: list[Literal["chat", "read", "approve", "manage"]]
+    tokens: bool
+    app: App
+    max_body_bytes: int
+    version: str
+
+
+class Usage(TypedDict):
+    """Null means unknown, never zero. The cost is in US dollars."""
+
+    model_calls: int
+    tool_calls: int
+    input_tokens: int | None
+    output_tokens: int | None
+    cached_tokens: int
+    reasoning_tokens: int
+    cost: float | None
+
+
+class Request(TypedDict):
+    id: str
+    kind: str
+    title: str
+    payload: Any
+    schema: Schema
+    run_id: str
+    path: str
+    created_at: float
+    for_user: bool
+    deadline: float | None
+    assignee: str | None
+    can_answer: bool
+
+
+class Run(TypedDict):
+    """In a list, `requests` is empty, and `input` and a long `output` are shortened to one line."""
+
+    id: str
+    session: str
+    user: str | None
+    status: Status
+    input: NotRequired[str]
+    output: Any
+    reason: str | None
+    usage: Usage | None
+    created_at: float
+    updated_at: float
+    seq: int
+    state: str | None
+    state_since: float | None
+    overdue: bool
+    data: NotRequired[Any]
+    due_at: float | None
+    parent: str | None
+    requests: list[Request]
+
+
+class Session(TypedDict):
+    id: str
+    user: str | None
+    updated_at: float
+    title: str
+    status: Status
+
+
+class MessageEvent(TypedDict):
+    """A whole message. It replaces the text events of the same path."""
+
+    kind: Literal["message"]
+    seq: int
+    at: float
+    path: str
+    role: Literal["user", "assistant"]
+    agent: str | None
+    text: str
+    value: NotRequired[Any]
+
+
+class StepEvent(TypedDict):
+    kind: Literal["step"]
+    seq: int
+    at: float
+    path: str
+    name: str
+    type: str
+    status: str
+    input: NotRequired[Any]
+    output: NotRequired[Any]
+    error: NotRequired[str]
+
+
+class Exchange(TypedDict):
+    run: Run
+    events: list[MessageEvent | StepEvent]
+
+
+class Cost(TypedDict):
+    agent: str
+    model: str
+    usage: Usage
+
+
+class Costs(TypedDict):
+    runs: int
+    items: list[Cost]
+
+
+class Step(TypedDict):
+    path: str
+    name: str
+    type: str
+    parent: Annotated[int, Field(description="An index into the steps, or -1.")]
+    status: str
+    began: float
+    seconds: float | None
+    agent: NotRequired[str]
+    model: NotRequired[str]
+    input_tokens: NotRequired[int | None]
+    output_tokens: NotRequired[int | None]
+    cost: NotRequired[float | None]
+
+
+class Origin(TypedDict):
+    run_id: str
+    path: str
+
+
+class Steps(TypedDict):
+    run: Run
+    input: Any
+    forked_from: Origin | None
+    costs: list[Cost]
+    children: list[str]
+    steps: list[Step]
+
+
+class Message(TypedDict):
+    role: str
+    text: str
+    calls: list[dict[str, Any]]
+    files: list[str]
+
+
+class Prompt(TypedDict):
+    system: str
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    output_schema: Schema | None
+
+
+class StepDetail(TypedDict):
+    path: str
+    name: str
+    type: str
+    status: str
+    began: float
+    seconds: float | None
+    agent: str | None
+    model: str | None
+    usage: Usage | None
+    input: Any
+    output: Any
+    error: str | None
+    thought: str | None
+    reply: Message | None
+    prompt: Prompt | None
+    requests: list[dict[str, Any]]
+    editable: list[str]
+
+
+class Repeat(TypedDict):
+    path: str
+    name: str
+    input: Any
+
+
+class Fork(TypedDict):
+    run: Run | None
+    repeats: list[Repeat]
+
+
+class GraphNode(TypedDict):
+    id: str
+    name: str
+    kind: str
+    parent: str | None
+    frame: bool
+    note: str
+    status: str | None
+    visits: int
+    steps: list[str]
+
+
+class GraphEdge(TypedDict):
+    source: str
+    target: str
+    label: str
+    taken: bool
+
+
+class Graph(TypedDict):
+    nodes: list[GraphNode]
+    edges: list[GraphEdge]
+
+
+class StateCount(TypedDict):
+    state: str
+    count: int
+    final: bool
+
+
+class Transition(TypedDict):
+    at: float
+    source: str | None
+    target: Annotated[str | None, Field(description="Null for an attempt that failed.")]
+    rule: str
+    actor: str | None
+    reason: str | None
+    action: str | None
+    fields: dict[str, Any]
+    result: Any
+    error: str | None
+
+
+class Case(TypedDict):
+    run: Run
+    data: Any
+    audit: list[Transition]
+    events: dict[str, Schema]
+
+
+class Artifact(TypedDict):
+    id: str
+    name: str
+    media_type: str
+    size: int

@@ -1,0 +1,127 @@
+"""A run's journal as a chat: who said what, and, for staff, which steps were taken on the way."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from callboard.agents.inputs import text_and_files
+from callboard.core.records import Entry, Run
+from callboard.core.store import Store
+from callboard.core.values import as_text, clip, digest
+from callboard.web.shapes import MessageEvent, StepEvent
+
+Event = MessageEvent | StepEvent
+_UNSHOWN = (
+    "value",
+    "message",
+    "model",
+    "check",
+    "finish",
+    "ask",
+    "sleep",
+    "parallel",
+    "page",
+    "move",
+    "wait",
+)
+_LONGEST_VALUE = 2000
+
+
+class Transcript:
+    """Give it a run's entries in order, from the first. Each makes at most one event."""
+
+    def __init__(self, store: Store, run: Run, is_staff: bool) -> None:
+        self.writing: set[str] = set()  # the model calls that have started and not ended
+        self._store = store
+        self._root = run.root
+        self._is_staff = is_staff
+        self._speakers: dict[str, str] = {}
+        self._questions: set[str] = set()
+        self._last_said: str | None = None
+
+    def key(self, path: str) -> str:
+        """A path names the app's parts, so an end user gets a stand-in."""
+        return path if self._is_staff else digest(path)
+
+    async def read(self, entries: Iterable[Entry]) -> list[Event]:
+        return [event for entry in entries if (event := await self._event(entry))]
+
+    async def _event(self, entry: Entry) -> Event | None:
+        data = entry.data
+        if not entry.name:
+            is_input = entry.kind == "input" and data["input"] is not None
+            return self._from_user(entry, data["input"]) if is_input else None
+        if data["type"] == "model":
+            self.writing.discard(entry.path)
+            if entry.kind == "started":
+                self.writing.add(entry.path)
+                self._speakers[entry.scope] = data["agent"]
+        if entry.kind == "request" and data["kind"] == "question":
+            found = await self._store.request(data["id"])
+            if found is not None and found[0].for_user:
+                self._questions.add(data["id"])
+                return self._from_app(entry, data["title"], unless_said=True)
+        if entry.kind == "answer" and data["id"] in self._questions:
+            return self._from_user(entry, data["value"])
+        if data.get("role") == "assistant" and entry.position is not None:
+            # A note is written only once its text has passed the guardrails; a model's reply, before that.
+            if entry.kind == "finished" and (data.get("withheld") or data.get("inner")):
+                return None
+            said = data["output"]
+            return self._from_app(entry, said.get("text", "") if isinstance(said, dict) else said)
+        if entry.kind == "finished" and entry.path == self._root:
+            return self._from_app(entry, data["output"], unless_said=True)
+        return self._step(entry) if self._is_staff else None
+
+    def _from_user(self, entry: Entry, value: Any) -> MessageEvent:
+        text, files = text_and_files(value)
+        self._last_said = None
+        lines = [text, *(f"[{file['name'] or file['media_type']}]" for file in files)]
+        return self._message(entry, "user", None, "\n".join(lines))
+
+    def _from_app(self, entry: Entry, value: Any, unless_said: bool = False) -> MessageEvent | None:
+        text = "" if value is None else as_text(value)
+        if not text.strip() or (unless_said and text.strip() == self._last_said):
+            return None
+        self._last_said = text.strip()
+        scope = entry.scope or self._root
+        speaker = self._speakers.get(scope) or scope.rpartition("/")[2].partition("#")[0]
+        message = self._message(entry, "assistant", speaker, text)
+        if not isinstance(value, str):
+            message["value"] = value
+        return message
+
+    def _message(
+        self, entry: Entry, role: Literal["user", "assistant"], agent: str | None, text: str
+    ) -> MessageEvent:
+        path = self.key(entry.path if entry.kind != "answer" else f"{entry.path}~answer")
+        return MessageEvent(
+            kind="message", seq=entry.seq, at=entry.at, path=path, role=role, agent=agent, text=text
+        )
+
+    def _step(self, entry: Entry) -> StepEvent | None:
+        data = entry.data
+        if entry.kind not in ("started", "finished", "failed") or data["type"] in _UNSHOWN:
+            return None
+        if not entry.scope or "~" in entry.path:
+            return None
+        event = StepEvent(
+            kind="step",
+            seq=entry.seq,
+            at=entry.at,
+            path=entry.path,
+            name=data.get("to") or entry.name.rpartition("/")[2].partition("#")[0],
+            type=data["type"],
+            status=entry.kind,
+        )
+        if "input" in data:
+            event["input"] = shortened(data["input"], _LONGEST_VALUE)
+        if "output" in data and not data.get("withheld"):
+            event["output"] = shortened(data["output"], _LONGEST_VALUE)
+        if "error" in data:
+            event["error"] = data["error"]["text"]
+        return event
+
+
+def shortened(value: Any, length: int) -> Any:
+    text = as_text(value)
+    return value if len(text) <= length else clip(text, length)
