@@ -1,0 +1,265 @@
+"""The `eval`, `compare` and `record` commands."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from callboard import evaluation
+from callboard.cli.apps import load_app
+from callboard.cli.terminal import (
+    _errors,
+    command_line,
+    complain,
+    console,
+    count,
+    json_option,
+    plain,
+    print_json,
+    say,
+    store_option,
+)
+from callboard.core.budget import Budget
+from callboard.core.errors import CallboardError
+from callboard.core.function import as_node
+from callboard.core.sync import wait_for
+from callboard.evaluation.layout import amount, sides
+from callboard.evaluation.running import Evaluation
+from callboard.evaluation.text import renderables
+
+EVALUATION_STORE = os.path.join(".callboard", "eval.db")
+_SECONDS_BETWEEN_LINES = 10
+_LIMITS = ("model_calls", "tokens", "cost", "seconds")
+Command = Callable[..., None]
+
+
+def _options(command: Command) -> Command:
+    option, number = click.option, click.IntRange(1)
+    for add in reversed(
+        [
+            click.argument("cases"),
+            option("--model", metavar="SPEC", help="For agents without one."),
+            option("--repeats", type=number, default=1, help="Attempts at each case, for pass^k."),
+            option("--scorer", "scorers", metavar="FILE.py:NAME", multiple=True, help="Your own check."),
+            option("--judge", metavar="SPEC", help="The model that applies rubrics. By default the app's."),
+            option(
+                "--replace",
+                metavar="TOOL=VALUE",
+                multiple=True,
+                help="Do not run this tool or function. VALUE is text, JSON or FILE.py:NAME.",
+            ),
+            option("--setup", metavar="FILE.py:NAME", help="A function to call before each attempt."),
+            option("--concurrency", type=number, help="Attempts at once: 8, or 1 if local or with --setup."),
+            option("--model-calls", type=number, help="Stop the evaluation at this many."),
+            option("--tokens", type=number, help="Stop it at this many."),
+            option("--cost", type=click.FloatRange(0), help="Stop it at this many US dollars."),
+            option("--seconds", type=click.FloatRange(0), help="Start no attempt after this long."),
+            option("--fresh", is_flag=True, help="Start an unfinished evaluation over."),
+            option("--column", "columns", metavar="KEY=NAME", multiple=True, help="As in expected=label."),
+            option("--sheet", metavar="NAME", help="Of a workbook."),
+            option("--encoding", metavar="NAME", help="Of a text file, where it cannot be told."),
+            option("--store", default=EVALUATION_STORE, show_default=True, help="Where its runs are kept."),
+            option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Write a report here."),
+            json_option,
+        ]
+    ):
+        command = add(command)
+    return command
+
+
+def _share(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 <= (share := float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)) <= 1:
+            return share
+    raise click.BadParameter("give a share from 0 to 1, as in 0.9, or a percentage, as in 90%.")
+
+
+@click.command("eval")
+@click.argument("app")
+@_options
+@click.option("--threshold", metavar="SHARE", callback=_share, help="Exit with 1 below this pass rate.")
+@click.option("--replay", is_flag=True, help="Use the cases' recordings, and report what now differs.")
+@click.option("--live", metavar="TOOL", multiple=True, help="Really run this function in a replay, or `all`.")
+def eval_(app: str, model: str | None, threshold: float | None, live: tuple[str, ...], **given: Any) -> None:
+    """Score an app on cases from a YAML, JSONL, CSV or xlsx file.
+
+    Its tools really run, unless --replace names them. After an interruption, the same command goes on.
+    """
+    report = _measure([_app(app, model)], live="all" in live or list(map(_name_or_function, live)), **given)
+    assert isinstance(report, evaluation.Report)
+    threshold = float(report.replayed) if threshold is None else threshold
+    if not report.reaches(threshold):
+        if not report.unfinished and not report.replayed:
+            complain(f"The pass rate is below the threshold of {threshold * 100:g}%.")
+        sys.exit(1)
+
+
+@click.command()
+@click.argument("a")
+@click.argument("b")
+@_options
+@click.option("--model-b", metavar="SPEC", help="For B, where it is not --model.")
+def compare(a: str, b: str, model: str | None, model_b: str | None, **given: Any) -> None:
+    """Play the same cases to two apps, and say whether one is better, and at what cost."""
+    with contextlib.nullcontext() if _folder(a) == _folder(b) else _apart():
+        first = _app(a, model)
+    apps = [first, _app(b, model_b or model)]
+    if a == b and model_b:
+        apps = [dataclasses.replace(app, name=str(app.model or a)) for app in apps]
+    elif a != b and as_node(apps[0].root).name == as_node(apps[1].root).name:
+        apps = [dataclasses.replace(app, name=name) for app, name in zip(apps, (a, b), strict=True)]
+    sys.exit(int(bool(sides(_measure(apps, **given))[0].unfinished)))
+
+
+@click.command()
+@click.argument("run")
+@click.option("--out", default="cases.yaml", show_default=True, help="A .yaml or .jsonl file to add it to.")
+@click.option("--name", help="Of the case. By default the run's id.")
+@store_option
+@json_option
+def record(run: str, out: str, name: str | None, store: str, as_json: bool) -> None:
+    """Turn a run, with the conversation before it, into a case that can be replayed offline."""
+    case = wait_for(evaluation.record(run, store=store, out=out, name=name))
+    if as_json:
+        return print_json(case)
+    calls = sum(step["type"] == "model" for step in case["recording"])
+    say(f"Added {case['name']} to {out}: {count(len(case['turns']), 'turn')}, {count(calls, 'model call')}.")
+    say("It holds what the user, the models and the tools said, so read it before you share it.", "dim")
+    say(f"To replay it: {os.environ.get('CALLBOARD_COMMAND', 'callboard')} eval APP {out} --replay", "dim")
+
+
+def _app(spec: str, model: str | None) -> evaluation.App:
+    loaded = load_app(spec)
+    if not model and loaded.is_bundled and not os.environ.get("CALLBOARD_MODEL"):
+        model = "local:"
+    return evaluation.App(loaded.root, model=model, deps=loaded.deps, budget=loaded.budget)
+
+
+@contextlib.contextmanager
+def _apart() -> Iterator[None]:
+    """Two versions of an app have modules of the same names, and the second must not get the first's."""
+    modules, path = set(sys.modules), list(sys.path)
+    yield
+    folders = {Path(folder) for folder in sys.path[: len(sys.path) - len(path)]}
+    for name in sys.modules.keys() - modules:
+        top = name.partition(".")[0]
+        is_own = any((folder / top).is_dir() or (folder / f"{top}.py").is_file() for folder in folders)
+        if top != "callboard" and (is_own or top == "callboard_app"):
+            del sys.modules[name]
+
+
+def _folder(spec: str) -> Path:
+    path = Path(spec if os.path.exists(spec) else spec.rpartition(":")[0]).resolve()
+    return path if path.is_dir() else path.parent
+
+
+def _name_or_function(text: str) -> Any:
+    return load_app(text).root if ".py:" in text else text
+
+
+def _pairs(given: tuple[str, ...], form: str) -> Iterator[tuple[str, str]]:
+    for pair in given:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise CallboardError(f"Write {form}, not just {pair!r}.")
+        yield key.strip(), value
+
+
+def _value(text: str) -> Any:
+    if re.fullmatch(r"[^\n]+\.py:\w+", text):
+        return load_app(text).root
+    with contextlib.suppress(ValueError):
+        return json.loads(text)
+    return text
+
+
+def _measure(
+    apps: list[evaluation.App], cases: str, html: Path | None, as_json: bool, **given: Any
+) -> evaluation.Report | evaluation.Comparison:
+    if html is not None and (not html.parent.is_dir() or html.resolve() == Path(cases).resolve()):
+        raise CallboardError(f"--html cannot be {html}. Name a new file, in a folder that exists.")
+    replaced = _pairs(given["replace"], "--replace TOOL=VALUE")
+    budget = Budget(**{name: given.pop(name) for name in _LIMITS})
+    options: Any = given | {
+        "budget": budget,
+        "scorers": [load_app(spec).root for spec in given["scorers"]],
+        "setup": given["setup"] and load_app(given["setup"]).root,
+        "replace": {_name_or_function(name): _value(text) for name, text in replaced},
+        "columns": dict(_pairs(given["columns"], "--column KEY=NAME")),
+    }
+    work = Evaluation(apps, cases, options)
+    try:
+        with _showing(work):
+            reports = wait_for(work.run())
+    except KeyboardInterrupt:
+        complain(
+            f"Interrupted after {len(work.done):,} of {work.total:,}. The same command goes on.", "yellow"
+        )
+        sys.exit(1)
+    found = evaluation.Comparison(*reports) if reports[1:] else reports[0]
+    if as_json:
+        print_json(found.to_json())
+    else:
+        for renderable in renderables(found, console.width, plain):
+            console.print(renderable)
+        failed = (each for report in reports for each in report.attempts if not each.passed and each.run_ids)
+        if given["store"] != "memory" and (attempt := next(failed, None)):
+            say(f"\nTo see a run: {command_line('show', attempt.run_ids[-1], store=given['store'])}", "dim")
+    if reports[0].unfinished:
+        complain("The same command goes on from here, with its budget anew.", "yellow")
+    if html is not None:
+        try:
+            html.write_text(found.to_html(), encoding="utf-8")
+        except OSError as error:
+            raise CallboardError(f"Cannot write {html}: {error.strerror}.") from None
+        complain(f"Wrote {html}.", "dim")
+    return found
+
+
+@contextlib.contextmanager
+def _showing(work: Evaluation) -> Iterator[None]:
+    """A bar in a terminal, and a line now and then in a log."""
+    started, over = time.monotonic(), threading.Event()
+
+    def status() -> str:
+        done, cost = list(work.done.values()), work.meter.usage.cost
+        parts = [f"{len(done):,}/{work.total:,} attempts", f"{sum(not one.passed for one in done):,} failed"]
+        parts.append("cost unknown" if cost is None else amount("cost", cost))
+        if made := len(done) - work.resumed:
+            left = (time.monotonic() - started) / made * (work.total - len(done))
+            parts.append(f"{timedelta(seconds=round(left))} left")
+        return ", ".join(parts)
+
+    def bar() -> Table:
+        line = Table.grid(padding=(0, 1))
+        line.add_row(ProgressBar(work.total, len(work.done), width=24), plain(status()))
+        return line
+
+    def log() -> None:
+        while not over.wait(_SECONDS_BETWEEN_LINES):
+            complain(status(), "")
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(over.set)
+        if _errors.is_interactive:
+            stack.enter_context(
+                Live(get_renderable=bar, console=_errors, transient=True, redirect_stdout=False)
+            )
+        else:
+            threading.Thread(target=log, daemon=True).start()
+        yield

@@ -1,0 +1,145 @@
+"""An app under evaluation, and what can be known about it before it runs."""
+
+import contextlib
+import difflib
+import inspect
+import json
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any
+
+from callboard.agents.agent import Agent
+from callboard.core.budget import Budget
+from callboard.core.errors import CallboardError
+from callboard.core.function import FromFunction, Function, as_node
+from callboard.core.node import Node
+from callboard.core.orchestration import Orchestration
+from callboard.core.remedies import Fallback
+from callboard.core.values import as_text, canonical, digest
+from callboard.models import Model, load_model
+from callboard.runner import Runner
+from callboard.sop.procedure import SOP
+from callboard.workflow.composite import ITSELF, START, Outline
+from callboard.workflow.survey import walk
+
+
+@dataclass(frozen=True)
+class App:
+    """A root with what its `Runner` would be given. Where none of that is needed, the root alone will do."""
+
+    root: Node | Callable[..., Any]
+    _: KW_ONLY
+    name: str | None = None
+    model: Model | str | None = None
+    deps: Any = None
+    budget: Budget | None = None
+
+
+class Subject:
+    def __init__(self, app: App | Node | Callable[..., Any]) -> None:
+        self.app = app = app if isinstance(app, App) else App(app)
+        self.root = as_node(app.root)
+        self.name = app.name or self.root.name
+        self.model = None if app.model is None else load_model(app.model)
+        self._parts = list(_walk(self.root))
+        self.nodes = [node for node, _ in self._parts]
+        # A workflow or a procedure may give a node another name.
+        named = [
+            (name, o.parts[key]) for _, o in self._parts for key, name in o.names.items() if key in o.parts
+        ]
+        named += [(node.name, node) for node in self.nodes]
+        self.names = {name for name, _ in named}
+        self.functions = [(name, node) for name, node in named if isinstance(node, Function)]
+        states = [node._definition["states"] for node in self.nodes if isinstance(node, SOP)]
+        self.states = set(self.root._definition["states"]) if isinstance(self.root, SOP) else set()
+        self.events = {name for each in states for state in each.values() for name in state.get("events", ())}
+        # Code may call what no reading of its source can find.
+        self.may_hide_names = any(isinstance(node, Orchestration) for node in self.nodes)
+        self._agents = [node for node in self.nodes if isinstance(node, Agent)]
+
+    @cached_property
+    def destinations(self) -> set[str]:
+        """The names of the nodes to which a model or a route may send an input."""
+        found = {node.name for agent in self._agents for node in (*agent.sub_agents, *agent._delegates())}
+        for _, outline in self._parts:
+            for source, target, label in outline.arrows:
+                if label and source not in (ITSELF, START) and target in outline.parts:
+                    found.add(outline.names.get(target, outline.parts[target].name))
+        return found
+
+    @cached_property
+    def model_names(self) -> list[str]:
+        own = (agent._model for agent in self._agents)
+        names = [model.name for model in (self.model, *own) if model is not None]
+        return list(dict.fromkeys(names or filter(None, [os.environ.get("CALLBOARD_MODEL")])))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with most edits, so that results from before one are not mixed with those from after."""
+        parts = [[node.name, node.description, _wording(node)] for node in self.nodes]
+        return digest(parts, self.model_names, canonical(self.app.budget))
+
+    def check_models(self, needs_price: bool) -> None:
+        if isinstance(self.root, Agent):
+            self.root._check_models(self.model, needs_price)
+        elif self._agents and not self.model_names:
+            self._agents[0]._choose_model(None)
+
+    @cached_property
+    def _door(self) -> Runner:
+        return Runner(self.root, store="memory")  # never opened
+
+    def fitted(self, value: Any) -> Any:
+        """The value as it is; or else text as the JSON that it spells, and a JSON value as text."""
+        try:
+            self._door._storable(value)
+        except CallboardError:
+            with contextlib.suppress(ValueError, RecursionError, CallboardError):
+                other = json.loads(value) if isinstance(value, str) else as_text(value)
+                self._door._storable(other)
+                return other
+            raise
+        return value
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    by_lower = {each.lower(): each for each in known}
+    near = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.75)
+    return by_lower[near[0]] if near else None
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    names = sorted(known)
+    if near := nearest(name, names):
+        return f"Did you mean {near!r}?"
+    return f"There are: {', '.join(names[:30]) or 'none'}."
+
+
+def _walk(root: Node) -> Iterator[tuple[Node, Outline]]:
+    """With fallbacks and the tools of memories, which no drawing shows."""
+    seen: dict[int, Node] = {}
+    pending = [root]
+    while pending:
+        for node, outline in walk(pending.pop()):
+            if id(node) in seen:
+                continue
+            seen[id(node)] = node
+            yield node, outline
+            for remedies in node.supervision.remedies.values() if node.supervision else ():
+                pending += [as_node(remedy.node) for remedy in remedies if isinstance(remedy, Fallback)]
+            if isinstance(node, Agent):
+                pending += [tool for memory in node._memories for tool in memory.tools]
+
+
+def _wording(node: Node) -> str:
+    if isinstance(node, SOP):
+        return node._version
+    text = node._signature._target if isinstance(node, FromFunction) else getattr(node, "instruction", "")
+    if isinstance(text, str):
+        return text
+    try:
+        return inspect.getsource(text)
+    except (OSError, TypeError, SyntaxError):
+        return ""

@@ -1,0 +1,116 @@
+"""From a file or a list to cases, with every fault named by its row."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from callboard.core.errors import CallboardError
+from callboard.core.values import explain, jsonable
+from callboard.evaluation.cases import Case
+from callboard.evaluation.yaml_files import read_yaml
+from callboard.tables import read_table
+from callboard.tables.encodings import decode
+from callboard.tables.table import Unreadable, folded, places_of
+
+Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
+Rows = list[tuple[str, Any]]
+YAML_SUFFIXES = (".yaml", ".yml")
+_SHOWN = 10
+
+
+def read_cases(
+    source: Source,
+    check: Callable[[Case], None],
+    notes: list[str],
+    columns: Mapping[str, str] | None = None,
+    sheet: str | None = None,
+    encoding: str | None = None,
+) -> list[Case]:
+    """`check` raises a ValueError for a case that does not suit the app. `columns` maps keys to headers."""
+    columns = columns or {}
+    if unknown := columns.keys() - Case.known_keys():
+        raise CallboardError(f"A case has no key {unknown.pop()!r} to take from a column.")
+    if isinstance(source, str | os.PathLike):
+        title, found = os.fspath(source), list[str]()
+        rows = _rows_of(Path(source), columns, sheet, encoding, found)
+        notes += [f"{title}: {note}" for note in found]
+    else:
+        title = "The list of cases"
+        rows = [(f"case {number}", jsonable(row, f"Case {number}")) for number, row in enumerate(source, 1)]
+    if not rows:
+        raise CallboardError(f"{title} has no cases.")
+    cases: list[Case] = []
+    faults: dict[str, list[str]] = {}
+    for place, row in rows:
+        try:
+            if not isinstance(row, Mapping):
+                raise ValueError("a case is a mapping, with keys such as input and expected")
+            cases.append(Case.read(_renamed(row, columns), place))
+            check(cases[-1])
+        except ValueError as error:
+            problem = _explained(error) if isinstance(error, ValidationError) else str(error)
+            faults.setdefault(problem.rstrip("."), []).append(place)
+    if faults:
+        raise CallboardError(_listing(title, faults))
+    return cases
+
+
+def _rows_of(
+    path: Path, columns: Mapping[str, str], sheet: str | None, encoding: str | None, notes: list[str]
+) -> Rows:
+    if path.suffix.lower() in YAML_SUFFIXES:
+        try:
+            found = read_yaml(decode(path.read_bytes(), encoding, notes))
+        except OSError as error:
+            raise CallboardError(f"Cannot read {path}: {error.strerror}.") from None
+        except Unreadable as error:
+            raise CallboardError(f"{path} {error}") from None
+        return [(f"line {line}", case) for line, case in found]
+    errors = []
+    for start in ("input", "turns"):
+        try:
+            wanted = ({start: start} | dict(columns)).values()
+            table = read_table(path, *wanted, sheet=sheet, encoding=encoding)
+        except CallboardError as error:
+            errors.append(error)
+            continue
+        for name in Case.known_keys():
+            if len(places_of(name, table.columns)) > 1 and name in table.columns:
+                raise CallboardError(f"{path} has two columns named {name!r}. Use one, with a JSON list.")
+        notes += table.notes
+        return [(f"row {row.number}", dict(row)) for row in table]
+    lacks_input = "has no column" in str(errors[0])
+    if lacks_input and "has no column" not in str(errors[1]):
+        raise errors[1]
+    hint = " To take a key from another column, give --column input=NAME." * (lacks_input and not columns)
+    raise CallboardError(f"{errors[0]}{hint}")
+
+
+def _renamed(row: Mapping[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
+    keys = {folded(header): key for key, header in columns.items()}
+    displaced = set(map(folded, columns)) - keys.keys()
+    return {keys.get(folded(name), name): cell for name, cell in row.items() if folded(name) not in displaced}
+
+
+def _explained(error: ValidationError) -> str:
+    """People count turns from 1."""
+    first = error.errors()[0]
+    match first["loc"]:
+        case ("turns", int(index), *rest):
+            message = first["msg"].removeprefix("Value error, ")
+            return ": ".join([f"turn {index + 1}", *map(str, rest), message])
+    return explain(error)
+
+
+def _listing(title: str, faults: dict[str, list[str]]) -> str:
+    total = sum(map(len, faults.values()))
+    lines = [f"{title} has {total:,} faulty case{'s' * (total > 1)}, so nothing was run."]
+    for problem, places in list(faults.items())[:_SHOWN]:
+        more = f" and {len(places) - 5:,} more" if len(places) > 5 else ""
+        lines.append(f"  {', '.join(places[:5])}{more}: {problem}.")
+    if len(faults) > _SHOWN:
+        lines.append(f"  There are {len(faults) - _SHOWN:,} other kinds of fault.")
+    return "\n".join(lines)

@@ -1,0 +1,200 @@
+"""What an evaluation found."""
+
+import dataclasses
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import fmean, median
+from typing import Any, Literal
+
+from callboard.core.usage import Usage
+from callboard.evaluation.statistics import interval, pass_hat
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One play of one case."""
+
+    index: int  # of the case, from 0
+    case: str  # its name, or its place in the file
+    input: Any  # of its first turn
+    output: Any
+    failures: list[str]  # the checks that it failed, or where its replay differs
+    error: str | None  # why it could not be played or scored
+    routes: list[tuple[str, str]]  # where it should have gone, and where it went
+    usage: Usage
+    judge_usage: Usage
+    seconds: float
+    run_ids: list[str]
+    notes: list[str]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures and self.error is None
+
+    @property
+    def problems(self) -> list[str]:
+        return [*self.failures, *filter(None, [self.error])]
+
+
+@dataclass(frozen=True)
+class Report:
+    """One app's results. The figures are over the cases that had all their repeats."""
+
+    name: str
+    models: list[str]
+    cases: int
+    repeats: int
+    attempts: list[Attempt] = field(repr=False)
+    unfinished: str | None = None  # why some cases were not run
+    notes: list[str] = field(default_factory=list)
+    replayed: bool = False
+
+    @cached_property
+    def by_case(self) -> dict[int, list[Attempt]]:
+        found: dict[int, list[Attempt]] = {}
+        for attempt in self.attempts:
+            found.setdefault(attempt.index, []).append(attempt)
+        return found
+
+    @cached_property
+    def _scores(self) -> list[float]:
+        return [fmean(attempt.passed for attempt in each) for each in self.by_case.values()]
+
+    @property
+    def pass_rate(self) -> float | None:
+        return fmean(attempt.passed for attempt in self.attempts) if self.attempts else None
+
+    @cached_property
+    def interval(self) -> tuple[float, float]:
+        """95%, for the pass rate on all cases of which these are a sample."""
+        return interval(self._scores, 0, 1)
+
+    @property
+    def pass_hat(self) -> dict[int, float]:
+        """By k, pass^k: the chance that k attempts at a case all pass."""
+        outcomes = [[attempt.passed for attempt in each] for each in self.by_case.values()]
+        return {k: pass_hat(outcomes, k) for k in range(1, self.repeats + 1) if outcomes}
+
+    @property
+    def usage(self) -> Usage:
+        return sum((attempt.usage for attempt in self.attempts), Usage())
+
+    @property
+    def judge_usage(self) -> Usage:
+        return sum((attempt.judge_usage for attempt in self.attempts), Usage())
+
+    @property
+    def per_attempt(self) -> dict[str, float | None]:
+        """Means of `model_calls`, `tool_calls`, `tokens` and `cost`, and the latency. None is unknown."""
+        usage, seconds = self.usage, sorted(attempt.seconds for attempt in self.attempts)
+        tokens = None
+        if usage.input_tokens is not None and usage.output_tokens is not None:
+            tokens = usage.input_tokens + usage.output_tokens
+        totals = {
+            "model_calls": usage.model_calls,
+            "tool_calls": usage.tool_calls,
+            "tokens": tokens,
+            "cost": usage.cost,
+        }
+        return {
+            **{name: n / len(seconds) if seconds and n is not None else None for name, n in totals.items()},
+            "median_seconds": median(seconds) if seconds else None,
+            "p95_seconds": seconds[math.ceil(0.95 * len(seconds)) - 1] if seconds else None,
+        }
+
+    @property
+    def confusion(self) -> dict[str, dict[str, int]]:
+        """By the agent that a case expected, how often each one got it."""
+        counts: dict[str, Counter[str]] = {}
+        for wanted, got in (route for attempt in self.attempts for route in attempt.routes):
+            counts.setdefault(wanted, Counter())[got] += 1
+        return {wanted: dict(counts[wanted]) for wanted in sorted(counts)}
+
+    def reaches(self, threshold: float) -> bool:
+        return not self.unfinished and (self.pass_rate or 0) >= threshold
+
+    def check(self, threshold: float = 1.0) -> None:
+        """For a test: fail with the whole report, unless every case ran and this share passed."""
+        __tracebackhide__ = True
+        if not self.reaches(threshold):
+            raise AssertionError(f"The threshold of {threshold * 100:g}% was not reached.\n{self}")
+
+    def to_json(self) -> dict[str, Any]:
+        names = "name models cases repeats unfinished notes replayed pass_rate interval pass_hat per_attempt"
+        return {
+            **{name: getattr(self, name) for name in names.split()},
+            "usage": dataclasses.asdict(self.usage),
+            "judge_usage": dataclasses.asdict(self.judge_usage),
+            "confusion": self.confusion,
+            "attempts": [{"passed": each.passed, **dataclasses.asdict(each)} for each in self.attempts],
+        }
+
+    def to_html(self) -> str:
+        return _as_html(self)
+
+    def __str__(self) -> str:
+        return _as_text(self)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Two apps on the same cases."""
+
+    a: Report
+    b: Report
+
+    @cached_property
+    def _gains(self) -> list[float]:
+        return [b - a for a, b in zip(self.a._scores, self.b._scores, strict=True)]
+
+    @property
+    def difference(self) -> float | None:
+        """B's pass rate less A's."""
+        return fmean(self._gains) if self._gains else None
+
+    @cached_property
+    def interval(self) -> tuple[float, float]:
+        """95%, paired by case."""
+        return interval(self._gains, -1, 1)
+
+    @property
+    def winner(self) -> Literal["a", "b"] | None:
+        """None where no difference is detectable."""
+        low, high = self.interval
+        return "b" if low > 0 else "a" if high < 0 else None
+
+    @property
+    def differing(self) -> list[int]:
+        """The indexes of the cases that one app passed more often, widest gap first."""
+        gaps = {index: abs(gain) for index, gain in zip(self.a.by_case, self._gains, strict=True) if gain}
+        return sorted(gaps, key=lambda index: -gaps[index])
+
+    @property
+    def verdict(self) -> str:
+        from callboard.evaluation.layout import verdict  # it is written in terms of this module
+
+        return verdict(self)
+
+    def to_json(self) -> dict[str, Any]:
+        found = {name: getattr(self, name) for name in ("verdict", "winner", "difference", "interval")}
+        return {**found, "differing": self.differing, "a": self.a.to_json(), "b": self.b.to_json()}
+
+    def to_html(self) -> str:
+        return _as_html(self)
+
+    def __str__(self) -> str:
+        return _as_text(self)
+
+
+def _as_html(found: Report | Comparison) -> str:
+    from callboard.evaluation.page import page
+
+    return page(found)
+
+
+def _as_text(found: Report | Comparison) -> str:
+    from callboard.evaluation.text import as_plain_text
+
+    return as_plain_text(found)
