@@ -63,11 +63,10 @@ async def _work(runner: Runner, concurrency: int, grace: float) -> None:
         serving = asyncio.create_task(runner.serve(concurrency=concurrency))
         told = asyncio.create_task(stopping.wait())
         await asyncio.wait([serving, told], return_when=asyncio.FIRST_COMPLETED)
-        if told.done():
-            complain("Finishing the steps in flight. Stop it again to leave them.", "yellow")
         serving.cancel()
         with contextlib.suppress(asyncio.CancelledError):
             await serving
+        complain("Finishing the steps in flight. Stop it again to leave them.", "yellow")
         await runner._driver.close(grace)
         await asyncio.gather(*reports)
 

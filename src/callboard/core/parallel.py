@@ -31,6 +31,11 @@ def collects(on_error: OnError) -> bool:
     return on_error == "collect"
 
 
+def unpack(stored: Any) -> tuple[list[Any], dict[str, Any]]:
+    """A stored result's outputs, and by index its collected errors."""
+    return (stored, {}) if isinstance(stored, list) else (stored["outputs"], stored["errors"])
+
+
 class Parallel(Node):
     """Its input is a list of (node, input), and it stores each branch's output as that branch stored it."""
 
@@ -85,7 +90,7 @@ class Parallel(Node):
         return output
 
     def restore(self, stored: Any, input: Branches) -> list[Any]:
-        outputs, errors = (stored, {}) if isinstance(stored, list) else (stored["outputs"], stored["errors"])
+        outputs, errors = unpack(stored)
         return [
             failures.rebuild(errors[str(index)]) if str(index) in errors else node.restore(output, value)
             for index, ((node, value), output) in enumerate(zip(input, outputs, strict=True))

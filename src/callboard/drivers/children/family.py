@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from callboard.core import failures
 from callboard.core.errors import CallboardError
+from callboard.core.parallel import unpack
 from callboard.core.records import Entry, Run
 from callboard.core.signals import Interrupted, Parked, Stopped
 from callboard.core.state import StateConflict, _combine, _text, _value
@@ -34,7 +35,8 @@ class Family:
         # It changes when the run is resumed or the step is tried again. Each child then gets another try too.
         self._attempt = [parent.resumed_at, step.count("retry")]
 
-    async def run(self) -> Any:
+    async def run(self, first: Any) -> Any:
+        """`first` is the result for the items that come before the children's."""
         try:
             await self._look()
             while any(self._status(child_id) != "done" for child_id in self._shares):
@@ -51,7 +53,7 @@ class Family:
             if self._parent.run.cancelling:
                 await self._cancel()
             raise
-        return self._join()
+        return self._join(first)
 
     def _status(self, child_id: str) -> str | None:
         child = self._children.get(child_id)
@@ -182,19 +184,19 @@ class Family:
                 while self._having("running"):
                     await self._pause()
 
-    def _join(self) -> Any:
-        outputs: list[Any] = []
-        errors: dict[str, Any] = {}
+    def _join(self, first: Any) -> Any:
+        outputs, errors = unpack(first)
         state: dict[str, str | None] = {}
         for child_id, share in self._shares.items():
             output = self._children[child_id].output
-            result = output["result"] if isinstance(output["result"], dict) else {"outputs": output["result"]}
-            outputs += result["outputs"]
-            errors |= {str(share["start"] + int(at)): e for at, e in result.get("errors", {}).items()}
+            more, failed = unpack(output["result"])
+            outputs += more
+            errors |= {str(share["start"] + int(index)): error for index, error in failed.items()}
             for key, (found, text) in output["state"].items():
                 state[key] = self._merge(key, found, text, state.get(key, self._parent.state.get(key)))
             del self._parent.loans[child_id]
-        self._parent.write_state(state)
+        if state:
+            self._parent.write_state(state)
         return {"outputs": outputs, "errors": errors} if errors else outputs
 
     def _merge(self, key: str, found: str | None, ours: str | None, theirs: str | None) -> str | None:
