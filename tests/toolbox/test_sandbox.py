@@ -104,6 +104,7 @@ async def test_there_is_no_network(run):
         ("while True: pass", {"seconds": 1}, "more than 1 s"),
         ("import os, time; os.closerange(0, 9); time.sleep(99)", {"seconds": 1}, "more than 1 s"),
         ("x = [bytearray(10**7) for _ in range(40)]", {"memory_mb": 200}, "limit on memory is 200 MB"),
+        ("import sys; sys.x = []\nwhile 1: sys.x = [sys.x, bytes(999)]", {"memory_mb": 64}, "is 64 MB"),
         ("import resource as r; r.setrlimit(r.RLIMIT_AS, (-1, -1))", {}, "not allowed to raise"),
         ("import os; os.memfd_create('uncounted')", {}, "PermissionError"),
         ("import os; os.fork()", {}, "no other process"),
@@ -122,6 +123,12 @@ async def test_each_limit_holds(run, code, options, error):
     result = await run(code, **options)
     assert error in result["error"]
     assert len(result["output"]) < 4100 and not result["artifacts"]
+
+
+@needs_bubblewrap
+async def test_a_limit_that_passes_during_the_start_leaves_nothing_running(run):
+    for milliseconds in (1, 2, 4, 8, 16):
+        assert "Stopped" in (await run("while True: pass", seconds=milliseconds / 1000))["error"]
 
 
 @needs_bubblewrap

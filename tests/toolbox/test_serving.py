@@ -1,5 +1,7 @@
 import asyncio
 import contextlib
+import signal
+import subprocess
 import sys
 
 import httpx2
@@ -12,7 +14,7 @@ from callboard import Agent, CallboardError, Context, Workflow, node
 from callboard.cli.apps import load_app
 from callboard.testing import ScriptedModel
 from callboard.toolbox import mcp_tools, serve_mcp
-from tests.helpers import eventually
+from tests.helpers import eventually, python
 from tests.toolbox.processes import free_port, is_open
 
 APP = '''
@@ -79,6 +81,14 @@ async def test_the_command_serves_stdio_and_says_that_a_run_waits(
             done = await client.call_tool("get_run", {"run_id": asked["run_id"]})
     assert '"status":"done","output":"A1 已退款：坏了"' in done.content[0].text
     assert (tmp_path / "stderr").read_text(encoding="utf-8") == "loading\n" and not caplog.records
+
+
+def test_ctrl_c_ends_it_while_its_input_is_open(app, store):
+    with python("-m", "callboard", "mcp", app, "--store", store, stdin=subprocess.PIPE) as server:
+        print('{"jsonrpc": "2.0", "id": 1, "method": "ping"}', file=server.stdin, flush=True)
+        assert '"id":1' in server.stdout.readline()
+        server.send_signal(signal.SIGINT)
+        assert server.wait(60) == -signal.SIGINT
 
 
 async def test_a_client_may_be_allowed_to_answer(app, runner_for):

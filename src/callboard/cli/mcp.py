@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import sys
 from collections.abc import Iterator
 
@@ -30,8 +31,11 @@ def mcp(app: str, model: str | None, store: str, port: int | None, allow_answers
 
     if port is not None:
         complain(f"Serving {runner.app} at http://127.0.0.1:{port}/mcp", style="")
-    elif sys.stdin.isatty():
-        complain(f"Serving {runner.app} on stdio, for an MCP client. Ctrl-D ends it.", style="")
+    else:
+        # The SDK's read of stdin cannot be cancelled. Ending abruptly loses nothing that is in the journal.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if sys.stdin.isatty():
+            complain(f"Serving {runner.app} on stdio, for an MCP client.", style="")
     with contextlib.suppress(KeyboardInterrupt):
         asyncio.run(serve())
 

@@ -46,9 +46,9 @@ def pages_of(
 def _pdf(data: bytes, seconds: float) -> list[str]:
     require("toolbox", "pypdf")
     key = hashlib.sha256(data).digest()
-    pages = _pdfs[key] = _pdfs.pop(key, None) or pdf_pages(data, seconds)
+    pages = _pdfs[key] = _pdfs.pop(key, []) or pdf_pages(data, seconds)
     for old in list(_pdfs)[:-_PDFS_KEPT]:
-        _pdfs.pop(old, None)
+        _pdfs.pop(old, [])
     return pages
 
 

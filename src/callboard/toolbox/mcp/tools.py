@@ -175,7 +175,8 @@ def _matches(name: str, patterns: list[str]) -> bool:
 
 async def _value_of(result: Any, name: str, ctx: Context) -> Any:
     """Images and other files become artifacts, which keeps their bytes out of the prompt."""
-    texts, files = [], []
+    texts: list[str] = []
+    files: list[dict[str, Any]] = []
     for block in result.content:
         part = getattr(block, "resource", block)
         if (text := getattr(part, "text", None)) is not None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import importlib.util
 import logging
 import os
 import re
@@ -23,6 +24,10 @@ log = logging.getLogger("callboard")
 _DESCRIPTION = (
     "Run Python with pandas and matplotlib, without network. Print what you want to see. "
     "Charts, and files that you write, come back as artifacts. Nothing is kept between calls."
+)
+_BARE = (
+    "Run Python, without pandas or network. Print what you want to see. "
+    "Files that you write come back as artifacts. Nothing is kept between calls."
 )
 _RESTRICTED = (
     "Run Python in a restricted interpreter: no pandas, no charts, and little of the standard library. "
@@ -79,7 +84,8 @@ def python_sandbox(
         return result
 
     warned: set[str] = set()
-    description = _RESTRICTED if obstacle else _DESCRIPTION
+    has_extra = all(map(importlib.util.find_spec, ("pandas", "matplotlib")))
+    description = _RESTRICTED if obstacle else _DESCRIPTION if has_extra else _BARE
     return Tool(run_python, name=name, description=description, approval=approval, repeatable=True)
 
 

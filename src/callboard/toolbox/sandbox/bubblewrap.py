@@ -153,11 +153,13 @@ async def run(job: Job) -> Outcome:
 
 async def _attend(process: asyncio.subprocess.Process, job: Job, news: int) -> Outcome:
     assert process.stdin and process.stdout and process.stderr
-    printed, report, error = bytearray(), bytearray(), None
+    printed, report, error, is_ready = bytearray(), bytearray(), None, False
     try:
-        process.stdin.write(_order(job))
-        process.stdin.close()
         async with asyncio.timeout(job.limits.seconds), asyncio.TaskGroup() as group:
+            # Until it is set up, the sandbox would survive bubblewrap's death, so it gets no code.
+            is_ready = bool(await process.stdout.read(1))
+            process.stdin.write(_order(job))
+            process.stdin.close()
             group.create_task(_collect(process.stderr, printed, MAX_PRINTED))
             group.create_task(_collect(process.stdout, report, 2 * MAX_FILE_BYTES))
             watching = group.create_task(_count_threads(news))
@@ -168,6 +170,10 @@ async def _attend(process: asyncio.subprocess.Process, job: Job, news: int) -> O
     except* _Stop as stops:
         error = str(stops.exceptions[0])
     finally:
+        process.stdin.close()
+        if not is_ready:  # it ends by itself, on finding no order
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), 30)
         with contextlib.suppress(ProcessLookupError):
             process.kill()
         await asyncio.gather(process.stdout.read(), process.stderr.read(), process.wait())

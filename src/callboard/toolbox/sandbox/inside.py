@@ -5,7 +5,6 @@ It runs without Callboard, and nothing depends on its good behaviour once the li
 
 import ast
 import base64
-import contextlib
 import importlib.machinery
 import json
 import linecache
@@ -22,6 +21,7 @@ from typing import Any
 
 _WORK = Path("/work")
 _NAME = "<code>"
+_RESERVE = 8 << 20  # of memory, with which to report that the rest ran out
 _saved_figures: list[Any] = []
 
 
@@ -111,6 +111,7 @@ def _written(given: dict[str, bytes], max_files: int, room: int) -> dict[str, st
 
 
 def main() -> None:
+    os.write(1, b"\n")  # ready
     order = json.load(sys.stdin)
     given = {name: base64.b64decode(content) for name, content in order.pop("files").items()}
     for name, content in given.items():
@@ -129,16 +130,19 @@ def main() -> None:
     ):
         hard = resource.getrlimit(limit)[1]
         resource.setrlimit(limit, (value if hard == resource.RLIM_INFINITY else min(value, hard),) * 2)
+    memory = resource.getrlimit(resource.RLIMIT_AS)[1]
+    resource.setrlimit(resource.RLIMIT_AS, (memory - _RESERVE, memory))
     error = None
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     try:
         _execute(order["code"], module)
     except BaseException as raised:
+        resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
         traceback.clear_frames(raised.__traceback__)
         vars(module).clear()  # it may hold all the memory that there is
         error = _explain(raised, order["memory"])
-    with contextlib.suppress(Exception):
-        vars(module).clear()  # which closes, and so flushes, files that were left open
+    resource.setrlimit(resource.RLIMIT_AS, (memory, memory))
+    vars(module).clear()  # which closes, and so flushes, files that were left open
     json.dump({"error": error, "files": _written(given, order["max_files"], order["max_bytes"])}, report)
     report.flush()
     os._exit(0)  # without waiting for its threads
