@@ -67,7 +67,7 @@ def _typed(prompt: str) -> str:
 
 def _read_line() -> str | None:
     # Unbuffered, since Python cannot exit while a thread waits inside the buffered reader.
-    line: bytes = sys.stdin.buffer.raw.readline()  # type: ignore[attr-defined]
+    line: bytes = sys.stdin.buffer.raw.readline()  # type: ignore[union-attr]
     return line.decode(sys.stdin.encoding, "replace").strip() if line else None
 
 

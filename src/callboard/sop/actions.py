@@ -44,6 +44,11 @@ def input_for(action: Node, case: dict[str, Any], field: str | None) -> Any:
     return action.bind((), {"case": case, **given} if "case" in names else given)
 
 
+def needs(action: Node) -> list[str]:
+    """The fields that a function cannot do without."""
+    return [n for n in action._signature._required if n != "case"] if isinstance(action, FromFunction) else []
+
+
 def may_set(action: Node) -> set[str]:
     """The fields that an action may return: those of its type, and the names that its code spells out."""
     kind = action.output_type
@@ -57,5 +62,5 @@ def _texts_in(constant: Any) -> Iterator[str]:
     if isinstance(constant, str):
         yield constant
     elif isinstance(constant, types.CodeType | tuple):
-        for part in getattr(constant, "co_consts", constant):
+        for part in constant if isinstance(constant, tuple) else constant.co_consts:
             yield from _texts_in(part)

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from callboard.sop.faults import Faults, closest
+from callboard.sop.actions import needs
+from callboard.sop.faults import Faults, closest, suggest
 from callboard.sop.reading import Json, Reader
 from callboard.workflow.graph import components, is_loop
 
@@ -42,6 +43,12 @@ def check_fields(definition: Json, reader: Reader, known: set[str]) -> None:
             reader.faults.error(place, f"Nothing sets the field {name}. {fix}")
         elif match:
             reader.faults.warn(place, f"Only the input can set {name}. Did you mean {match}?")
+    for place, action in reader.calls if definition["case"] is not None else ():
+        for name in needs(reader.used[action]):
+            if name not in known:
+                reader.faults.warn(
+                    place, f"{action} takes {name}, which nothing sets. {suggest(name, reader.known)}"
+                )
 
 
 def check_states(definition: Json, faults: Faults) -> None:

@@ -62,7 +62,7 @@ class Engine:
         run.cases = run.cases | {self._step.path: dict(vars(self.at))}
         if self._step.is_root:
             run.state, run.state_since = self.at.state, self.at.since
-            self._execution.partial_output = self.at.case
+            self._execution.partial_output = None if self._step.inherited.holds_text else self.at.case
 
     async def _entries(self, scope: str, after: int = 0) -> list[Entry]:
         await self._execution.journal.committed()
@@ -104,10 +104,12 @@ class Engine:
 
     async def _mended(self) -> Json | None:
         """A case that its own definition failed has no gate, so its migration comes by mail."""
-        if not any(entry.kind == "retry" for entry in self._step.entries) or not self._execution.run.inbox:
+        execution = self._execution
+        has_gate = self.at.request in execution.open_requests or self.at.request in execution.answers
+        if has_gate or not (execution.run.inbox and self._step.count("retry")):
             return None
         here = [self._step.path, self.at.move]
-        mail = await self._execution.store.mail(self._execution.run.id)
+        mail = await execution.store.mail(execution.run.id)
         return next((self._heard(body) for body in reversed(mail) if body.get("case") == here), None)
 
     def _at_once(self) -> Json | None:
@@ -177,8 +179,8 @@ class Engine:
         return Step(self._scope, f"{self.at.gate}:{self.at.state}:wait", "wait", [])
 
     async def _decision(self, gate: Step) -> tuple[Json, float] | None:
-        rule = self._state.get("decide")
-        choices = rule["choices"].items() if rule else ()
+        rule = self._state.get("decide", {})
+        choices = rule.get("choices", {}).items()
         if not (legal := [label for label, way in choices if self._holds(way, _chosen(rule, label))]):
             if rule and not (self._state["events"] or self.at.times(self._state)):
                 raise CallboardError(f"No choice is legal in {self.at.state}: every guard refuses this case.")

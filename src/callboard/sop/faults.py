@@ -37,8 +37,8 @@ def closest(word: str, known: Iterable[str]) -> str | None:
 
 
 def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
-    names = list(known)
+    names = sorted(known) if isinstance(known, set) else list(known)
     if match := closest(word, names):
         return f"Did you mean {match}?"
     listed = ", ".join(names[:20]) + (", …" if len(names) > 20 else "")
-    return " ".join(filter(None, [names and f"Choose from: {listed}.", otherwise]))
+    return " ".join(filter(None, [listed and f"Choose from: {listed}.", otherwise]))

@@ -85,7 +85,7 @@ def holds(guard: str | None, case: Mapping[str, Any], unset: Iterable[str] = ())
     """`unset` names the fields that count as None until an event or an action sets them."""
     if guard is None:
         return True
-    from simpleeval import EvalWithCompoundTypes
+    from simpleeval import EvalWithCompoundTypes  # type: ignore[import-untyped]
 
     names = {**dict.fromkeys(unset), **case, **_CONSTANTS}
     if missing := [name for name in names_in(guard) if name not in names]:

@@ -89,11 +89,8 @@ def _agent(base: Agent, instruction: str, choices: Json, tools: list[Any]) -> Ag
 
 @lru_cache(maxsize=256)
 def _verdict(labels: tuple[str, ...]) -> Any:
-    return create_model(
-        "Verdict",
-        choice=(Literal[labels], ...),
-        reason=(Annotated[str, AfterValidator(_not_blank)], ...),
-    )
+    fields: Json = {"choice": Literal[labels], "reason": Annotated[str, AfterValidator(_not_blank)]}
+    return create_model("Verdict", **fields)
 
 
 def _not_blank(reason: str) -> str:

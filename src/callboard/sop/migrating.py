@@ -105,13 +105,16 @@ async def _one(
         note = _what_follows(sop._definition, to, at.but(case=at.case | added), door.clock())
         if dry_run:
             return Migration(run_id, path, at.state, to, "would move", note)
-        message = {"definition": sop._definition, "version": sop._version, "to": to, "fields": added}
+        message: Json = {"definition": sop._definition, "version": sop._version, "to": to, "fields": added}
         message |= {"actor": by, "reason": f"From definition {at.version} to {sop._version}."}
         if by_mail:
             await door.store.post(run_id, message | {"case": [path, at.move]})
-        if by_mail or await door.store.answer(gates[path].id, Answer(message, door.clock(), by)):
-            await door.advance(run, resume=by_mail)
-            return Migration(run_id, path, at.state, to, "moved", note)
+        elif not await door.store.answer(gates[path].id, Answer(message, door.clock(), by)):
+            continue  # an event or a timer got there first
+        await door.advance(run, resume=by_mail)
+        if by_mail and is_behind(await find_run(door.store, run_id)):
+            return Migration(run_id, path, at.state, to, "blocked", "It moved on meanwhile. Try again.")
+        return Migration(run_id, path, at.state, to, "moved", note)
     return None
 
 

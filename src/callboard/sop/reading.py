@@ -33,6 +33,7 @@ class Reader:
         self.faults = faults
         self.used: dict[str, Node] = {}
         self.reads: list[tuple[Place, str]] = []  # each use of a field by name
+        self.calls: list[tuple[Place, str]] = []  # each action that takes its arguments from the case
         self.known: set[str] = set()  # the fields that the definition itself can set
         self._states: list[str] = []
         self._declared: dict[str, Json] = {}
@@ -213,6 +214,8 @@ class Reader:
                 way[key] = (self._target if key == "on_error" else readers.get(key, self._text))(value, place)
             if key in ("input", "into", "on_error") and "do" not in parts:
                 self.faults.error(place, f"`{key}` belongs to an action, and there is no `do` here.")
+        if way.get("do") in self.used and "input" not in way:
+            self.calls.append((at, way["do"]))
         self.known.update(way.get("set", ()), [way["into"]] if "into" in way else ())
         return way
 

@@ -27,10 +27,12 @@ class Door:
     clock: Callable[[], float]
     advance: Callable[..., Awaitable[Any]]  # (run, resume=False): returns once the run is at rest
 
+    def is_due(self, run: Run) -> bool:
+        return run.status == "running" or (run.due_at is not None and run.due_at <= self.clock())
+
     async def caught_up(self, run_id: str) -> tuple[Run, dict[str, Request]]:
         """A run and its gates, after whatever was due: a timer wins then, whether or not a worker is up."""
-        run = await find_run(self.store, run_id)
-        if run.status == "running" or (run.due_at is not None and run.due_at <= self.clock()):
+        if self.is_due(run := await find_run(self.store, run_id)):
             await self.advance(run)
         return await self.look(run_id)
 
@@ -73,7 +75,7 @@ async def accept(
     while not await is_delivered():
         run, gates = await door.look(run.id)
         # A case inside a busy run need not wait for its siblings.
-        if not any(_is_ready(run, at, gate, event, door.clock()) for at, gate in gates.items()):
+        if door.is_due(run) and not any(_is_ready(run, *pair, event, door.clock()) for pair in gates.items()):
             run, gates = await door.caught_up(run.id)
         try:
             at = await _addressee(store, run, gates, event, path)

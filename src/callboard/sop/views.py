@@ -51,26 +51,27 @@ async def audit(store: Store, run: Run) -> list[Transition]:
     """The moves of the procedure at a run's root, or else of all the procedures inside the run."""
     rows, doing = [], dict[str, Any]()
     for entry in await store.entries(run.id, run.root if run.state is not None else None):
-        doing = entry.data.get("doing", doing)
-        if (row := row_of(entry, doing)) is not None:
+        if "doing" in entry.data:
+            doing[entry.scope] = entry.data["doing"]
+        if (row := _row_of(entry, doing.get(entry.scope, {}))) is not None:
             rows.append(row)
     return rows
 
 
-def row_of(entry: Entry, doing: Json) -> Transition | None:
+def _row_of(entry: Entry, doing: Json) -> Transition | None:
     if entry.data.get("type") != "move" or entry.kind not in ("finished", "failed"):
         return None
     if entry.kind == "finished":
         return Transition(time=entry.at, path=entry.scope, **entry.data["output"])
     rule = next((f"{key} {doing[key]}" for key in ("event", "choice") if key in doing), doing.get("rule", ""))
-    failed = {"from": entry.name.partition(":")[2], "to": None, "error": entry.data["error"]["text"]}
-    return Transition(time=entry.at, path=entry.scope, **doing | failed | {"rule": rule})
+    failed: Json = {"from": entry.name.partition(":")[2], "to": None, "error": entry.data["error"]["text"]}
+    return Transition.model_validate(doing | failed | {"rule": rule, "time": entry.at, "path": entry.scope})
 
 
 async def gates(store: Store, run: Run) -> dict[str, Request]:
     """By the path of its procedure, the request of each case that is waiting in a state."""
-    found = await store.open_requests(run.id)
-    return {request.path.rpartition("/")[0]: request for request in found if request.kind == GATE}
+    hidden = (request for request in await store.open_requests(run.id) if request.kind == GATE)
+    return {request.path.rpartition("/")[0]: request for request in hidden if "events" in request.payload}
 
 
 async def legal_events(store: Store, run: Run) -> dict[str, Json]:

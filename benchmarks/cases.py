@@ -1,0 +1,128 @@
+"""What waiting cases cost: a worker's start, memory and idle CPU, and waking one case. Linux only.
+
+Run `python benchmarks/cases.py [--cases 100000]`. Every case is opened through the runner, on SQLite with
+full sync, and waits for an event with a timer set.
+"""
+
+import argparse
+import asyncio
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from callboard import SOP, Runner
+
+
+async def notify() -> None:
+    pass
+
+
+root_agent = SOP(
+    "waiting",
+    initial="OPEN",
+    states={
+        "OPEN": {"events": {"poke": {"do": notify, "to": "OPEN"}}, "after": {"30d": "CLOSED"}},
+        "CLOSED": {"final": True},
+    },
+)
+
+
+async def fill(store: str, count: int) -> list[str]:
+    ids, began = [], time.perf_counter()
+    async with Runner(root_agent, store=store) as runner:
+        await runner.inbox()  # creates the store
+        for first in range(0, count, 200):
+            opening = (runner.run({"number": n}) for n in range(first, min(first + 200, count)))
+            ids += [result.run_id for result in await asyncio.gather(*opening) if result.state == "OPEN"]
+    assert len(ids) == count
+    size = os.path.getsize(store) / 2**20
+    print(f"Opened {count:,} cases in {time.perf_counter() - began:.0f} s; the store has {size:.0f} MB.")
+    return ids
+
+
+async def start_worker(store: str) -> tuple[subprocess.Popen[bytes], float]:
+    """A worker, and the time from launching it until it has closed a case that was due."""
+    async with Runner(root_agent, store=store, clock=lambda: time.time() - 31 * 86400) as runner:
+        due = (await runner.run()).run_id
+        began = time.perf_counter()
+        command = [sys.executable, "-m", "callboard", "worker", __file__, "--store", store]
+        worker = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        while (await runner.get(due)).status != "done":
+            assert worker.poll() is None, f"The worker exited. To see why, run {command}."
+            await asyncio.sleep(0.01)
+        return worker, time.perf_counter() - began
+
+
+def cpu_seconds(pid: int) -> float:
+    return (
+        sum(int(path.read_text("ascii").split()[0]) for path in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+        / 1e9
+    )
+
+
+def peak_megabytes(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/status").read_text("utf-8").split("VmHWM:")[1].split()[0]) / 1024
+
+
+async def measure_worker(store: str, starts: int, idle: float) -> tuple[float, float, float]:
+    times = []
+    for number in range(starts):
+        worker, seconds = await start_worker(store)
+        try:
+            times.append(seconds)
+            if number == 0:
+                await asyncio.sleep(1)
+                before = cpu_seconds(worker.pid)
+                await asyncio.sleep(idle)
+                share, memory = (cpu_seconds(worker.pid) - before) / idle, peak_megabytes(worker.pid)
+        finally:
+            worker.terminate()
+            worker.wait()
+    return statistics.median(times), memory, share
+
+
+async def measure_waking(stores: dict[str, list[str]], wakes: int) -> list[float]:
+    """The median time of an event that runs an action, taking the stores in turn."""
+    runners = {store: Runner(root_agent, store=store) for store in stores}
+    times: dict[str, list[float]] = {store: [] for store in stores}
+    pick = random.Random(0).choice
+    for _ in range(wakes):
+        for store, ids in stores.items():
+            began = time.perf_counter()
+            result = await runners[store].send(pick(ids), "poke")
+            times[store].append(time.perf_counter() - began)
+            assert result.status == "waiting"
+    for runner in runners.values():
+        await runner.close()
+    return [statistics.median(each) for each in times.values()]
+
+
+async def main(cases: int, starts: int, idle: float, wakes: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        none, few, many = (f"{folder}/{name}.db" for name in ("none", "few", "many"))
+        ids = {few: await fill(few, 100), many: await fill(many, cases)}
+        memories = []
+        for store, count in ((none, 0), (many, cases)):
+            seconds, memory, share = await measure_worker(store, starts, idle)
+            memories.append(memory)
+            print(
+                f"Worker with {count:>7,}: starts in {seconds:.2f} s, {memory:.1f} MB, {share:.2%} of a core"
+            )
+        print(f"Extra memory: {memories[1] - memories[0]:+.1f} MB")
+        small, large = await measure_waking(ids, wakes)
+        print(f"Waking one: {small * 1000:.1f} ms among 100, {large * 1000:.1f} ms among {cases:,}", end="")
+        print(f" ({large / small:.2f} times)")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", type=int, default=100_000)
+    parser.add_argument("--starts", type=int, default=5, help="worker starts to take the median of")
+    parser.add_argument("--idle", type=float, default=15, help="seconds over which idle CPU is measured")
+    parser.add_argument("--wakes", type=int, default=200)
+    asyncio.run(main(**vars(parser.parse_args())))
