@@ -1,0 +1,11 @@
+import json
+
+from tests.helpers import python
+
+
+def test_kills_full_disks_and_model_errors_lose_nothing_and_repeat_nothing():
+    process = python("-m", "tests.faults.campaign", 100)
+    out, err = process.communicate()
+    assert process.returncode == 0, err
+    tally = json.loads(out)
+    assert tally["kills"] >= 100 and tally["full disks"] and tally["model errors"]
