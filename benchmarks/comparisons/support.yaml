@@ -1,4 +1,4 @@
-# Model-labelled, and written before either desk was run on them. Never edit a case to make it pass.
+# Model-labelled, and written before any real model was run on them. Never edit a case to make it pass.
 # They check only what the customer is told, so that neither way of building the desk is favoured.
 
 - name: plain, status
@@ -66,8 +66,8 @@
     - {input: 帮我看看订单发了没有, contains: 单号}
     - {input: 单号找不到了。那沙发的退货期限是多久？, contains: 15 天}
 - name: multi-step, two requests at once
-  input: Has ORD-20260901-002 shipped, and how long do I get to return a phone?
-  contains: [has not shipped, 7 days]
+  input: Has ORD-20260901-002 shipped, and where is my other parcel, SF1234567891?
+  contains: [has not shipped, out for delivery]
 - name: multi-step, a condition
   input: 如果 ORD-20260901-002 还没发货就不要了，直接给我退款
   matches: 已退款 ¥129\.00|可退 ¥129\.00

@@ -67,6 +67,14 @@ def test_compare_keeps_two_versions_of_an_app_apart(cli):
     assert found.json["verdict"].startswith("new is better than old, by 100 points")
 
 
+def test_a_setup_resets_the_objects_of_both_apps(cli):
+    code = "seen = []\ndef a(text: str) -> int:\n    seen.append(text)\n    return len(seen)"
+    write(cli, "both.py", code + "\nb, reset = a, seen.clear")
+    write(cli, "cases.csv", "input,expected\nx,1\ny,1\n")
+    found = cli("compare", "both.py:a", "both.py:b", "cases.csv", "--setup", "both.py:reset", "--json").json
+    assert (found["a"]["pass_rate"], found["b"]["pass_rate"], found["winner"]) == (1, 1, None)
+
+
 def test_a_run_becomes_a_regression_test(cli):
     result = cli("run", "app.py", "-m", "refund", "--json").json
     cli("answer", "app.py", result["requests"][0]["id"], "true")

@@ -11,7 +11,7 @@ GOOD = {
     ),
     "b.csv": "测试用例\r\ninput;contains\r\n你好，请问;你好\r\n007;007\r\n".encode("gbk"),
     "c.jsonl": b'{"turns": ["a", "b"], "contains": "b"}\n{"turns": [{"input": "c", "contains": "c"}]}\n',
-    "d.yaml": b"- {input: no, expected: You said no, name: Why?}\n- input: 007 89.00\n  contains: [007, 89.00]\n",
+    "d.yaml": b"- {input: no, contains: no, name: Why?}\n- input: 007 89.00\n  contains: [007, 89.00]\n",
     "e.yml": "cases:\n- &a {input: 12:30, contains: 12:30}\n- {<<: *a, name: 二}\n".encode("utf-16"),
     "f.tsv": b'turns\ttools\n["refund 1"]\trefund\n["order"]\torders; orders\n',
 }

@@ -19,7 +19,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from callboard import evaluation
-from callboard.cli.apps import load_app
+from callboard.cli.apps import App, load_app
 from callboard.cli.terminal import (
     _errors,
     command_line,
@@ -35,6 +35,7 @@ from callboard.cli.terminal import (
 from callboard.core.budget import Budget
 from callboard.core.errors import CallboardError
 from callboard.core.function import as_node
+from callboard.core.node import Node
 from callboard.core.sync import wait_for
 from callboard.evaluation.layout import amount, sides
 from callboard.evaluation.running import Evaluation
@@ -143,8 +144,20 @@ def record(run: str, out: str, name: str | None, store: str, as_json: bool) -> N
     say(f"To replay it: {os.environ.get('CALLBOARD_COMMAND', 'callboard')} eval APP {out} --replay", "dim")
 
 
+def _load(spec: str) -> App:
+    """A file is run only once, so that a setup or a scorer sees the very objects that the app uses."""
+    file, _, name = spec.rpartition(":")
+    path = os.path.realpath(file) if file.endswith(".py") else None
+    for module in list(sys.modules.values()) if path else ():
+        own = getattr(module, "__dict__", {})
+        if own.get("__file__") == path and (isinstance(own.get(name), Node) or callable(own.get(name))):
+            budget = own.get("budget")
+            return App(own[name], own.get("deps"), budget if isinstance(budget, Budget) else None, False)
+    return load_app(spec)
+
+
 def _app(spec: str, model: str | None) -> evaluation.App:
-    loaded = load_app(spec)
+    loaded = _load(spec)
     if not model and loaded.is_bundled and not os.environ.get("CALLBOARD_MODEL"):
         model = "local:"
     return evaluation.App(loaded.root, model=model, deps=loaded.deps, budget=loaded.budget)
@@ -169,7 +182,7 @@ def _folder(spec: str) -> Path:
 
 
 def _name_or_function(text: str) -> Any:
-    return load_app(text).root if ".py:" in text else text
+    return _load(text).root if ".py:" in text else text
 
 
 def _pairs(given: tuple[str, ...], form: str) -> Iterator[tuple[str, str]]:
@@ -182,7 +195,7 @@ def _pairs(given: tuple[str, ...], form: str) -> Iterator[tuple[str, str]]:
 
 def _value(text: str) -> Any:
     if re.fullmatch(r"[^\n]+\.py:\w+", text):
-        return load_app(text).root
+        return _load(text).root
     with contextlib.suppress(ValueError):
         return json.loads(text)
     return text
@@ -197,8 +210,8 @@ def _measure(
     budget = Budget(**{name: given.pop(name) for name in _LIMITS})
     options: Any = given | {
         "budget": budget,
-        "scorers": [load_app(spec).root for spec in given["scorers"]],
-        "setup": given["setup"] and load_app(given["setup"]).root,
+        "scorers": [_load(spec).root for spec in given["scorers"]],
+        "setup": given["setup"] and _load(given["setup"]).root,
         "replace": {_name_or_function(name): _value(text) for name, text in replaced},
         "columns": dict(_pairs(given["columns"], "--column KEY=NAME")),
     }

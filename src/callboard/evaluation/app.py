@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from callboard.agents.agent import Agent
@@ -140,6 +141,6 @@ def _wording(node: Node) -> str:
     if isinstance(text, str):
         return text
     try:
-        return inspect.getsource(text)
-    except (OSError, TypeError, SyntaxError):
+        return digest(Path(inspect.getfile(inspect.unwrap(text))).read_bytes().hex())
+    except (OSError, TypeError):
         return ""

@@ -177,7 +177,7 @@ class Case(Checks):
 
 
 def _sorted_out(
-    given: Mapping[Any, Any], keys: Iterable[str], keep_blank: Iterable[str] = ()
+    given: Mapping[Any, Any], keys: Iterable[str], keep_blank: tuple[str, ...] = ()
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Known keys in their usual spelling, and the others. A misspelt check must not go unmade."""
     by_folded = {folded(key): key for key in keys}

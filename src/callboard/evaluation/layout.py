@@ -176,6 +176,7 @@ def _item(reports: list[Report], index: int) -> Item:
         if report.repeats > 1 or passes:
             lines.append(Line(f"{who}passed" + f" {passes} of {report.repeats}" * (report.repeats > 1)))
         if failed := next((attempt for attempt in attempts if not attempt.passed), None):
+            who = "" if report.repeats > 1 else who  # the line above says it
             lines += [Line(who + clip(problem, 400), "warning") for problem in failed.problems]
             lines += _evidence(failed)
     return Item(f"{attempts[0].case}: {_one_line(attempts[0].input, 100)}", lines)

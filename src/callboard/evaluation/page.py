@@ -85,6 +85,7 @@ def _plot(reports: list[Report]) -> str:
     step = _round_up(max(prices) * 1.1 / 4 or 0.25)
     is_unpriced = any(report.usage.cost is None for report in reports)
     axis = _AXES[measure] + " (the cost is unknown)" * is_unpriced
+    unit = "" if measure == "cost" else f" {measure.replace('_', ' ')}"
 
     def x(price: float) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * price / (4 * step), 1)
@@ -109,7 +110,7 @@ def _plot(reports: list[Report]) -> str:
     for side, (report, price) in enumerate(zip(reports, prices, strict=True)):
         rate, (low, high), row = report.pass_rate or 0, map(y, report.interval), 14 + 20 * side
         at = x(price) + 6 * side * (abs(x(prices[0]) - x(price)) < 3)  # or one would hide the other
-        label = f"{escape(report.name)}: {percent(rate)} at {amount(measure, price)}"
+        label = f"{escape(report.name)}: {percent(rate)} at {amount(measure, price)}{unit}"
         parts.append(
             f'<g class="s{side}"><path d="M{at} {low}V{high}M{at - 5} {low}h10M{at - 5} {high}h10"/>'
             f"{_marker(side, at, y(rate))}{_marker(side, _LEFT + 5, row)}"

@@ -202,6 +202,8 @@ def _typed(value: Any, node: Function) -> Any:
     except PydanticUserError:
         return value
     except ValidationError as error:
+        if node.output_type is str and isinstance(value, int | float):
+            return str(value)
         raise CallboardError(
             f"{what} gives {clip(repr(value), 80)}, which does not fit its return type: {explain(error)}."
         ) from None
