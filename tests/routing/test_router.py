@@ -113,7 +113,7 @@ for embedder in (None, {MINI_LM!r}):
 """
     finished = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert finished.stdout == "refund\n"
-    assert "callboard[embeddings]" in finished.stderr.splitlines()[-1]
+    assert ".[embeddings]" in finished.stderr.splitlines()[-1]
 
 
 @pytest.mark.skipif(not DATA.is_dir(), reason="the routing data is not in ../shared/data")

@@ -83,7 +83,7 @@ class _Encoder:
 @cache
 def _encoder(name: str) -> _Encoder:
     if not all(map(find_spec, ("onnxruntime", "tokenizers", "huggingface_hub"))):
-        raise ModelError(f"{name} needs the embeddings extra: pip install 'callboard[embeddings]'")
+        raise ModelError(f"{name} needs the embeddings extra. In your clone: pip install '.[embeddings]'")
     folder = Path(name).expanduser()
     if not folder.is_dir() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
         folder = cache_folder() / "embedders" / name.replace("/", "--")

@@ -46,7 +46,7 @@ class Engine:
 
     def __init__(self, source: Source, settings: Settings) -> None:
         if missing := [package for package in _PACKAGES if find_spec(package) is None]:
-            raise ModelError(f"Local models need {', '.join(missing)}: pip install 'callboard[local]'")
+            raise ModelError(f"Local models need {', '.join(missing)}. In your clone: pip install '.[local]'")
         self.source = source
         self.key = secrets.token_urlsafe(32)
         self.process = subprocess.Popen(
