@@ -140,11 +140,13 @@ class Runner:
         events: asyncio.Queue[RunEvent | None] = asyncio.Queue()
         task = self._driver.advance(run, listener=events.put_nowait)
         task.add_done_callback(lambda _: events.put_nowait(None))
-        task.add_done_callback(report_failure)
-        yield RunEvent("run", run.root, run.seq, {"session": run.session}, run.id)
-        while event := await events.get():
-            yield event
-        task.remove_done_callback(report_failure)
+        try:
+            yield RunEvent("run", run.root, run.seq, {"session": run.session}, run.id)
+            while event := await events.get():
+                yield event
+        except (GeneratorExit, asyncio.CancelledError):
+            task.add_done_callback(report_failure)
+            raise
         await task
         run = await find_run(self._store, run.parent or run.id)
         yield RunEvent("result", run.root, run.seq, {"status": run.status}, run.id, await self._result(run))
