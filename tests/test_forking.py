@@ -90,6 +90,7 @@ async def test_an_approval_is_asked_for_again_unless_it_is_the_edit(runner_for, 
     assert (again.status, again.requests[0].payload["arguments"]) == ("waiting", {"amount": 500})
     refused = await runner.fork(original.run_id, REFUND, answer=False)
     assert "rejected" in refused.output and done == [9]
+    assert (await runner.fork(original.run_id, REFUND, output="免了")).output == "Result: 免了"
     assert (await runner.fork(refused.run_id, REFUND, answer=True)).status == "done"
     assert done == [9, 9]
 

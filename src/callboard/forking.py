@@ -21,6 +21,7 @@ EDITS = ("input", "output", "answer")
 _SESSION_PREFIX = "fork_"
 _LEASE_SECONDS = 300.0
 _FIXED = ("message", "transfer", "check", "ask", "sleep", "move", "wait")  # their outputs steer the runtime
+_PLACING = ("type", "role", "call", "inner", "withheld")  # what an outcome says besides its content
 _ENDINGS = ("finished", "failed")
 
 
@@ -48,20 +49,24 @@ async def repeats(
     entries = await store.entries(run.id)
     kept = await _prefix(store, root, run, entries, path, edit, None, 0.0)
     settled = {entry.path for entry in kept if entry.kind in _ENDINGS}
+    return [
+        {"path": at, "name": call.name.rpartition("/")[2].partition("#")[0], "input": call.data.get("input")}
+        for at, call in (await _effects(store, run, entries, settled)).items()
+        if not ("output" in edit and at.startswith(f"{path}/"))
+    ]
+
+
+async def _effects(store: Store, run: Run, entries: list[Entry], settled: set[str]) -> dict[str, Entry]:
     calls = {
         entry.path: entry
         for entry in entries
         if entry.kind == "started" and entry.data["type"] == "tool" and not entry.data.get("repeatable")
     }
-    return [
-        {
-            "path": at,
-            "name": entry.name.rpartition("/")[2].partition("#")[0],
-            "input": entry.data.get("input"),
-        }
-        for at, entry in calls.items()
-        if at not in settled and not ("output" in edit and at.startswith(f"{path}/"))
-    ]
+    for child in await store.children(run.id):  # on a cluster, a large map's items are runs of their own
+        theirs = await store.entries(child.id)
+        if theirs[0].data["input"]["path"] not in settled:
+            calls |= await _effects(store, child, theirs, set())
+    return {path: call for path, call in calls.items() if path not in settled}
 
 
 async def fork(
@@ -150,12 +155,10 @@ def _before(entries: list[Entry], seq: int) -> list[Entry]:
 
 def _with_output(kept: list[Entry], own: list[Entry], value: Any) -> list[Entry]:
     outcome = [entry for entry in own if entry.kind in _ENDINGS][-1]
-    data = {
-        key: outcome.data[key] for key in ("type", "role", "call", "inner", "withheld") if key in outcome.data
-    }
+    data = {key: part for key, part in outcome.data.items() if key in _PLACING}
     data["output"] = {"role": "assistant", "text": as_text(value)} if data["type"] == "model" else value
     started = [entry for entry in own if entry.kind == "started"][-1:]
-    added = [*started, dataclasses.replace(outcome, kind="finished", data=data | {"edited": True})]
+    added = [*started, dataclasses.replace(outcome, kind="finished", data=data)]
     return [*kept, *(dataclasses.replace(e, seq=kept[-1].seq + n) for n, e in enumerate(added, 1))]
 
 
@@ -173,7 +176,7 @@ def _with_input(kept: list[Entry], first: Entry, value: Any) -> list[Entry]:
                 names = entry.data.get("steps") or [call["name"] for call in calls]
                 place = [at for at, one in enumerate(names) if one == name][int(number or 1) - 1]
                 calls[place] = calls[place] | {"arguments": value, "malformed": None}
-                edited = _with(entry, output=said | {"calls": calls, "native": None}, edited=True)
+                edited = _with(entry, output=said | {"calls": calls, "native": None})
                 return [*kept[:index], edited, *kept[index + 1 :]]
     data = {"type": first.data["type"], "edited_input": value}
     return [*kept, dataclasses.replace(first, seq=kept[-1].seq + 1, kind="retry", data=data, position=None)]

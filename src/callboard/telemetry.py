@@ -170,6 +170,8 @@ class _Spans:
             "callboard.run.id": run.id,
             "callboard.path": began.path,
         }
+        if run.parent is not None:
+            attributes["callboard.run.parent"] = run.parent
         if self._telemetry._content:
             attributes |= self._content(began, outcome)
         span_kind = trace.SpanKind.CLIENT if kind == "model" else trace.SpanKind.INTERNAL

@@ -148,7 +148,8 @@ async def test_listed_hosts_and_origins_are_allowed(api_for):
         "ann"
     )
     allowed = {"host": "desk.example:443", "origin": "https://shop.example"}
-    assert (await api.send("GET", "me", allowed)).json()["name"] == "ann"
+    reply = await api.send("GET", "me", allowed)
+    assert (reply.json()["name"], reply.headers["access-control-allow-origin"]) == ("ann", allowed["origin"])
     assert (await api.send("GET", "me", {"host": "other.example"})).status_code == 403
 
 

@@ -2,6 +2,8 @@ import asyncio
 import base64
 import contextlib
 import json
+import re
+import threading
 
 from callboard import Agent, Context, node
 from callboard.core.usage import Usage
@@ -9,7 +11,7 @@ from callboard.guardrails import block_pattern, redact
 from callboard.models import Message, Model, Reply
 from callboard.testing import ScriptedModel, call
 from tests.helpers import calls_then_reports, eventually
-from tests.models.server import ModelServer, chat
+from tests.models.server import ModelServer, delta, sse
 from tests.web.served import desk, said
 
 
@@ -200,26 +202,35 @@ async def test_artifacts_go_in_and_come_out_but_never_as_html(api_for):
 
 
 async def test_200_conversations_at_once_lose_and_mix_nothing(api_for):
-    def reply_to(*texts):
-        return f"回答 {' + '.join(texts)} " * 3
+    reading, all_are_reading = set(), threading.Event()
+
+    def reply_to(texts):
+        return f"回答 {' + '.join(texts)} END"
 
     def respond(body):
-        return chat(reply_to(*(m["content"] for m in body["messages"] if m["role"] == "user")))
+        # No reply ends until all 200 clients have read a part of theirs.
+        reply = reply_to(message["content"] for message in body["messages"] if message["role"] == "user")
+        pieces = [delta(content=word) for word in re.findall(r"\S+\s*", reply)]
+        return sse(*pieces[:-1], lambda: all_are_reading.wait(80), pieces[-1], delta("stop"), "[DONE]")
+
+    async def converse(number):
+        session, texts = {}, []
+        for turn in range(2):
+            texts.append(f"customer {number} turn {turn}")
+            run = await api.post("runs", input=texts[-1], **session)
+            session, events, draft = {"session": run["session"]}, [], ""
+            async for event in api.events(run["id"]):
+                events.append(event)
+                draft += event["text"] if event["kind"] == "text" else ""
+                if f"{draft}END" == reply_to(texts):
+                    reading.add(number)
+                if len(reading) == 200:
+                    all_are_reading.set()
+            assert said(events) == [("user", texts[-1]), ("desk", reply_to(texts))]
+            assert reply_to(texts).startswith(draft) and all_are_reading.is_set()
+            assert (events[-1]["run"]["id"], events[-1]["run"]["status"]) == (run["id"], "done")
 
     with ModelServer(respond) as server:
-        api = await api_for(Agent("desk", model=server.model()))
-
-        async def converse(number):
-            session, texts = {}, []
-            for turn in range(2):
-                texts.append(f"customer {number} turn {turn}")
-                run = await api.post("runs", input=texts[-1], **session)
-                session = {"session": run["session"]}
-                events = await api.to_rest(run["id"])
-                assert said(events) == [("user", texts[-1]), ("desk", reply_to(*texts))]
-                assert reply_to(*texts).startswith("".join(e["text"] for e in events if e["kind"] == "text"))
-                assert (events[-1]["run"]["id"], events[-1]["run"]["status"]) == (run["id"], "done")
-
+        api = await api_for(Agent("desk", model=server.model(concurrency=200)))
         await asyncio.gather(*map(converse, range(200)))
         assert len(server.requests) == 400
-        assert all(body["stream"] for body in server.bodies)

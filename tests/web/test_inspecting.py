@@ -3,8 +3,10 @@ from typing import Literal
 from callboard import Agent, Event, Join, Workflow
 from callboard.core.usage import Usage
 from callboard.models import Message, ModelError, Reply
-from callboard.patterns import route
+from callboard.patterns import orchestrate, route
+from callboard.sop import SOP
 from callboard.testing import FakeClock, ScriptedModel, call
+from tests.planning.team import manager_saying, plan, results, task
 from tests.web.served import desk, said, tickets
 
 
@@ -93,6 +95,28 @@ async def test_the_graph_shows_who_in_a_team_and_a_pattern_took_part(api_for):
     graph = await api.get("graph", run=(await api.say("hi"))["id"])
     assert {"pick>desk", "desk>billing", "billing>pay"} <= way_taken(graph)
     assert {node["name"] for node in graph["nodes"] if node["status"] is None} == {"sales", "drop"}
+
+
+async def test_the_graph_shows_which_workers_a_plan_used(api_for):
+    def busy(brief: str) -> str:
+        return brief
+
+    def idle(brief: str) -> str:
+        return brief
+
+    manager, _ = manager_saying(plan(task("a", "busy"), task("b", "busy")))
+    api = await api_for(orchestrate(manager, [busy, idle], writer=results))
+    graph = await api.get("graph", run=(await api.say("goal"))["id"])
+    visits = {node["name"]: node["visits"] for node in graph["nodes"]}
+    assert (visits["busy"], visits["idle"]) == (2, 0)
+    assert {f"{manager.name}>busy", "busy>results"} <= way_taken(graph)
+
+
+async def test_of_two_arrows_between_two_states_only_the_one_whose_guard_held_is_taken(api_for):
+    ways = [{"when": "size > 9", "to": "B"}, {"when": "size > 1", "to": "B"}, {"to": "B"}]
+    api = await api_for(SOP("sizes", initial="A", states={"A": {"next": ways}, "B": {"final": True}}))
+    graph = await api.get("graph", run=(await api.say({"size": 5}))["id"])
+    assert [edge["taken"] for edge in graph["edges"]] == [True, False, True, False]
 
 
 async def test_a_case_is_listed_moved_audited_and_drawn(api_for):

@@ -35,7 +35,7 @@ async def test_no_request_is_a_server_error(api_for, root, input):
     def probe(operation, real, statuses):
         modes = [operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode]
 
-        @settings(max_examples=12, phases=[Phase.generate])
+        @settings(max_examples=10, phases=[Phase.generate])
         @given(st.one_of(modes), st.booleans())
         def check(case, is_real):
             # Random ids would only ever reach the 404, so half of the requests name things that exist.

@@ -93,7 +93,7 @@ async def _serve(runner: Runner, api: Any, listener: socket.socket, host: str) -
             await runner.close()  # here, because uvicorn then raises the signal again
 
     async with runner:
-        await runner._store.run("")  # a store that does not open is an error now, not at the first request
+        await runner._driver.check(runner.app)  # an error now is better than one at the first request
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
         say(f"Serving {runner.app} at {address} (Ctrl-C stops it)")
         config = uvicorn.Config(api, log_config=None, ws="none", timeout_graceful_shutdown=5)

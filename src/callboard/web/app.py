@@ -10,6 +10,7 @@ from typing import Any
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import FileResponse
 from starlette.staticfiles import StaticFiles
 
@@ -62,7 +63,7 @@ def create_app(
         raise CallboardError("Give hosts and origins as lists.")
     if min(max_body_bytes, requests_per_minute) < 1:
         raise CallboardError("max_body_bytes and requests_per_minute must be 1 or more.")
-    callers = Callers(tokens)
+    callers, origins = Callers(tokens), [origin.lower().rstrip("/") for origin in origins]
     service = Service(runner, serve, bool(callers), max_body_bytes)
 
     @contextlib.asynccontextmanager
@@ -96,10 +97,12 @@ def create_app(
         Gate,
         callers=callers,
         hosts={host.lower() for host in hosts},
-        origins={origin.lower().rstrip("/") for origin in origins},
+        origins=origins,
         max_body_bytes=max_body_bytes,
         requests_per_minute=requests_per_minute,
     )
+    if origins:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
     return app
 
 

@@ -1,6 +1,7 @@
 """An app as boxes and arrows, with the way that one run took through it."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from callboard.core.node import Node
 from callboard.core.records import Run
@@ -27,6 +28,7 @@ class _Drawing:
         self.nodes: list[GraphNode] = []
         self.edges: list[GraphEdge] = []
         self._order = {span.path: number for number, (_, span) in enumerate(spans)}
+        self._names = _node_names(spans)
         self._inside: dict[str, list[Span]] = {}
         for scope, span in spans:
             self._inside.setdefault(scope, []).append(span)
@@ -56,9 +58,11 @@ class _Drawing:
         times = {ITSELF: [-1] * bool(visits), START: [-1] * bool(visits)}
         for key, part in outline.parts.items():
             speaks = getattr(part, "mode", "") == "chat" and part in members
-            own = [step for step in steps if _is_visit(step, names[key], speaks)]
+            own = [step for step in steps if self._is_visit(step, names[key], speaks)]
             if not own and list(names.values()).count(names[key]) == 1 and part.name not in names.values():
-                own = [step for step in steps if _is_visit(step, part.name, speaks)]  # drawn under a label
+                own = [
+                    step for step in steps if self._is_visit(step, part.name, speaks)
+                ]  # drawn under a label
             times[key] = [self._order[step.path] for step in own]
             note, within = outline.notes.get(key, ""), (scopes if own else []) if speaks else None
             ids[key] = self.add(part, names[key], note, frame, own, (*above, node), within)
@@ -102,24 +106,32 @@ class _Drawing:
                 self.nodes[-1]["status"] = "failed" if visits[-1].status == "failed" else "waiting"
         first = ids[sop._definition["initial"]]
         self.edges.append(GraphEdge(source=start, target=first, label="", taken=bool(done)))
-        made = {(row["from"], row["to"], row["rule"].split()[-1]) for _, row in done}
+        made = {(row["from"], row["to"], _rule(row), row.get("guard")) for _, row in done}
         for name, state in states.items():
             ways = [(arrow, arrow.way.get("to", name)) for arrow in arrows(state)]
             for arrow, target in ways:
-                rules = {rule for source, to, rule in made if (source, to) == (name, target)}
+                rules = {(rule, guard) for source, to, rule, guard in made if (source, to) == (name, target)}
                 has_twin = sum(other == target for _, other in ways) > 1
-                taken = (arrow.trigger or "next").split()[-1] in rules if has_twin else bool(rules)
+                own = ((arrow.trigger or "next").split()[-1], arrow.way.get("when"))
                 label = arrow.trigger or arrow.way.get("when", "")
+                taken = own in rules if has_twin else bool(rules)
                 self.edges.append(GraphEdge(source=ids[name], target=ids[target], label=label, taken=taken))
         return frame
 
     def _steps_in(self, scope: Span, wanted: set[str]) -> Iterator[Span]:
         """Looking through the steps that only group others, such as a `parallel`."""
         for step in self._inside.get(scope.path, []):
-            if (_name(step) in wanted and step.type != "parallel") or step.path not in self._inside:
+            if (
+                self._names[step.path] in wanted and step.type != "parallel"
+            ) or step.path not in self._inside:
                 yield step
             else:
                 yield from self._steps_in(step, wanted)
+
+    def _is_visit(self, step: Span, name: str, speaks: bool) -> bool:
+        if speaks:
+            return step.type == "model" and step.data.get("agent") == name
+        return self._names[step.path] == name and step.type not in ("model", "message")
 
     def _box(
         self, name: str, kind: str, frame: str | None, note: str, visits: list[Span], is_frame: bool
@@ -139,11 +151,21 @@ class _Drawing:
         return box["id"]
 
 
-def _name(step: Span) -> str:
-    return step.name.rpartition("/")[2].partition("#")[0]
+def _rule(row: dict[str, Any]) -> str:
+    """The last word of its arrow's trigger."""
+    return "fails" if "error" in row else str(row["rule"]).split()[-1]
 
 
-def _is_visit(step: Span, name: str, speaks: bool) -> bool:
-    if speaks:
-        return step.type == "model" and step.data.get("agent") == name
-    return _name(step) == name and step.type not in ("model", "message")
+def _node_names(spans: list[tuple[str, Span]]) -> dict[str, str]:
+    """By path. A step goes by its node's name, except that a plan's steps go by their tasks."""
+    names, workers, at_work = {}, dict[str, dict[str, str]](), dict[str, str]()
+    for scope, span in spans:
+        name, output = span.name.rpartition("/")[2].partition("#")[0], span.data.get("output")
+        if name.startswith("plan:") and isinstance(output, dict) and "tasks" in output:
+            workers.setdefault(scope, {}).update({task["id"]: task["worker"] for task in output["tasks"]})
+        if span.type == "work":
+            at_work[span.path] = scope
+        if scope in at_work and not name.endswith(":confirm"):
+            name = workers.get(at_work[scope], {}).get(name.partition(":")[0], name)
+        names[span.path] = name
+    return names

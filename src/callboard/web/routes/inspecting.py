@@ -89,8 +89,8 @@ async def read_step(run_id: Name, path: Name, service: Shared, caller: Reader) -
             output=reply.text if reply else data.get("output"),
             error=data["error"]["text"] if "error" in data else None,
             thought=(reply and reply.reasoning) or None,
-            reply=reply and _message(reply),
-            prompt=span.prompt and _prompt(span.prompt),
+            reply=_message(reply) if reply else None,
+            prompt=_prompt(span.prompt) if span.prompt else None,
             requests=span.requests,
             editable=forking.editable(run, span),
         )
