@@ -344,3 +344,15 @@ async def test_an_event_waits_for_a_recurring_action_that_has_begun(tickets, run
     assert result.state == "ASSIGNED"
     assert (await runner.answer(result.requests[0].id, True)).state == "RESOLVED"
     assert tickets.done[-2:] == ["remind_lead", "send_survey"]
+
+
+async def test_a_fork_of_a_case_goes_on_from_an_earlier_move(tickets, runner_for):
+    runner = runner_for(tickets.sop())
+    case = (await runner.run(tickets.case)).run_id
+    await runner.send(case, "resolved")
+    tickets.done.clear()
+    fork = await runner.fork(case, "ticket/1:NEW/classify_issue", output={"category": "billing"})
+    assert (fork.state, tickets.done) == ("ASSIGNED", ["assign_team"])
+    await runner.send(fork.run_id, "resolved")
+    assert (await runner.send(fork.run_id, "confirmed")).output["category"] == "billing"
+    assert (await runner.get(case)).state == "RESOLVED"

@@ -6,7 +6,7 @@ import random
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from callboard import SOP, CallboardError, Context, Runner
 from callboard.core.errors import LeaseLost
@@ -70,8 +70,9 @@ CRASHES = st.none() | st.tuples(st.integers(0, 6), st.booleans())
 
 
 class Lives(RuleBasedStateMachine):
-    def __init__(self):
+    def __init__(self, taken):
         super().__init__()
+        self.taken = taken
         self.loop, self.clock, self.store = asyncio.new_event_loop(), FakeClock(), open_store("memory")
         self.effects, self.accepted, self.crash, self.dead = [], set(), None, False
         commit = self.store.commit
@@ -140,6 +141,24 @@ class Lives(RuleBasedStateMachine):
                 answer = {"result": None} if happened else "retry"
                 self.process(lambda runner, r=request, a=answer: runner.answer(r.id, a))
 
+    @rule()
+    def a_busy_week(self):
+        """Hypothesis favours short lives of few rules, which seldom get as far as a payment."""
+        pick = self.random.choice
+        for _ in range(8):
+            crash = pick([None, None, (self.random.randrange(7), pick([True, False]))])
+            happening, *arguments = pick(
+                [
+                    (self.send, pick(["amend", "comment"]), pick([50, 500])),
+                    (self.send, pick(["dispute", "confirm"]), 0),
+                    (self.time_passes, pick([24, 24, 250]), pick([True, False])),
+                    (self.person_decides, pick([True, True, False])),
+                    (self.operator_mends,),
+                ]
+            )
+            happening(*arguments, crash)
+            self.every_move_is_legal_and_its_action_ran_once()
+
     def owed(self):
         """The actions that the audit trail calls for, provided that each of its moves is legal."""
         rows = [row for row in self.process(lambda runner: runner.audit(self.case)) if row.to is not None]
@@ -151,6 +170,7 @@ class Lives(RuleBasedStateMachine):
                 action, allows = LEGAL[row.from_, row.rule, row.to]
                 assert allows is None or allows(amount)
                 assert row.action == action
+                self.taken.add((row.from_, row.rule, row.to))
                 actions += [action] if action else []
             if row.actor == "timer":
                 assert row.time - since >= int(row.rule.split()[1][:-1]) * 3600
@@ -187,5 +207,9 @@ class Lives(RuleBasedStateMachine):
             self.loop.close()
 
 
-TestLives = Lives.TestCase
-TestLives.settings = settings(max_examples=40, stateful_step_count=25)
+def test_no_transition_is_illegal_and_no_action_is_skipped_or_repeated():
+    taken = set()
+    run_state_machine_as_test(
+        lambda: Lives(taken), settings=settings(max_examples=60, stateful_step_count=15)
+    )
+    assert taken == set(LEGAL)

@@ -89,6 +89,8 @@ class Engine:
                     self.at = self.at.after(entry.data["output"], entry.at).but(seq=entry.seq)
                 elif "doing" in entry.data:
                     self.at = self.at.but(doing=entry.data["doing"])
+                elif entry.data["type"] == "wait" and entry.kind in ("started", "finished"):
+                    self.at = self.at.but(gate=self.at.move if entry.kind == "started" else None)
         if step.started is None:
             step.start()
         self._save()
@@ -130,8 +132,9 @@ class Engine:
         """What moves the case next. If nothing does yet, it parks."""
         state = self._state
         if self.at.gate is None:
-            self._save(gate=self.at.move, deadline=self._deadline())
+            self._save(gate=self.at.move)
             self._gate().start(state=self.at.state)
+        self._save(deadline=self._deadline())
         gate = self._gate()
         payload = {"state": self.at.state, "events": state["events"], "unset": self._definition["unset"]}
         while True:

@@ -24,7 +24,8 @@ _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,17})")
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]{0,17})\.[0-9]+")
 _HINTS = {
     r"^ *\t": "Indent with spaces, not tabs.",
-    r"^[ ]*[\u00a0\u3000]": "Indent with plain spaces: this line has a full-width or non-breaking one.",
+    r"(^|:) *[\u00a0\u3000]": "Use plain spaces: one here or just above is full-width or non-breaking.",
+    "^```": "Remove the ``` lines: they are Markdown.",
     "[：，｛｝［］“”]": "Outside quotes, use ASCII punctuation such as ':' and ',', not full-width.",
     r"\{.*(\w\[|\?)|when:\s*[^\s\"'].*[\[{:]": "Put quotes round a guard or type that holds [ ] { } , or :.",
 }
