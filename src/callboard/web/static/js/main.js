@@ -13,7 +13,13 @@ import { fill } from "./ui/dom.js";
 import { refreshTimes } from "./ui/format.js";
 
 // A screen is made once, as {element, open}. `open(params, signal)` is called for each address within it.
-const SCREENS = { chat: chatScreen, inbox: inboxScreen, cases: casesScreen, runs: runsScreen, run: runScreen };
+const SCREENS = {
+  chat: chatScreen,
+  inbox: inboxScreen,
+  cases: casesScreen,
+  runs: runsScreen,
+  run: runScreen,
+};
 const app = document.getElementById("app");
 let signedIn = new AbortController();
 

@@ -10,7 +10,8 @@ import { language, t } from "./ui/language.js";
 import { load, save } from "./ui/settings.js";
 import { actionForm, button, empty, iconButton, notice } from "./ui/widgets.js";
 
-const isDark = () => (load("theme") ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light")) === "dark";
+const isDark = () =>
+  (load("theme") ?? (matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light")) === "dark";
 
 export function applyPreferences() {
   document.documentElement.lang = language();
@@ -30,8 +31,18 @@ export function sections(me) {
 
 export function shell(me, signal, restart) {
   const waiting = h("span.count");
-  const links = new Map(sections(me).map(([name, label]) => [name, h("a", { href: href(name) }, icon(name), h("span", label), name === "inbox" && waiting)]));
-  const offline = h("div.notice.warn.offline", { role: "status", hidden: true }, icon("warning"), t("The server cannot be reached. Trying again…"));
+  const links = new Map(
+    sections(me).map(([name, label]) => [
+      name,
+      h("a", { href: href(name) }, icon(name), h("span", label), name === "inbox" && waiting),
+    ]),
+  );
+  const offline = h(
+    "div.notice.warn.offline",
+    { role: "status", hidden: true },
+    icon("warning"),
+    t("The server cannot be reached. Trying again…"),
+  );
   const place = h("div.screen", { tabindex: -1 });
 
   function signOut() {
@@ -59,7 +70,12 @@ export function shell(me, signal, restart) {
     brand(me.app.name),
     h("nav.nav", { "aria-label": t("Sections") }, [...links.values()]),
     h("main", offline, place),
-    h("div.prefs", me.tokens && h("div.who.clip", { title: me.roles.join(", ") }, me.name), preferences(restart), me.tokens && iconButton("leave", t("Sign out"), signOut)),
+    h(
+      "div.prefs",
+      me.tokens && h("div.who.clip", { title: me.roles.join(", ") }, me.name),
+      preferences(restart),
+      me.tokens && iconButton("leave", t("Sign out"), signOut),
+    ),
   );
 
   function show(name, screen) {
@@ -71,7 +87,11 @@ export function shell(me, signal, restart) {
 }
 
 const brand = (caption) =>
-  h("header.brand", h("img", { src: "static/icon.svg", alt: "" }), h("div.grow", h("strong", "Callboard"), h("div.muted.clip", caption)));
+  h(
+    "header.brand",
+    h("img", { src: "static/icon.svg", alt: "" }),
+    h("div.grow", h("strong", "Callboard"), h("div.muted.clip", caption)),
+  );
 
 function preferences(restart) {
   const [other, name] = language() === "en" ? ["zh-CN", "中文"] : ["en", "English"];
@@ -98,12 +118,21 @@ export function signIn(restart) {
   }
   const form = actionForm(
     submit,
-    [labelled(input, { label: t("Access token"), hint: t("Ask whoever runs this server for one.") }), refused && notice("bad", t("That token was not accepted."))],
+    [
+      labelled(input, { label: t("Access token"), hint: t("Ask whoever runs this server for one.") }),
+      refused && notice("bad", t("That token was not accepted.")),
+    ],
     h("button.button.primary", t("Sign in")),
   );
   requestAnimationFrame(() => input.focus());
-  return h("div.gate", h("div.card.stack", h("div.line", h("div.grow", brand()), h("div.prefs", preferences(restart))), form));
+  return h(
+    "div.gate",
+    h("div.card.stack", h("div.line", h("div.grow", brand()), h("div.prefs", preferences(restart))), form),
+  );
 }
 
 export const unreachable = (error, restart) =>
-  h("div.gate", empty("warning", t("This could not be loaded"), error.message, button(t("Try again"), restart)));
+  h(
+    "div.gate",
+    empty("warning", t("This could not be loaded"), error.message, button(t("Try again"), restart)),
+  );

@@ -12,7 +12,11 @@ export function startDialog(title, app, session, onStarted) {
   const post = poster();
   dialog(title, (close) => {
     async function start() {
-      const run = await post("runs", { input: input.read() ?? null, session, files: await Promise.all([...files.files].map(encodeFile)) });
+      const run = await post("runs", {
+        input: input.read() ?? null,
+        session,
+        files: await Promise.all([...files.files].map(encodeFile)),
+      });
       close();
       onStarted(run);
     }

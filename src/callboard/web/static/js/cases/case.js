@@ -2,15 +2,25 @@
 
 import { requestLink } from "../inbox/summary.js";
 import { announce, get, poster, runPath } from "../net/api.js";
-import { every, follow } from "../net/live.js";
+import { every } from "../net/live.js";
 import { href } from "../routes.js";
-import { fill, h } from "../ui/dom.js";
+import { h, redraw } from "../ui/dom.js";
 import { schemaForm } from "../ui/form.js";
-import { dateTime, time } from "../ui/format.js";
+import { dateTime, headline, time } from "../ui/format.js";
 import { icon } from "../ui/icons.js";
 import { t } from "../ui/language.js";
 import { fields } from "../ui/value.js";
-import { actionForm, backLink, badge, button, complain, dialog, notice, section, spinner, statusBadge } from "../ui/widgets.js";
+import {
+  actionForm,
+  backLink,
+  badge,
+  button,
+  dialog,
+  notice,
+  section,
+  spinner,
+  statusBadge,
+} from "../ui/widgets.js";
 
 export const caseBadges = (run) => [
   run.state && badge(run.state, run.status === "done" ? "" : "accent"),
@@ -27,7 +37,11 @@ export async function casePage(me, id, signal) {
     const version = JSON.stringify([run.seq, run.status, run.overdue]);
     if (version === shown) return;
     // A case that has only just been started has no state yet.
-    draw(run.state ? await get(`cases/${encodeURIComponent(id)}`, {}, signal) : { run, data: run.input, audit: [], events: {} });
+    draw(
+      run.state
+        ? await get(`cases/${encodeURIComponent(id)}`, {}, signal)
+        : { run, data: {}, audit: [], events: {} },
+    );
     shown = version;
   }
 
@@ -37,26 +51,48 @@ export async function casePage(me, id, signal) {
     const post = poster();
     dialog(t("Send {name}", { name }), (close) => {
       async function act() {
-        const run = await post(runPath(id, "/events"), { event: name, fields: form ? form.read() : {} });
+        await post(runPath(id, "/events"), { event: name, fields: form ? form.read() : {} });
         close();
         announce("inbox");
-        follow(id, run.seq, signal).then(refresh).catch(complain);
+        await refresh();
       }
-      return actionForm(act, form ? form.element : h("p.muted", t("This event has no fields.")), [h("button.button.primary", t("Send")), button(t("Cancel"), close)]);
+      return actionForm(act, form ? form.element : h("p.muted", t("This event has no fields.")), [
+        h("button.button.primary", t("Send")),
+        button(t("Cancel"), close),
+      ]);
     });
   }
 
   function draw({ run, data, audit, events }) {
-    const buttons = me.can.includes("approve") ? Object.entries(events).map(([name, schema]) => button(name, () => send(name, schema))) : [];
-    const idle = run.status === "running" ? h("div.meta", spinner(), t("Working…")) : h("p.muted", t("No event can be sent now."));
-    fill(bar, backLink(href("cases")), h("h1.grow.clip", t("Case"), " ", h("span.muted.mono", run.id)), h("a.button.small", { href: href("run", { id }) }, t("View run")));
-    fill(
+    const buttons = me.can.includes("approve")
+      ? Object.entries(events).map(([name, schema]) => button(name, () => send(name, schema)))
+      : [];
+    const idle =
+      run.status === "running"
+        ? h("div.meta", spinner(), t("Working…"))
+        : h("p.muted", t("No event can be sent now."));
+    redraw(
+      bar,
+      backLink(href("cases")),
+      h("h1.grow.clip", headline(data) || t("Case")),
+      h("a.button.small", { href: href("run", { id }) }, t("View run")),
+    );
+    redraw(
       body,
       h(
         "div.stack",
         h(
           "div.card.stack.standing",
-          h("div.section", h("div.line", caseBadges(run)), h("div.meta", run.state_since && h("span", t("Entered"), time(run.state_since)), run.status === "waiting" && run.due_at > 0 && h("span", t("Next timer"), time(run.due_at)))),
+          h(
+            "div.section",
+            h("div.line", caseBadges(run)),
+            h(
+              "div.meta",
+              h("span.mono", run.id),
+              run.state_since && h("span", t("Entered"), time(run.state_since)),
+              run.status === "waiting" && run.due_at > 0 && h("span", t("Next timer"), time(run.due_at)),
+            ),
+          ),
           run.reason && notice("bad", run.reason),
           run.requests.map(requestLink),
           section(t("Events"), buttons.length ? h("div.actions", buttons) : idle),
@@ -72,11 +108,22 @@ export async function casePage(me, id, signal) {
   return [bar, h("div.page", body)];
 }
 
-const transition = ({ at, source, target, rule, actor, reason, result }) =>
+const transition = ({ at, source, target, rule, actor, reason, action, fields: changed, result, error }) =>
   h(
     "li",
-    h("div.line", source && source !== target && [h("span.muted", source), icon("arrow")], h("strong", target)),
+    h(
+      "div.line",
+      source && source !== target && [h("span.muted", source), icon("arrow")],
+      h("strong", target ?? t("Failed")),
+    ),
     h("div.meta", h("span", dateTime(at)), actor && h("span", icon("person"), actor), h("span.mono", rule)),
     reason && h("p.text", reason),
-    result != null && h("details.folded", h("summary", t("Result")), fields(result)),
+    error && notice("bad", error),
+    Object.keys(changed ?? {}).length > 0 && h("details.folded", h("summary", t("Fields")), fields(changed)),
+    action &&
+      h(
+        "details.folded",
+        h("summary", icon("tool"), h("span.mono", action)),
+        result == null ? h("p.muted", t("No output")) : fields(result),
+      ),
   );

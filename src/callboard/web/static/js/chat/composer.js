@@ -6,8 +6,18 @@ import { t } from "../ui/language.js";
 import { button, iconButton, notice } from "../ui/widgets.js";
 
 export function composer({ send, stop, start, mostBytes }) {
-  const input = h("textarea", { rows: 1, "aria-label": t("Message"), placeholder: t("Write a message…"), onkeydown });
-  const picker = h("input", { type: "file", multiple: true, hidden: true, onchange: () => attach([...files, ...picker.files]) });
+  const input = h("textarea", {
+    rows: 1,
+    "aria-label": t("Message"),
+    placeholder: t("Write a message…"),
+    onkeydown,
+  });
+  const picker = h("input", {
+    type: "file",
+    multiple: true,
+    hidden: true,
+    onchange: () => attach([...files, ...picker.files]),
+  });
   const sender = h("button.button.primary.round", { "aria-label": t("Send"), title: t("Send") }, icon("up"));
   const stopper = button([icon("stop"), t("Stop")], stop);
   const starter = button([icon("plus"), t("New run")], start, "primary");
@@ -26,7 +36,13 @@ export function composer({ send, stop, start, mostBytes }) {
   function attach(chosen) {
     files = chosen;
     picker.value = "";
-    const chip = (file) => h("button.button.small", { type: "button", title: t("Remove"), onclick: () => attach(files.filter((one) => one !== file)) }, h("span.clip", file.name), icon("close"));
+    const chip = (file) =>
+      h(
+        "button.button.small",
+        { type: "button", title: t("Remove"), onclick: () => attach(files.filter((one) => one !== file)) },
+        h("span.clip", file.name),
+        icon("close"),
+      );
     fill(chips, files.map(chip));
   }
 

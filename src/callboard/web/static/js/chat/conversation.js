@@ -15,14 +15,26 @@ export function conversation(me, session, signal, onChange) {
   const turns = new Map();
   const log = h("div.log.narrow", { role: "log", "aria-label": t("Conversation") });
   const scroller = h("div.page.transcript", log);
-  const welcome = empty("chat", t("Talk to {name}", me.app), me.app.description || t("Send a message to start a run."));
+  const welcome = empty(
+    "chat",
+    t("Talk to {name}", me.app),
+    me.app.description || t("Send a message to start a run."),
+  );
   const postOnce = poster();
-  const box = composer({ send, stop, start: () => startDialog(t("New run"), me.app, session, adopt), mostBytes: me.max_body_bytes });
+  const box = composer({
+    send,
+    stop,
+    start: () => startDialog(t("New run"), me.app, session, adopt),
+    mostBytes: me.max_body_bytes,
+  });
   const some = (test) => [...turns.values()].filter((turn) => test(turn.run));
 
   function update() {
     const isAsked = some((run) => run.requests.some((request) => request.for_user)).length > 0;
-    box.update({ busy: some((run) => run.status === "running").length > 0, takesText: isAsked || !me.app.input_schema });
+    box.update({
+      busy: some((run) => run.status === "running").length > 0,
+      takesText: isAsked || !me.app.input_schema,
+    });
   }
 
   function makeTurn(run, events) {
@@ -31,7 +43,12 @@ export function conversation(me, session, signal, onChange) {
       onChange(session);
       announce("inbox");
     }
-    const turn = new Turn(run, events, { me, signal, onRest, reply: (text) => send(text, []).catch(complain) });
+    const turn = new Turn(run, events, {
+      me,
+      signal,
+      onRest,
+      reply: (text) => send(text, []).catch(complain),
+    });
     turns.set(run.id, turn);
     return turn.element;
   }
@@ -54,7 +71,8 @@ export function conversation(me, session, signal, onChange) {
   }
 
   function stop() {
-    for (const turn of some((run) => run.status === "running")) post(runPath(turn.run.id, "/cancel")).catch(complain);
+    for (const turn of some((run) => run.status === "running"))
+      post(runPath(turn.run.id, "/cancel")).catch(complain);
   }
 
   async function load() {

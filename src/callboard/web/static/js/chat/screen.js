@@ -2,7 +2,7 @@ import { get } from "../net/api.js";
 import { every } from "../net/live.js";
 import { href, mark } from "../routes.js";
 import { fill, h } from "../ui/dom.js";
-import { oneLine, time } from "../ui/format.js";
+import { headline, time } from "../ui/format.js";
 import { icon } from "../ui/icons.js";
 import { t } from "../ui/language.js";
 import { sideList } from "../ui/list.js";
@@ -16,12 +16,22 @@ export function chatScreen(me, signal) {
     entry,
     whenEmpty: () => h("div.empty", h("p", t("No conversations yet"))),
   });
-  const newChat = (look) => h("a.button.small", { href: href("chat"), class: look }, icon("plus"), t("New chat"));
+  const newChat = (look) =>
+    h("a.button.small", { href: href("chat"), class: look }, icon("plus"), t("New chat"));
   const body = h("div.screen");
   const element = h(
     "div.split",
     h("div.side", h("div.bar", h("h1.grow", t("Chat")), newChat()), list.element),
-    h("div.detail", h("div.bar", backLink(href("chat", { list: 1 })), h("h2.grow.clip", me.app.name), newChat("phone-only")), body),
+    h(
+      "div.detail",
+      h(
+        "div.bar",
+        backLink(href("chat", { list: 1 })),
+        h("h2.grow.clip", me.app.name),
+        newChat("phone-only"),
+      ),
+      body,
+    ),
   );
   every(10, signal, list.reload);
 
@@ -45,6 +55,6 @@ const entry = (session) =>
   h(
     "a.entry",
     { href: href("chat", { session: session.id }) },
-    h("div.clip", oneLine(session.title) || session.id),
+    h("div.clip", headline(session.title) || session.id),
     h("div.meta", time(session.updated_at), session.status !== "done" && statusBadge(session.status)),
   );

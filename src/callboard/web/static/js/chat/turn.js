@@ -17,7 +17,7 @@ export class Turn {
   #messages = new Map();
   #steps = new Map();
   #body = h("div.said");
-  #footer = h("div.said");
+  #footer = h("div.said.outcome");
   #following = false;
   #lastText = null;
   #after;
@@ -70,8 +70,14 @@ export class Turn {
 
   #newMessage({ path, role, agent }) {
     const content = h("div.content");
-    const speaker = role !== "user" && h("div.speaker", h("span.avatar", icon("agent")), agent ?? this.#options.me.app.name);
-    const message = { content, text: "", element: h("div.message", { class: role ?? "assistant" }, speaker, content) };
+    const speaker =
+      role !== "user" &&
+      h("div.speaker", h("span.avatar", icon("agent")), agent ?? this.#options.me.app.name);
+    const message = {
+      content,
+      text: "",
+      element: h("div.message", { class: role ?? "assistant" }, speaker, content),
+    };
     message.redraw = oncePerFrame(() => message.isDraft && fill(content, prose(message.text)));
     this.#body.append(message.element);
     this.#messages.set(path, message);
@@ -86,13 +92,34 @@ export class Turn {
       const element = this.#body.lastChild.appendChild(h("details.call", { "--depth": depth }));
       this.#steps.set(event.path, { element, isCut: this.#steps.size === MOST_STEPS });
     }
-    const step = Object.assign(this.#steps.get(event.path), Object.fromEntries(Object.entries(event).filter(([, part]) => part != null)));
-    if (step.isCut) return fill(step.element, h("summary", h("a", { href: href("run", { id: this.run.id }) }, t("See all steps"))));
-    const parts = [[t("Input"), step.input], [t("Output"), step.output], [t("Error"), step.status === "failed" ? step.error : null]];
-    const state = { finished: icon("check"), failed: icon("warning") }[step.status] ?? [spinner(), h("span.paused", icon("clock"))];
+    const step = Object.assign(
+      this.#steps.get(event.path),
+      Object.fromEntries(Object.entries(event).filter(([, part]) => part != null)),
+    );
+    if (step.isCut)
+      return fill(
+        step.element,
+        h("summary", h("a", { href: href("run", { id: this.run.id }) }, t("See all steps"))),
+      );
+    const parts = [
+      [t("Input"), step.input],
+      [t("Output"), step.output],
+      [t("Error"), step.status === "failed" ? step.error : null],
+    ];
+    const state = { finished: icon("check"), failed: icon("warning") }[step.status] ?? [
+      spinner(),
+      h("span.paused", icon("clock")),
+    ];
     fill(
       step.element,
-      h("summary", { class: step.type }, stepIcon(step.type), h("span.name", step.name), h("span.grow.clip.muted", oneLine(step.input)), h("span.state", { class: step.status }, state)),
+      h(
+        "summary",
+        { "data-type": step.type },
+        stepIcon(step.type),
+        h("span.name", step.name),
+        h("span.grow.clip.muted", oneLine(step.input)),
+        h("span.state", { class: step.status }, state),
+      ),
       h(
         "div.stack",
         parts.map(([title, value]) => value != null && section(title, exact(value))),
@@ -114,7 +141,11 @@ export class Turn {
     const files = h("div.line.problem");
     fill(
       this.#footer,
-      choices.length > 0 && h("div.line", choices.map((choice) => button(oneLine(choice), () => this.#options.reply(choice)))),
+      choices.length > 0 &&
+        h(
+          "div.line",
+          choices.map((choice) => button(oneLine(choice), () => this.#options.reply(choice))),
+        ),
       run.requests.filter((request) => !request.for_user).map(requestLink),
       run.reason && run.status !== "cancelled" && notice("bad", run.reason),
       files,
@@ -130,7 +161,9 @@ export class Turn {
     // An old turn's files are asked for only when it scrolls into view.
     const list = () => artifactChips(run.id).then((chips) => fill(files, chips), complain);
     if (isFresh) return list();
-    const seen = new IntersectionObserver((entries) => entries.some((entry) => entry.isIntersecting) && (seen.disconnect(), list()));
+    const seen = new IntersectionObserver(
+      (entries) => entries.some((entry) => entry.isIntersecting) && (seen.disconnect(), list()),
+    );
     seen.observe(this.#footer);
   }
 }

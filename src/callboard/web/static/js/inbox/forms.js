@@ -9,7 +9,7 @@ import { asText, same } from "../ui/json.js";
 import { t } from "../ui/language.js";
 import { partOf } from "../ui/schema.js";
 import { fields, prose } from "../ui/value.js";
-import { actionForm, button, section } from "../ui/widgets.js";
+import { actionForm, button, dialog, section } from "../ui/widgets.js";
 import { isPlan, planEditor, planView } from "./plan.js";
 
 export function answerForm(request, answer) {
@@ -19,29 +19,56 @@ export function answerForm(request, answer) {
 
 /** A button that answers with `value()`. Unless it is `checked`, it works however the fields are filled. */
 function verdict(label, value, { look = "", checked = false } = {}) {
-  return Object.assign(h("button.button", { class: look, formnovalidate: !checked }, label), { answer: value });
+  return Object.assign(h("button.button", { class: look, formnovalidate: !checked }, label), {
+    answer: value,
+  });
 }
 
-function decision(answer, content, buttons, hint) {
+function decision(answer, content, buttons, { rejects = false } = {}) {
   const reason = h("textarea", { rows: 1 });
+  const reject = button([icon("close"), t("Reject")], () => rejectDialog(answer, reason.value), "danger");
   // A disabled first button keeps Enter in a field from deciding anything.
   const guard = h("button", { disabled: true, hidden: true });
-  const parts = [guard, content, labelled(reason, { label: t("Reason"), required: false, hint })];
-  return actionForm((pressed) => answer(pressed.answer(), reason.value.trim()), parts, buttons);
+  const parts = [guard, content, labelled(reason, { label: t("Reason"), required: false })];
+  return actionForm((pressed) => answer(pressed.answer(), reason.value.trim()), parts, [
+    buttons,
+    rejects && reject,
+  ]);
 }
 
-const reject = () => verdict([icon("close"), t("Reject")], () => false, { look: "danger" });
+function rejectDialog(answer, written) {
+  const reason = h("textarea", { rows: 2, value: written });
+  const field = labelled(reason, {
+    label: t("Reason"),
+    required: false,
+    hint: t("The run is told why, so it can try another way."),
+  });
+  dialog(t("Reject this request?"), (close) =>
+    actionForm(() => answer(false, reason.value.trim()).then(close), field, [
+      h("button.button.danger", t("Reject")),
+      button(t("Cancel"), close),
+    ]),
+  );
+}
+
 const card = (value) => h("div.card", fields(value));
 
 function changes(before, editor) {
   const place = h("div.card");
-  const update = () => fill(place, same(before, editor.read()) ? h("p.muted", t("No changes yet")) : diff(asText(before), asText(editor.read())));
+  const update = () =>
+    fill(
+      place,
+      same(before, editor.read())
+        ? h("p.muted", t("No changes yet"))
+        : diff(asText(before), asText(editor.read())),
+    );
   editor.element.addEventListener("input", update);
   update();
   return section(t("Changes"), place);
 }
 
-const edited = (before, editor) => (!editor || same(before, editor.read()) ? true : { edit: editor.read() ?? null });
+const edited = (before, editor) =>
+  !editor || same(before, editor.read()) ? true : { edit: editor.read() ?? null };
 
 function approval({ payload, schema }, answer) {
   const isCall = payload?.tool !== undefined;
@@ -54,41 +81,75 @@ function approval({ payload, schema }, answer) {
   let editor = null;
 
   function draw(isEditing) {
-    editor = !isEditing ? null : plan ? planEditor(schema, proposal) : schemaForm(editable, proposal, { root: schema, label: t("Proposal") });
+    editor = !isEditing
+      ? null
+      : plan
+        ? planEditor(schema, proposal)
+        : schemaForm(editable, proposal, { root: schema, label: t("Proposal") });
     const title = plan ? t("Plan") : isCall ? t("Arguments of {tool}", payload) : t("Proposal");
     const shown = editor?.element ?? (plan ? planView(proposal) : card(proposal));
-    fill(body, (editor || proposal != null) && section(title, shown), editor && !plan && changes(proposal, editor));
+    fill(
+      body,
+      (editor || proposal != null) && section(title, shown),
+      editor && !plan && changes(proposal, editor),
+    );
     fill(approve, icon("check"), editor ? t("Approve as edited") : t("Approve"));
     if (toggle) fill(toggle, editor ? t("Discard edits") : [icon("edit"), t("Edit")]);
     body.querySelector("input, textarea, select")?.focus();
   }
 
   draw(false);
-  return decision(answer, body, [approve, toggle, reject()], t("Kept with your answer. If you reject, the agent reads it."));
+  return decision(answer, body, [approve, toggle], { rejects: true });
 }
 
 function correction({ payload: { draft }, schema }, answer) {
   const editor = schemaForm(partOf(schema, "edit") ?? {}, draft, { root: schema, label: t("Draft") });
-  const accept = verdict([icon("check"), t("Accept")], () => edited(draft, editor), { look: "primary", checked: true });
-  return decision(answer, [editor.element, changes(draft, editor)], [accept, reject()]);
+  const accept = verdict([icon("check"), t("Accept")], () => edited(draft, editor), {
+    look: "primary",
+    checked: true,
+  });
+  return decision(answer, [editor.element, changes(draft, editor)], accept, { rejects: true });
 }
 
 function question({ payload, schema }, answer) {
   const form = schemaForm(schema, undefined, { label: t("Your answer") });
-  return actionForm(() => answer(form.read() ?? null), [payload != null && card(payload), form.element], h("button.button.primary", t("Send answer")));
+  return actionForm(
+    () => answer(form.read() ?? null),
+    [payload != null && card(payload), form.element],
+    h("button.button.primary", t("Send answer")),
+  );
 }
 
 function tieBreak({ payload: { candidates } }, answer) {
   const inputs = candidates.map(() => h("input", { type: "radio", name: "candidate", required: true }));
-  const options = candidates.map((candidate, index) => h("label.choice.candidate", h("div.line", inputs[index], h("strong", t("Candidate {number}", { number: index + 1 }))), prose(candidate)));
-  const choose = verdict(t("Use the chosen one"), () => inputs.findIndex((input) => input.checked), { look: "primary", checked: true });
-  return decision(answer, h("div.candidates", { role: "radiogroup", "aria-label": t("Candidates") }, options), choose);
+  const options = candidates.map((candidate, index) =>
+    h(
+      "label.choice.candidate",
+      h("div.line", inputs[index], h("strong", t("Candidate {number}", { number: index + 1 }))),
+      prose(candidate),
+    ),
+  );
+  const choose = verdict(t("Use the chosen one"), () => inputs.findIndex((input) => input.checked), {
+    look: "primary",
+    checked: true,
+  });
+  return decision(
+    answer,
+    h("div.candidates", { role: "radiogroup", "aria-label": t("Candidates") }, options),
+    choose,
+  );
 }
 
 function unknownOutcome({ payload, schema }, answer) {
-  const result = schemaForm(partOf(schema, "result"), undefined, { root: schema, label: t("Its result, if it did finish") });
+  const result = schemaForm(partOf(schema, "result"), undefined, {
+    root: schema,
+    label: t("Its result, if it did finish"),
+  });
   const content = [
-    h("p", t("Look in the system that it acts on before you choose. Running it again may repeat its effect.")),
+    h(
+      "p",
+      t("Look in the system that it acts on before you choose. Running it again may repeat its effect."),
+    ),
     section(t("Arguments of {tool}", payload), card(payload.arguments)),
     section(t("Idempotency key"), h("p.mono.text", payload.idempotency_key)),
     result.element,
@@ -101,10 +162,28 @@ function unknownOutcome({ payload, schema }, answer) {
 }
 
 function diverged({ payload, schema }, answer) {
-  const labels = { keep: t("Keep the recorded result"), retry: t("Run with the new arguments"), skip: t("Go on without them"), fail: t("Mark as failed") };
+  const labels = {
+    keep: t("Keep the recorded result"),
+    retry: t("Run with the new arguments"),
+    skip: t("Go on without them"),
+    fail: t("Mark as failed"),
+  };
   const content = [
-    h("p", t("The code no longer matches what this run recorded. Put the old code back and resume, or choose below.")),
-    payload.steps ? section(t("Steps"), card(payload.steps)) : section(t("Changes"), h("div.card", diff(asText(payload.recorded), asText(payload.now)))),
+    h(
+      "p",
+      t(
+        "The code no longer matches what this run recorded. Put the old code back and resume, or choose below.",
+      ),
+    ),
+    payload.steps
+      ? section(t("Steps"), card(payload.steps))
+      : section(t("Changes"), h("div.card", diff(asText(payload.recorded), asText(payload.now)))),
   ];
-  return decision(answer, content, schema.enum.map((choice) => verdict(labels[choice] ?? choice, () => choice, { look: choice === "fail" ? "danger" : "" })));
+  return decision(
+    answer,
+    content,
+    schema.enum.map((choice) =>
+      verdict(labels[choice] ?? choice, () => choice, { look: choice === "fail" ? "danger" : "" }),
+    ),
+  );
 }

@@ -11,7 +11,12 @@ import { answerForm } from "./forms.js";
 import { kindBadge, requestHref, terms, titleOf } from "./summary.js";
 
 export function inboxScreen(me, signal) {
-  const list = sideList({ label: t("Open requests"), fetchPage, entry, whenEmpty: () => h("div.empty", h("p", t("Nothing is waiting"))) });
+  const list = sideList({
+    label: t("Open requests"),
+    fetchPage,
+    entry,
+    whenEmpty: () => h("div.empty", h("p", t("Nothing is waiting"))),
+  });
   const detail = h("div.detail");
   const element = h("div.split", h("div.side", h("div.bar", h("h1", t("Inbox"))), list.element), detail);
   const top = (...content) => h("div.bar", backLink(href("inbox")), content);
@@ -29,24 +34,45 @@ export function inboxScreen(me, signal) {
     whileIdle = null;
     if (!params.run) await list.ready;
     if (signal.aborted) return;
-    const found = params.request ? list.items().find(({ id }) => id === params.request) : !isPhone() && list.items()[0];
+    const found = params.request
+      ? list.items().find(({ id }) => id === params.request)
+      : !isPhone() && list.items()[0];
     const [id, runId] = [params.request ?? found?.id, params.run ?? found?.run_id];
     list.choose(id);
     if (!id) {
       whileIdle = () => list.items().length && open(params, signal);
-      return show(detail, () => empty("inbox", t("All caught up"), t("Approvals, questions and corrections appear here when a run needs a person.")));
+      return show(detail, () =>
+        empty(
+          "inbox",
+          t("All caught up"),
+          t("Approvals, questions and corrections appear here when a run needs a person."),
+        ),
+      );
     }
     mark("inbox", { request: id, run: runId });
     show(detail, async () => {
       const run = runId && (await get(runPath(runId), {}, signal));
       const request = run?.requests.find((one) => one.id === id);
-      return request ? page(request, run, signal) : closed(t("This request is no longer open"), runId);
+      if (!request) return closed(t("This request is no longer open"), runId);
+      const listed = (await get("runs", { session: run.session }, signal)).items; // only a list has inputs
+      return page(request, listed.find((one) => one.id === run.id) ?? run, signal);
     });
   }
 
   function closed(title, runId) {
     const next = list.items().find((request) => !request.for_user && request.can_answer);
-    return [top(), empty("check", title, h("div.line", runId && runLink(runId), next && h("a.button.small.primary", { href: requestHref(next) }, t("Next request"))))];
+    return [
+      top(),
+      empty(
+        "check",
+        title,
+        h(
+          "div.line",
+          runId && runLink(runId),
+          next && h("a.button.small.primary", { href: requestHref(next) }, t("Next request")),
+        ),
+      ),
+    ];
   }
 
   function page(request, run, signal) {
@@ -57,7 +83,13 @@ export function inboxScreen(me, signal) {
       list.reload().catch(() => {}); // the next reload makes up for it
       if (signal.aborted) return;
       // The next request is not opened unasked: a second click must not answer it unread.
-      fill(detail, closed(value === false && request.kind !== "question" ? t("Rejected") : t("Your answer is recorded"), run.id));
+      fill(
+        detail,
+        closed(
+          value === false && request.kind !== "question" ? t("Rejected") : t("Your answer is recorded"),
+          run.id,
+        ),
+      );
       [...detail.querySelectorAll(".empty a")].at(-1).focus();
     }
     const form = answerForm(request, answer);
@@ -68,8 +100,16 @@ export function inboxScreen(me, signal) {
         "div.page",
         h(
           "div.narrow.stack.request",
-          h("div.section", h("h2.text", titleOf(request)), h("div.meta", h("span", t("Opened"), time(request.created_at)), terms(request))),
-          run.input && section(run.user ? t("The run began with this from {user}", run) : t("The run began with"), h("div.context", fields(run.input))),
+          h(
+            "div.section",
+            h("h2.text", titleOf(request)),
+            h("div.meta", h("span", t("Opened"), time(request.created_at)), terms(request)),
+          ),
+          run.input &&
+            section(
+              me.tokens && run.user ? t("What {user} sent", run) : t("The run began with"),
+              h("div.context", fields(run.input)),
+            ),
           !request.can_answer && notice("warn", t("This request is for someone else to answer.")),
           form,
         ),

@@ -24,14 +24,30 @@ export function kindBadge({ kind, for_user: forUser }) {
 
 export const terms = ({ assignee, deadline }) => [
   assignee && h("span", { title: t("Assignee") }, icon("person"), assignee),
-  deadline && h("span.deadline", { class: deadline < now() && "late" }, icon("clock"), deadline < now() ? t("Was due") : t("Due"), time(deadline)),
+  deadline &&
+    h(
+      "span.deadline",
+      { class: deadline < now() && "late" },
+      icon("clock"),
+      deadline < now() ? t("Was due") : t("Due"),
+      time(deadline),
+    ),
 ];
 
 /** The titles of recovery requests tell a terminal's user what to type. Here there are buttons. */
 export function titleOf({ kind, title, payload }) {
-  if (kind === "unknown_outcome") return t("{tool} was interrupted, and may or may not have taken effect.", payload);
+  if (kind === "unknown_outcome")
+    return t("{tool} was interrupted, and may or may not have taken effect.", payload);
+  if (kind === "approval" && title.startsWith(`Approve ${payload?.tool}(`))
+    return t("Approve {call}?", { call: title.slice("Approve ".length).replace(/\?$/, "") });
   return kind === "diverged" ? title.split(" Put the old code back")[0] : title;
 }
 
 export const requestLink = (request) =>
-  h("a.pending", { href: requestHref(request) }, kindBadge(request), h("span.grow.clip", oneLine(titleOf(request))), h("span.go", t("Review"), icon("next")));
+  h(
+    "a.pending",
+    { href: requestHref(request) },
+    kindBadge(request),
+    h("span.grow.clip", oneLine(titleOf(request))),
+    h("span.go", t("Review"), icon("next")),
+  );

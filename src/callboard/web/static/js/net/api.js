@@ -31,7 +31,11 @@ export async function request(path, { headers, ...options } = {}) {
   let response;
   try {
     const authorization = token() ? { Authorization: `Bearer ${token()}` } : {};
-    response = await fetch(`api/${path}`, { cache: "no-store", ...options, headers: { ...authorization, ...headers } });
+    response = await fetch(`api/${path}`, {
+      cache: "no-store",
+      ...options,
+      headers: { ...authorization, ...headers },
+    });
   } catch (error) {
     if (error.name === "AbortError") throw error;
     announce("offline");
@@ -68,7 +72,8 @@ export function poster() {
 export function encodeFile(file) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
-    reader.onload = () => resolve({ name: file.name, content: reader.result.split(",").slice(1).at(-1) ?? "" });
+    reader.onload = () =>
+      resolve({ name: file.name, content: reader.result.split(",").slice(1).at(-1) ?? "" });
     reader.onerror = () => reject(reader.error);
     reader.readAsDataURL(file);
   });

@@ -10,25 +10,34 @@ import { exact } from "../ui/value.js";
 import { button, complain, empty, show } from "../ui/widgets.js";
 
 const isImage = ({ media_type }) => /^image\/(png|jpeg|gif|webp)$/.test(media_type);
-const isText = ({ media_type, size }) => size < 500_000 && /^text\/|[/+](json|xml|yaml|javascript)\b/.test(media_type);
+const isText = ({ media_type, size }) =>
+  size < 500_000 && /^text\/|[/+](json|xml|yaml|javascript)\b/.test(media_type);
 
 const listOf = async (runId) => (await get(runPath(runId, "/artifacts"))).items;
 const read = (runId, artifact) => request(runPath(runId, `/artifacts/${encodeURIComponent(artifact.id)}`));
 
 async function addressOf(runId, artifact, type) {
-  const address = URL.createObjectURL(new Blob([await (await read(runId, artifact)).arrayBuffer()], { type }));
+  const address = URL.createObjectURL(
+    new Blob([await (await read(runId, artifact)).arrayBuffer()], { type }),
+  );
   setTimeout(() => URL.revokeObjectURL(address), 60_000);
   return address;
 }
 
-const picture = async (runId, artifact) => h("img.figure", { src: await addressOf(runId, artifact, artifact.media_type), alt: artifact.name });
+const picture = async (runId, artifact) =>
+  h("img.figure", { src: await addressOf(runId, artifact, artifact.media_type), alt: artifact.name });
 
 function saver(runId, artifact, label) {
-  const save = async () => h("a", { href: await addressOf(runId, artifact, "application/octet-stream"), download: artifact.name }).click();
+  const save = async () =>
+    h("a", {
+      href: await addressOf(runId, artifact, "application/octet-stream"),
+      download: artifact.name,
+    }).click();
   return button([icon("download"), h("span.clip", label)], () => save().catch(complain), "small");
 }
 
-export const artifactChips = async (runId) => (await listOf(runId)).map((artifact) => saver(runId, artifact, artifact.name));
+export const artifactChips = async (runId) =>
+  (await listOf(runId)).map((artifact) => saver(runId, artifact, artifact.name));
 
 /** Draws each Markdown image in `element` that names one of the run's own files. */
 export async function placePictures(element, runId) {
@@ -51,8 +60,15 @@ async function preview(runId, artifact) {
 
 export async function artifactsView(runId) {
   const artifacts = await listOf(runId);
-  if (!artifacts.length) return empty("file", t("No files"), t("Files that a run receives or makes appear here."));
-  return h("div.page", h("div.narrow.stack", artifacts.map((artifact, index) => card(runId, artifact, index < 6))));
+  if (!artifacts.length)
+    return empty("file", t("No files"), t("Files that a run receives or makes appear here."));
+  return h(
+    "div.page",
+    h(
+      "div.narrow.stack",
+      artifacts.map((artifact, index) => card(runId, artifact, index < 6)),
+    ),
+  );
 }
 
 function card(runId, artifact, isOpen) {
@@ -62,6 +78,10 @@ function card(runId, artifact, isOpen) {
     if (isOpen) open();
     else fill(body, button(t("Preview"), open, "small"));
   }
-  const facts = h("div.grow", h("h3", artifact.name), h("div.meta", h("span", artifact.media_type), h("span", size(artifact.size))));
+  const facts = h(
+    "div.grow",
+    h("h3", artifact.name),
+    h("div.meta", h("span", artifact.media_type), h("span", size(artifact.size))),
+  );
   return h("div.card.stack", h("div.line", icon("file"), facts, saver(runId, artifact, t("Download"))), body);
 }

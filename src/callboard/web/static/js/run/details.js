@@ -15,7 +15,13 @@ export function stepDetails(me, runId, step) {
   return [
     h(
       "div.section",
-      h("div.line", stepIcon(step.type), h("h2.grow.clip", step.name), statusBadge(step.status), forks && button([icon("fork"), t("Fork")], () => forkDialog(runId, step), "small")),
+      h(
+        "div.line",
+        stepIcon(step.type),
+        h("h2.grow.clip", step.name),
+        statusBadge(step.status),
+        forks && button([icon("fork"), t("Fork")], () => forkDialog(runId, step), "small"),
+      ),
       h("div.meta", h("span.mono", step.path), h("span", dateTime(step.began))),
     ),
     stats([
@@ -35,13 +41,25 @@ export function stepDetails(me, runId, step) {
 }
 
 function requestDetails({ title, answer }) {
-  const given = answer && { [t("Answer")]: answer.value, ...(answer.by && { [t("By")]: answer.by }), ...(answer.reason && { [t("Reason")]: answer.reason }), [t("When")]: dateTime(answer.at) };
-  return section(t("Request"), h("div.card.section", exact(title, "div.text"), given ? fields(given) : h("p.muted", t("Not answered"))));
+  const given = answer && {
+    [t("Answer")]: answer.value,
+    ...(answer.by && { [t("By")]: answer.by }),
+    ...(answer.reason && { [t("Reason")]: answer.reason }),
+    [t("When")]: dateTime(answer.at),
+  };
+  return section(
+    t("Request"),
+    h("div.card.section", exact(title, "div.text"), given ? fields(given) : h("p.muted", t("Not answered"))),
+  );
 }
 
 function message({ role, text, calls = [], files = [] }) {
   const written = calls.map((call) => `${call.name}(${JSON.stringify(call.arguments, null, 2)})`);
-  return h("div.prompt-part", h("div.role", role), exact([text, ...files.map((name) => `[${name}]`), ...written].filter(Boolean).join("\n")));
+  return h(
+    "div.prompt-part",
+    h("div.role", role),
+    exact([text, ...files.map((name) => `[${name}]`), ...written].filter(Boolean).join("\n")),
+  );
 }
 
 function promptDetails({ system, messages, tools, output_schema: schema }) {
@@ -49,7 +67,13 @@ function promptDetails({ system, messages, tools, output_schema: schema }) {
   return [
     system && message({ role: "system", text: system }),
     messages.map(message),
-    tools.map((tool) => folded([icon("tool"), h("span.mono", tool.name)], h("p.text", tool.description), exact(tool.parameters))),
+    tools.map((tool) =>
+      folded(
+        [icon("tool"), h("span.mono", tool.name)],
+        h("p.text", tool.description),
+        exact(tool.parameters),
+      ),
+    ),
     schema && folded(t("Output schema"), exact(schema)),
   ];
 }

@@ -10,8 +10,17 @@ import { actionForm, button, dialog, notice, show } from "../ui/widgets.js";
 const MOST_LISTED = 12;
 
 export function forkDialog(runId, step) {
-  const recorded = { input: step.input, output: step.reply ? step.reply.text : step.output, answer: step.requests.at(-1)?.answer?.value };
-  const labels = { "": t("Do this step again"), input: t("Edit its input"), output: t("Replace its output"), answer: t("Give another answer") };
+  const recorded = {
+    input: step.input,
+    output: step.reply ? step.reply.text : step.output,
+    answer: step.requests.at(-1)?.answer?.value,
+  };
+  const labels = {
+    "": t("Do this step again"),
+    input: t("Edit its input"),
+    output: t("Replace its output"),
+    answer: t("Give another answer"),
+  };
   const fork = (body) => post(runPath(runId, "/fork"), { path: step.path, ...body });
   const [editor, warning] = [h("div.problem"), h("div")];
   const submit = h("button.button.primary", t("Fork as a new run"));
@@ -20,11 +29,19 @@ export function forkDialog(runId, step) {
   function choose(name) {
     edited = name;
     const value = recorded[name] ?? undefined;
-    form = name ? schemaForm(guess(value), value, { label: { input: t("Input"), output: t("Output"), answer: t("Answer") }[name] }) : null;
+    form = name
+      ? schemaForm(guess(value), value, {
+          label: { input: t("Input"), output: t("Output"), answer: t("Answer") }[name],
+        })
+      : null;
     fill(editor, form?.element);
     submit.disabled = true; // until the warning has been shown
     show(warning, async () => {
-      const { repeats } = await fork({ dry_run: true, ...(name && { [name]: recorded[name] ?? "" }) });
+      // Only a new output keeps the step itself from running again.
+      const { repeats } = await fork({
+        dry_run: true,
+        ...(name === "output" && value !== undefined && { output: value }),
+      });
       if (edited === name) submit.disabled = false;
       return repeatsNotice(repeats);
     });
@@ -35,16 +52,36 @@ export function forkDialog(runId, step) {
     go("run", { id: run.id });
   }
 
-  const option = (name) => h("label.choice", h("input", { type: "radio", name: "edit", checked: !name, onchange: () => choose(name) }), labels[name]);
-  const choices = h("div.choices", { role: "radiogroup", "aria-label": t("What to change") }, ["", ...step.editable].map(option));
-  const about = h("p.muted", t("The new run keeps everything before this step, and goes on from here. This run stays as it is."));
+  const option = (name) =>
+    h(
+      "label.choice",
+      h("input", { type: "radio", name: "edit", checked: !name, onchange: () => choose(name) }),
+      labels[name],
+    );
+  const choices = h(
+    "div.choices",
+    { role: "radiogroup", "aria-label": t("What to change") },
+    ["", ...step.editable].map(option),
+  );
+  const about = h(
+    "p.muted",
+    t("The new run keeps everything before this step, and goes on from here. This run stays as it is."),
+  );
   choose("");
-  dialog(t("Fork from {name}", step), (close) => actionForm(create, [about, choices, editor, warning], [submit, button(t("Cancel"), close)]));
+  dialog(t("Fork from {name}", step), (close) =>
+    actionForm(create, [about, choices, editor, warning], [submit, button(t("Cancel"), close)]),
+  );
 }
 
 function repeatsNotice(repeats) {
   if (!repeats.length) return h("p.muted", t("No function with effects ran from this step on."));
-  const listed = repeats.slice(0, MOST_LISTED).map(({ name, input }) => h("li.mono", `${name}(${oneLine(input, 100)})`));
+  const listed = repeats
+    .slice(0, MOST_LISTED)
+    .map(({ name, input }) => h("li.mono", `${name}(${oneLine(input, 100)})`));
   const rest = repeats.length - listed.length;
-  return notice("warn", h("strong", t("These effects may happen again:")), h("ul", listed, rest > 0 && h("li", t("and {count} more", { count: rest }))));
+  return notice(
+    "warn",
+    h("strong", t("These effects may happen again:")),
+    h("ul", listed, rest > 0 && h("li", t("and {count} more", { count: rest }))),
+  );
 }

@@ -7,6 +7,7 @@ import { t } from "../ui/language.js";
 import { layout } from "./layout.js";
 
 const TITLE = 22;
+const LINE = 17;
 const DOTS = new Set(["start", "end"]);
 const TONES = { failed: "bad", waiting: "warn", cancelled: "" };
 const ruler = document.createElement("canvas").getContext("2d");
@@ -20,18 +21,19 @@ function widthOf(text, size) {
 export function drawGraph({ nodes, edges }, actionOf = () => null) {
   const byId = new Map(nodes.map((node) => [node.id, node]));
   const lineage = (id) => (byId.has(id) ? [...lineage(byId.get(id).parent), id] : []);
-  const links = edges.filter((edge) => byId.has(edge.source) && byId.has(edge.target)).map((edge) => {
-    // An edge across a frame's border is drawn to the frame.
-    const [from, to] = [lineage(edge.source), lineage(edge.target)];
-    let level = 0;
-    while (from[level] === to[level] && level < Math.min(from.length, to.length) - 1) level += 1;
-    const label = oneLine(edge.label, 30);
-    return { ...edge, from: from[level], to: to[level], frame: from[level - 1] ?? null, text: label, width: label ? widthOf(label, 11.5) + 12 : 0, height: label ? 18 : 0 };
-  });
+  const links = edges
+    .filter((edge) => byId.has(edge.source) && byId.has(edge.target))
+    .map((edge) => {
+      // An edge across a frame's border is drawn to the frame.
+      const [from, to] = [lineage(edge.source), lineage(edge.target)];
+      let level = 0;
+      while (from[level] === to[level] && level < Math.min(from.length, to.length) - 1) level += 1;
+      return { ...edge, from: from[level], to: to[level], frame: from[level - 1] ?? null };
+    });
 
   function drawLevel(frame) {
     const boxes = nodes.filter((node) => (node.parent ?? null) === frame).map(measure);
-    const inside = links.filter((link) => link.frame === frame);
+    const inside = bundled(links.filter((link) => link.frame === frame));
     if (!boxes.length) return null;
     const size = layout(boxes, inside);
     inside.sort((a, b) => Boolean(a.taken) - Boolean(b.taken));
@@ -39,9 +41,19 @@ export function drawGraph({ nodes, edges }, actionOf = () => null) {
   }
 
   function measure(node) {
-    const [title, caption] = [oneLine(node.name, 32) + (node.visits > 1 ? ` ×${node.visits}` : ""), oneLine(node.note, 36)];
+    const [title, caption] = [
+      oneLine(node.name, 32) + (node.visits > 1 ? ` ×${node.visits}` : ""),
+      oneLine(node.note, 36),
+    ];
     const inner = node.frame && drawLevel(node.id);
-    if (inner) return { ...node, title: [title, caption].filter(Boolean).join(" · "), inner, width: Math.max(inner.width, widthOf(`${title} · ${caption}`, 13) + 28), height: inner.height + TITLE };
+    if (inner)
+      return {
+        ...node,
+        title: [title, caption].filter(Boolean).join(" · "),
+        inner,
+        width: Math.max(inner.width, widthOf(`${title} · ${caption}`, 13) + 28),
+        height: inner.height + TITLE,
+      };
     if (DOTS.has(node.kind)) return { ...node, width: 14, height: 14 };
     const pictured = !["state", "junction"].includes(node.kind);
     const width = Math.max(widthOf(title, 13), widthOf(caption, 11)) + (pictured ? 52 : 28);
@@ -49,19 +61,75 @@ export function drawGraph({ nodes, edges }, actionOf = () => null) {
   }
 
   const { width, height, parts } = drawLevel(null) ?? { width: 0, height: 0 };
-  return svg("svg.graph", { viewBox: `0 0 ${width} ${height}`, width, "--width": `${width}px`, role: "group", "aria-label": t("Graph") }, parts);
+  return svg(
+    "svg.graph",
+    {
+      viewBox: `0 0 ${width} ${height}`,
+      width,
+      "--width": `${width}px`,
+      role: "group",
+      "aria-label": t("Graph"),
+    },
+    parts,
+  );
+}
+
+/** Edges between the same two boxes become one, with a line of text for each. */
+function bundled(links) {
+  const bundles = new Map();
+  for (const link of links) {
+    const key = JSON.stringify([link.from, link.to]);
+    const bundle = bundles.get(key) ?? {
+      from: link.from,
+      to: link.to,
+      taken: false,
+      lines: [],
+      width: 0,
+      height: 0,
+    };
+    bundles.set(key, bundle);
+    bundle.taken ||= link.taken;
+    const text = oneLine(
+      link.label ||
+        (links.some((other) => other.from === link.from && other.to === link.to && other.label)
+          ? t("otherwise")
+          : ""),
+      30,
+    );
+    if (!text) continue;
+    bundle.lines.push({ ...link, text });
+    bundle.width = Math.max(bundle.width, widthOf(text, 11.5) + 12);
+    bundle.height += LINE;
+  }
+  return [...bundles.values()];
 }
 
 function drawBox(box, action) {
   const { width, height, inner } = box;
-  const attributes = { class: box.status ? `visited ${TONES[box.status] ?? "accent"}` : "", transform: `translate(${box.x - width / 2} ${box.y - height / 2})` };
-  if (DOTS.has(box.kind)) return svg("g.end", attributes, svg("title", box.name), svg("circle", { cx: 7, cy: 7, r: 6 }));
+  const attributes = {
+    class: box.status ? `visited ${TONES[box.status] ?? "accent"}` : "",
+    transform: `translate(${box.x - width / 2} ${box.y - height / 2})`,
+  };
+  if (DOTS.has(box.kind))
+    return svg("g.end", attributes, svg("title", box.name), svg("circle", { cx: 7, cy: 7, r: 6 }));
   if (inner) {
     const content = svg("g", { transform: `translate(${(width - inner.width) / 2} ${TITLE})` }, inner.parts);
-    return svg("g.frame", attributes, svg("rect", { width, height, rx: 12 }), svg("text", { x: 14, y: 18 }, box.title), content);
+    return svg(
+      "g.frame",
+      attributes,
+      svg("rect", { width, height, rx: 12 }),
+      svg("text", { x: 14, y: 18 }, box.title),
+      content,
+    );
   }
   const onkeydown = (event) => ["Enter", " "].includes(event.key) && action();
-  const picture = box.pictured && svg("g.icon", { transform: `translate(12 ${height / 2 - 8}) scale(0.667)` }, stepIcon(box.kind).firstChild);
+  const picture =
+    box.pictured &&
+    svg(
+      "g.icon",
+      { transform: `translate(12 ${height / 2 - 8}) scale(0.667)` },
+      stepIcon(box.kind).firstChild,
+    );
   const x = box.pictured ? 36 : 14;
   return svg(
     "g.node",
@@ -74,20 +142,35 @@ function drawBox(box, action) {
   );
 }
 
-function drawEdge({ points, labelAt, text, label, width, height, taken, from, to }) {
+function drawEdge({ points, labelAt, lines, width, height, taken, from, to }) {
   const [first, last] = [points[0], points.at(-1)];
   // Edges leave and reach a box at different places, each on the side of its next waypoint.
   const port = (box, toward) => {
     const reach = Math.max(0, box.width / 2 - 16);
-    return [box.x + Math.max(-reach, Math.min(reach, (toward.x - box.x) / 4)), box.y + (Math.sign(toward.y - box.y) * box.height) / 2];
+    return [
+      box.x + Math.max(-reach, Math.min(reach, (toward.x - box.x) / 4)),
+      box.y + (Math.sign(toward.y - box.y) * box.height) / 2,
+    ];
   };
   let route;
   if (from === to) {
     const [x, y] = port(first, last);
-    route = [[x - 8, y], [last.x - 8, last.y], [last.x + 8, last.y], [x + 8, y]];
+    route = [
+      [x - 8, y],
+      [last.x - 8, last.y - height / 2],
+      [last.x + 8, last.y - height / 2],
+      [x + 8, y],
+    ];
   } else {
     const way = Math.sign(last.y - first.y);
-    const through = points.slice(1, -1).flatMap(({ x, y, rowHeight }) => (rowHeight > 20 ? [[x, y - (way * rowHeight) / 2], [x, y + (way * rowHeight) / 2]] : [[x, y]]));
+    const through = points.slice(1, -1).flatMap(({ x, y, rowHeight }) =>
+      rowHeight > 20
+        ? [
+            [x, y - (way * rowHeight) / 2],
+            [x, y + (way * rowHeight) / 2],
+          ]
+        : [[x, y]],
+    );
     route = [port(first, points[1]), ...through, port(last, points.at(-2))];
   }
   const [tipX, tipY] = route.at(-1);
@@ -102,6 +185,14 @@ function drawEdge({ points, labelAt, text, label, width, height, taken, from, to
     { class: taken && "taken" },
     svg("path", { d: `M${route[0].join(" ")}${curves.join("")}` }),
     svg("polygon", { points: `${tipX},${tipY} ${tipX - 4},${tipY + back} ${tipX + 4},${tipY + back}` }),
-    text && [svg("title", label), svg("rect", { x: labelAt.x - width / 2, y: labelAt.y - height / 2, width, height, rx: 5 }), svg("text", { x: labelAt.x, y: labelAt.y }, text)],
+    svg("rect", { x: labelAt.x - width / 2, y: labelAt.y - height / 2, width, height, rx: 5 }),
+    lines.map((line, index) =>
+      svg(
+        "text",
+        { class: line.taken && "taken", x: labelAt.x, y: labelAt.y - height / 2 + (index + 0.5) * LINE },
+        svg("title", line.label),
+        line.text,
+      ),
+    ),
   );
 }

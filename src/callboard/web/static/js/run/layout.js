@@ -2,15 +2,17 @@
 // crosses, so that neither it nor its label runs through a box.
 
 const GAP = 22;
-const ROW_GAP = 20;
+const ROW_GAP = 22;
 
 /** Boxes are {id, width, height}, edges {from, to, width, height}, the size being the label's. Adds x, y and `points`. */
 export function layout(boxes, edges) {
   const places = new Map(boxes.map((box) => [box.id, Object.assign(box, { above: [], below: [], row: 0 })]));
   const { order, backward } = sort(boxes, edges);
-  const ends = (edge) => (backward.has(edge) ? [edge.to, edge.from] : [edge.from, edge.to]).map((id) => places.get(id));
+  const ends = (edge) =>
+    (backward.has(edge) ? [edge.to, edge.from] : [edge.from, edge.to]).map((id) => places.get(id));
   for (const box of order) {
-    for (const [upper, lower] of edges.map(ends)) if (upper === box && lower !== box) lower.row = Math.max(lower.row, box.row + 2);
+    for (const [upper, lower] of edges.map(ends))
+      if (upper === box && lower !== box) lower.row = Math.max(lower.row, box.row + 2);
   }
   const rows = [];
   const put = (point) => (rows[point.row] ??= []).push(point);
@@ -57,15 +59,21 @@ function arrange(rows) {
   for (const row of rows) spread(row, () => 0);
   for (let pass = 0; pass < 7; pass++) {
     const side = pass % 2 ? "below" : "above";
-    const wish = (point) => (point[side].length ? point[side].reduce((sum, { x }) => sum + x, 0) / point[side].length : point.x);
-    for (const row of pass % 2 ? rows.toReversed() : rows) spread(row.sort((a, b) => wish(a) - wish(b)), wish);
+    const wish = (point) =>
+      point[side].length ? point[side].reduce((sum, { x }) => sum + x, 0) / point[side].length : point.x;
+    for (const row of pass % 2 ? rows.toReversed() : rows)
+      spread(
+        row.sort((a, b) => wish(a) - wish(b)),
+        wish,
+      );
   }
   const all = rows.flat();
   const left = Math.min(...all.map((point) => point.x - point.width / 2)) - GAP;
   let top = ROW_GAP;
   for (const row of rows) {
     const height = Math.max(...row.map((point) => point.height));
-    for (const point of row) Object.assign(point, { x: point.x - left, y: top + height / 2, rowHeight: height });
+    for (const point of row)
+      Object.assign(point, { x: point.x - left, y: top + height / 2, rowHeight: height });
     top += height + ROW_GAP;
   }
   return { width: Math.max(...all.map((point) => point.x + point.width / 2)) + GAP, height: top };
@@ -76,6 +84,7 @@ function spread(row, wish) {
   const apart = (i) => (row[i - 1].width + row[i].width) / 2 + GAP;
   const [rightward, leftward] = [row.map(wish), row.map(wish)];
   for (let i = 1; i < row.length; i++) rightward[i] = Math.max(rightward[i], rightward[i - 1] + apart(i));
-  for (let i = row.length - 1; i > 0; i--) leftward[i - 1] = Math.min(leftward[i - 1], leftward[i] - apart(i));
+  for (let i = row.length - 1; i > 0; i--)
+    leftward[i - 1] = Math.min(leftward[i - 1], leftward[i] - apart(i));
   row.forEach((point, i) => (point.x = (rightward[i] + leftward[i]) / 2));
 }

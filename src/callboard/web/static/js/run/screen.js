@@ -3,11 +3,24 @@ import { announce, get, post, runPath } from "../net/api.js";
 import { every } from "../net/live.js";
 import { go, href } from "../routes.js";
 import { costTables } from "../runs/costs.js";
-import { fill, h } from "../ui/dom.js";
-import { cost, duration, number, oneLine, time, tokens } from "../ui/format.js";
+import { h, redraw } from "../ui/dom.js";
+import { cost, duration, headline, number, oneLine, time, tokens } from "../ui/format.js";
+import { icon } from "../ui/icons.js";
 import { t } from "../ui/language.js";
 import { fields, prose } from "../ui/value.js";
-import { actionForm, backLink, button, complain, dialog, notice, section, show, stats, statusBadge, tabs } from "../ui/widgets.js";
+import {
+  actionForm,
+  backLink,
+  button,
+  complain,
+  dialog,
+  notice,
+  section,
+  show,
+  stats,
+  statusBadge,
+  tabs,
+} from "../ui/widgets.js";
 import { artifactsView, placePictures } from "./artifacts.js";
 import { drawGraph } from "./graph.js";
 import { stepsView } from "./steps.js";
@@ -19,12 +32,23 @@ export function runScreen(me) {
     const load = () => get(runPath(id, "/steps"), {}, signal);
     let trace = await load();
     const [head, body] = [h("div.run-head"), h("div.screen")];
-    const views = { steps: t("Steps"), graph: t("Graph"), result: t("Result"), files: t("Files"), cost: t("Cost") };
+    const views = {
+      steps: t("Steps"),
+      graph: t("Graph"),
+      result: t("Result"),
+      files: t("Files"),
+      cost: t("Cost"),
+    };
     const steps = !Object.hasOwn(views, tab) || tab === "steps" ? stepsView(me, id, step, signal) : null;
-    const other = { graph: () => graphView(id, signal), result: () => resultView(trace), files: () => artifactsView(id), cost: () => h("div.page", costTables(trace.costs)) }[tab];
+    const other = {
+      graph: () => graphView(id, signal),
+      result: () => resultView(trace),
+      files: () => artifactsView(id),
+      cost: () => h("div.page", costTables(trace.costs)),
+    }[tab];
 
     function draw(quietly) {
-      fill(head, header(me, trace, refresh));
+      redraw(head, header(me, trace, refresh));
       if (steps) steps.update(trace);
       else show(body, other, { quietly });
     }
@@ -40,7 +64,11 @@ export function runScreen(me) {
       if (run.seq !== trace.run.seq || run.status !== trace.run.status) await refresh();
     });
     draw(false);
-    const links = Object.entries(views).map(([name, label]) => [href("run", { id, tab: name === "steps" ? null : name }), label, name === tab]);
+    const links = Object.entries(views).map(([name, label]) => [
+      href("run", { id, tab: name === "steps" ? null : name }),
+      label,
+      name === tab,
+    ]);
     return [head, tabs(t("Views"), links), steps?.element ?? body];
   }
 
@@ -60,21 +88,29 @@ function header(me, { run, input, forked_from: origin }, refresh) {
     h(
       "div.line",
       backLink(href("runs")),
-      h("h1.clip", oneLine(input) || run.id),
+      h("h1.clip", headline(input) || run.id),
       statusBadge(run.status),
       h(
         "div.line.tools",
-        run.state && me.app.has_cases && h("a.button.small", { href: href("cases", { id: run.id }) }, t("Open case")),
-        me.can.includes("chat") && !run.state && h("a.button.small", { href: href("chat", { session: run.session }) }, t("Open chat")),
-        manages && ["failed", "stopped"].includes(run.status) && button(t("Resume"), () => act("resume").catch(complain), "small"),
-        manages && ["running", "waiting"].includes(run.status) && button(t("Cancel run"), () => confirmCancel(() => act("cancel")), "small danger"),
+        run.state &&
+          me.app.has_cases &&
+          h("a.button.small", { href: href("cases", { id: run.id }) }, t("Open case")),
+        me.can.includes("chat") &&
+          !run.state &&
+          h("a.button.small", { href: href("chat", { session: run.session }) }, t("Open chat")),
+        manages &&
+          ["failed", "stopped"].includes(run.status) &&
+          button(t("Resume"), () => act("resume").catch(complain), "small"),
+        manages &&
+          ["running", "waiting"].includes(run.status) &&
+          button(t("Cancel run"), () => confirmCancel(() => act("cancel")), "small danger"),
       ),
     ),
     h(
       "div.meta",
       h("span.mono", run.id),
       time(run.created_at),
-      run.user && h("span", run.user),
+      run.user && h("span", icon("person"), run.user),
       origin && runLink(origin.run_id, t("Forked from another run"), origin.path),
       run.parent && runLink(run.parent, t("Part of another run")),
     ),
@@ -86,24 +122,43 @@ function header(me, { run, input, forked_from: origin }, refresh) {
       [t("Cost"), cost(usage.cost)],
     ]),
     run.reason && run.status !== "cancelled" && notice("bad", oneLine(run.reason, 400)),
-    run.requests.filter((request) => !request.for_user).slice(0, 1).map(requestLink),
+    run.requests
+      .filter((request) => !request.for_user)
+      .slice(0, 1)
+      .map(requestLink),
   ];
 }
 
 function confirmCancel(cancel) {
   dialog(t("Cancel this run?"), (close) =>
-    actionForm(() => cancel().then(close), h("p", t("Its open requests are withdrawn. What it has already done is not undone.")), [
-      h("button.button.danger", t("Cancel run")),
-      button(t("Keep it"), close),
-    ]),
+    actionForm(
+      () => cancel().then(close),
+      h("p", t("Its open requests are withdrawn. What it has already done is not undone.")),
+      [h("button.button.danger", t("Cancel run")), button(t("Keep it"), close)],
+    ),
   );
 }
 
 async function graphView(id, signal) {
   const graph = await get("graph", { run: id }, signal);
-  const picture = drawGraph(graph, (node) => node.steps.length > 0 && (() => go("run", { id, step: node.steps.at(-1) })));
-  const keys = [["accent", t("Path taken")], ["warn", t("Waiting")], ["bad", t("Failed")], ["", t("Not visited")]];
-  return h("div.page.canvas", h("div.meta", keys.map(([tone, label]) => h("span", h("span.key", { class: tone }), label))), picture);
+  const picture = drawGraph(
+    graph,
+    (node) => node.steps.length > 0 && (() => go("run", { id, step: node.steps.at(-1) })),
+  );
+  const keys = [
+    ["accent", t("Path taken")],
+    ["warn", t("Waiting")],
+    ["bad", t("Failed")],
+    ["", t("Not visited")],
+  ];
+  return h(
+    "div.page.canvas",
+    h(
+      "div.meta",
+      keys.map(([tone, label]) => h("span", h("span.key", { class: tone }), label)),
+    ),
+    picture,
+  );
 }
 
 function resultView({ run, input, children }) {

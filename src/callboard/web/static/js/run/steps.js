@@ -3,9 +3,9 @@
 import { get, runPath } from "../net/api.js";
 import { isPhone, mark } from "../routes.js";
 import { h } from "../ui/dom.js";
+import { icon } from "../ui/icons.js";
 import { t } from "../ui/language.js";
 import { button, show } from "../ui/widgets.js";
-import { icon } from "../ui/icons.js";
 import { stepDetails } from "./details.js";
 import { stepTree } from "./tree.js";
 
@@ -13,11 +13,20 @@ export function stepsView(me, id, chosen, signal) {
   const details = h("div.stack");
   const tree = stepTree(choose);
   const back = button([icon("back"), t("All steps")], close, "small phone-only");
-  const element = h("div.steps", { class: chosen && "opened" }, tree.element, h("aside.page.stack", { "aria-label": t("Step details") }, back, details));
+  const element = h(
+    "div.steps",
+    { class: chosen && "opened" },
+    tree.element,
+    h("aside.page.stack", { "aria-label": t("Step details") }, back, details),
+  );
   let [status, timer] = [null, null];
 
   function load(quietly) {
-    show(details, async () => stepDetails(me, id, await get(runPath(id, "/step"), { path: chosen }, signal)), { quietly });
+    show(
+      details,
+      async () => stepDetails(me, id, await get(runPath(id, "/step"), { path: chosen }, signal)),
+      { quietly },
+    );
   }
 
   function choose(step, isOpened) {
@@ -33,8 +42,9 @@ export function stepsView(me, id, chosen, signal) {
     tree.element.focus();
   }
 
-  function update({ steps }) {
-    const first = steps.find((step) => step.status === "failed" && step.type !== "agent") ?? steps.find((step) => step.type === "model") ?? steps[0];
+  function update({ run, steps }) {
+    const fault = run.status === "failed" ? steps.findLast((step) => step.status === "failed") : null;
+    const first = fault ?? steps.find((step) => step.type === "model") ?? steps[0];
     const step = steps.find(({ path }) => path === chosen) ?? first;
     tree.update(steps, chosen || !isPhone() ? step?.path : null);
     if (!step || (step.path === chosen && step.status === status)) return;

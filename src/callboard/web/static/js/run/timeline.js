@@ -8,7 +8,10 @@ export function timeScale(steps) {
   const endOf = (step) => step.began + (step.seconds ?? 0);
   const changes = steps.flatMap((step) => {
     const works = Number(WORK.has(step.type));
-    return [[step.began, works], [endOf(step), -works]];
+    return [
+      [step.began, works],
+      [endOf(step), -works],
+    ];
   });
   changes.sort(([a], [b]) => a - b);
   let [working, worked] = [0, 0];
@@ -21,7 +24,11 @@ export function timeScale(steps) {
   const longestPause = Math.max(worked / 10, 0.01);
   const places = new Map();
   let total = 0;
-  for (const { at, length, isWork } of stretches) places.set(at, (total += isWork ? length : Math.min(length, longestPause)));
+  for (const { at, length, isWork } of stretches)
+    places.set(at, (total += isWork ? length : Math.min(length, longestPause)));
   const place = (at) => places.get(at) / (total || 1);
-  return (step) => [place(step.began), step.seconds == null && step.status !== "finished" ? 1 : place(endOf(step))];
+  return (step) => [
+    place(step.began),
+    step.seconds == null && step.status !== "finished" ? 1 : place(endOf(step)),
+  ];
 }

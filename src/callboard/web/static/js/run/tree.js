@@ -11,7 +11,11 @@ const SPARE = 10;
 
 export function stepTree(onChoose) {
   const sheet = h("div.sheet");
-  const element = h("div.tree", { role: "tree", tabindex: 0, "aria-label": t("Steps"), onkeydown, onscroll: oncePerFrame(draw) }, sheet);
+  const element = h(
+    "div.tree",
+    { role: "tree", tabindex: 0, "aria-label": t("Steps"), onkeydown, onscroll: oncePerFrame(draw) },
+    sheet,
+  );
   const folded = new Set();
   let [roots, rows, chosen, span, drawn] = [[], [], null, null, null];
   let revealed = false;
@@ -53,13 +57,33 @@ export function stepTree(onChoose) {
     const [from, to] = span(node);
     const [turn, name] = node.name.match(/^(turn:\d+\/)?(.*)$/s).slice(1);
     const expanded = node.children.length ? !folded.has(node.path) : null;
-    const onclick = (event) => (event.target.closest(".fold") && expanded !== null ? fold(node, expanded) : choose(node, true));
+    const onclick = (event) =>
+      event.target.closest(".fold") && expanded !== null ? fold(node, expanded) : choose(node, true);
     return h(
       "div.step",
-      { id: `step-${node.index}`, role: "treeitem", class: `${node.type} ${node.status}`, "aria-level": node.depth + 1, "aria-expanded": expanded, "aria-selected": node === chosen, onclick },
-      h("div.name", { "--depth": node.depth, title: node.path }, h("span.fold", expanded !== null && icon("next")), stepIcon(node.type), h("span.clip", turn && h("span.muted", turn), name)),
+      {
+        id: `step-${node.index}`,
+        role: "treeitem",
+        class: node.status,
+        "data-type": node.type,
+        "aria-level": node.depth + 1,
+        "aria-expanded": expanded,
+        "aria-selected": node === chosen,
+        onclick,
+      },
+      h(
+        "div.name",
+        { "--depth": node.depth, title: node.path },
+        h("span.fold", expanded !== null && icon("next")),
+        stepIcon(node.type),
+        h("span.clip", turn && h("span.muted", turn), name),
+      ),
       h("div.track", h("span", { "--from": from, "--to": to })),
-      h("div.right.took", { waiting: t("Waiting"), failed: t("Failed"), cancelled: t("Cancelled") }[node.status] ?? (node.type !== "message" && duration(node.seconds))),
+      h(
+        "div.right.took",
+        { waiting: t("Waiting"), failed: t("Failed"), cancelled: t("Cancelled") }[node.status] ??
+          (node.type !== "message" && duration(node.seconds)),
+      ),
     );
   }
 

@@ -12,7 +12,10 @@ export function diff(before, after) {
     if (runs.at(-1)?.[0] === tag) runs.at(-1)[1] += text;
     else runs.push([tag, text]);
   }
-  return h("div.diff", runs.map(([tag, text]) => (tag ? h(tag, text) : text)));
+  return h(
+    "div.diff",
+    runs.map(([tag, text]) => (tag ? h(tag, text) : text)),
+  );
 }
 
 function compare(before, after, unit) {
@@ -25,7 +28,11 @@ function compare(before, after, unit) {
   let middle;
   if (old.length * fresh.length <= MOST_CELLS) middle = align(old, fresh);
   else if (unit === WORDS) middle = compare(old.join(""), fresh.join(""), LINES);
-  else middle = [["del", old.join("")], ["ins", fresh.join("")]];
+  else
+    middle = [
+      ["del", old.join("")],
+      ["ins", fresh.join("")],
+    ];
   return [["", a.slice(0, start).join("")], ...middle, ["", a.slice(a.length - end).join("")]];
 }
 
@@ -42,7 +49,8 @@ function align(a, b) {
     if (a[i] === b[j]) {
       parts.push(["", a[i++]]);
       j += 1;
-    } else if (j === b.length || (i < a.length && common[i + 1][j] >= common[i][j + 1])) parts.push(["del", a[i++]]);
+    } else if (j === b.length || (i < a.length && common[i + 1][j] >= common[i][j + 1]))
+      parts.push(["del", a[i++]]);
     else parts.push(["ins", b[j++]]);
   }
   return parts;

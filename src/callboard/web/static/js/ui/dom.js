@@ -19,7 +19,12 @@ function build(element, classes, rest) {
   for (const [name, value] of Object.entries(attributes)) {
     if (value == null) continue;
     if (name.startsWith("on")) element.addEventListener(name.slice(2), value);
-    else if (name === "class") classes.push(...String(value || "").split(" ").filter(Boolean));
+    else if (name === "class")
+      classes.push(
+        ...String(value || "")
+          .split(" ")
+          .filter(Boolean),
+      );
     else if (name.startsWith("--")) element.style.setProperty(name, value);
     else if (PROPERTIES.has(name)) element[name] = value;
     else if (name.startsWith("aria-")) element.setAttribute(name, value);
@@ -37,6 +42,22 @@ export function fill(element, ...children) {
   }
   element.replaceChildren(fragment);
   return element;
+}
+
+/** Call it before redrawing `place`, and its result afterwards: the link or button that had the focus gets it back. */
+export function keepFocus(place) {
+  const nameOf = (element) => element.getAttribute("href") ?? element.textContent;
+  const name = place.contains(document.activeElement) ? nameOf(document.activeElement) : null;
+  return () => {
+    if (name === null || document.activeElement !== document.body) return;
+    [...place.querySelectorAll("a, button")].find((element) => nameOf(element) === name)?.focus();
+  };
+}
+
+export function redraw(place, ...children) {
+  const restoreFocus = keepFocus(place);
+  fill(place, children);
+  restoreFocus();
 }
 
 let count = 0;

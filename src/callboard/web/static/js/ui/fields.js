@@ -31,11 +31,18 @@ export function labelled(input, { label, hint, required = true }) {
   input.id = newId();
   const note = hint && h("p.hint", { id: newId() }, hint);
   if (note) input.setAttribute("aria-describedby", note.id);
-  return h("div.field", h("div.label", h("label", { for: input.id }, label), !required && h("span.optional", t("optional"))), input, note);
+  return h(
+    "div.field",
+    h("div.label", h("label", { for: input.id }, label), !required && h("span.optional", t("optional"))),
+    input,
+    note,
+  );
 }
 
 const group = ({ label, hint, depth }, ...content) =>
-  depth === 1 ? h("div.fields", content) : h("fieldset.fields", h("legend", label), hint && h("p.hint", hint), content);
+  depth === 1
+    ? h("div.fields", content)
+    : h("fieldset.fields", h("legend", label), hint && h("p.hint", hint), content);
 
 function text(schema, value, options) {
   const required = options.required && value !== "";
@@ -49,8 +56,16 @@ function text(schema, value, options) {
 
 function number(schema, value, options) {
   const step = schema.type === "integer" ? 1 : "any";
-  const input = h("input", { type: "number", step, min: schema.minimum, max: schema.maximum, required: options.required, value: asText(value) });
-  const read = () => (/^-?[1-9]\d*$/.test(input.value) ? parse(input.value) : input.value ? Number(input.value) : undefined);
+  const input = h("input", {
+    type: "number",
+    step,
+    min: schema.minimum,
+    max: schema.maximum,
+    required: options.required,
+    value: asText(value),
+  });
+  const read = () =>
+    /^-?[1-9]\d*$/.test(input.value) ? parse(input.value) : input.value ? Number(input.value) : undefined;
   return { element: labelled(input, options), read };
 }
 
@@ -59,7 +74,9 @@ function choice(choices, value, options) {
   const word = (one) => (one === true ? t("Yes") : one === false ? t("No") : asText(one));
   if (options.depth === 1 && choices.length <= 8) {
     const name = newId();
-    const inputs = choices.map((one) => h("input", { type: "radio", name, required: true, checked: same(one, value) }));
+    const inputs = choices.map((one) =>
+      h("input", { type: "radio", name, required: true, checked: same(one, value) }),
+    );
     const labels = inputs.map((input, index) => h("label.choice", input, word(choices[index])));
     const element = h("div.choices", { role: "radiogroup", "aria-label": options.label }, labels);
     return { element, read: () => choices[inputs.findIndex((input) => input.checked)] };
@@ -73,30 +90,54 @@ function object(schema, value, options) {
   const parts = Object.entries(schema.properties).map(([key, part]) => {
     const required = (options.required || value !== undefined) && (schema.required ?? []).includes(key);
     // A title that is only the key with capitals is left out, so that labels match the data shown elsewhere.
-    const label = part.title && part.title.toLowerCase() !== key.replaceAll("_", " ").toLowerCase() ? part.title : key;
+    const label =
+      part.title && part.title.toLowerCase() !== key.replaceAll("_", " ").toLowerCase() ? part.title : key;
     return [key, control(part, value?.[key], { ...options, label, required, hint: null })];
   });
   function read() {
-    const entries = Object.entries({ ...value, ...Object.fromEntries(parts.map(([key, part]) => [key, part.read()])) });
+    const entries = Object.entries({
+      ...value,
+      ...Object.fromEntries(parts.map(([key, part]) => [key, part.read()])),
+    });
     const given = entries.filter(([, part]) => part !== undefined);
     return given.length || options.required || value ? Object.fromEntries(given) : undefined;
   }
-  return { element: group(options, parts.map(([, part]) => part.element)), read };
+  return {
+    element: group(
+      options,
+      parts.map(([, part]) => part.element),
+    ),
+    read,
+  };
 }
 
 function array(schema, value, options) {
   const rows = h("div.rows");
   const parts = new Map();
-  const adder = h("button.button.small", { type: "button", onclick: () => changed(add()).querySelector("input, textarea, select")?.focus() }, icon("plus"), t("Add"));
+  const adder = h(
+    "button.button.small",
+    { type: "button", onclick: () => changed(add()).querySelector("input, textarea, select")?.focus() },
+    icon("plus"),
+    t("Add"),
+  );
   let made = 0;
 
   function add(item) {
-    const part = control(schema.items ?? {}, item, { ...options, label: `${options.label} ${++made}`, required: true, hint: null });
+    const part = control(schema.items ?? {}, item, {
+      ...options,
+      label: `${options.label} ${++made}`,
+      required: true,
+      hint: null,
+    });
     const remove = () => {
       row.remove();
       changed(adder).focus();
     };
-    const row = h("div.item", part.element, h("button.icon-button", { type: "button", "aria-label": t("Remove"), onclick: remove }, icon("close")));
+    const row = h(
+      "div.item",
+      part.element,
+      h("button.icon-button", { type: "button", "aria-label": t("Remove"), onclick: remove }, icon("close")),
+    );
     parts.set(row, part);
     return rows.appendChild(row);
   }
@@ -107,7 +148,10 @@ function array(schema, value, options) {
   }
 
   for (const item of value ?? []) add(item);
-  const read = () => (rows.children.length || options.required || value ? [...rows.children].map((row) => parts.get(row).read()) : undefined);
+  const read = () =>
+    rows.children.length || options.required || value
+      ? [...rows.children].map((row) => parts.get(row).read())
+      : undefined;
   return { element: group(options, rows, adder), read };
 }
 
@@ -115,25 +159,49 @@ function union(members, value, options) {
   const kinds = members.filter((member) => member.type !== "null");
   const nullable = kinds.length < members.length;
   const nothing = nullable && (options.required || value !== undefined) ? null : undefined;
-  const inner = { ...options, depth: options.depth - (nullable || kinds.length === 1 ? 1 : 0), required: options.required && !nullable };
+  const inner = {
+    ...options,
+    depth: options.depth - (nullable || kinds.length === 1 ? 1 : 0),
+    required: options.required && !nullable,
+  };
   const body = h("div");
   let part;
   function show(index, shown) {
     part = control(kinds[index] ?? {}, shown, inner);
     fill(body, part.element);
   }
-  const first = Math.max(0, kinds.findIndex((kind) => fits(kind, value)));
+  const first = Math.max(
+    0,
+    kinds.findIndex((kind) => fits(kind, value)),
+  );
   show(first, value ?? undefined);
   const read = () => part.read() ?? nothing;
   if (kinds.length < 2) return { element: body, read };
-  const names = kinds.map((kind, index) => h("option", { selected: index === first }, kind.title ?? choicesOf(kind)?.join(" | ") ?? kind.type ?? "JSON"));
-  const picker = h("select.kind", { "aria-label": t("Type of {name}", { name: options.label }), oninput: () => show(picker.selectedIndex) }, names);
+  const names = kinds.map((kind, index) =>
+    h(
+      "option",
+      { selected: index === first },
+      kind.title ?? choicesOf(kind)?.join(" | ") ?? kind.type ?? "JSON",
+    ),
+  );
+  const picker = h(
+    "select.kind",
+    { "aria-label": t("Type of {name}", { name: options.label }), oninput: () => show(picker.selectedIndex) },
+    names,
+  );
   return { element: h("div.union", body, picker), read };
 }
 
 /** With `orText`, what is not JSON counts as plain text. */
 export function jsonControl(value, options, orText = false) {
-  const input = h("textarea", { class: !orText && "json", rows: 2, spellcheck: "false", required: options.required, value: JSON.stringify(value, null, 2) ?? "", oninput: read });
+  const input = h("textarea", {
+    class: !orText && "json",
+    rows: 2,
+    spellcheck: "false",
+    required: options.required,
+    value: JSON.stringify(value, null, 2) ?? "",
+    oninput: read,
+  });
   function read() {
     input.setCustomValidity("");
     try {
@@ -144,5 +212,8 @@ export function jsonControl(value, options, orText = false) {
       return undefined;
     }
   }
-  return { element: labelled(input, { ...options, hint: options.hint ?? (orText ? t("Plain text or JSON") : null) }), read };
+  return {
+    element: labelled(input, { ...options, hint: options.hint ?? (orText ? t("Plain text or JSON") : null) }),
+    read,
+  };
 }

@@ -13,7 +13,9 @@ export function schemaForm(schema, value, { root = schema, label = t("Value") } 
   let [current, asJson] = [null, false];
 
   function show(shown) {
-    current = asJson ? jsonControl(shown, { label, required: true }) : control(schema, shown, { root, label, required: true, depth: 0 });
+    current = asJson
+      ? jsonControl(shown, { label, required: true })
+      : control(schema, shown, { root, label, required: true, depth: 0 });
     fill(body, current.element);
     toggle.textContent = asJson ? t("Edit as a form") : t("Edit as JSON");
   }

@@ -3,7 +3,12 @@ import { isObject } from "./json.js";
 import { language, t } from "./language.js";
 
 const UNKNOWN = "–";
-const UNITS = [["day", 86400], ["hour", 3600], ["minute", 60], ["second", 1]];
+const UNITS = [
+  ["day", 86400],
+  ["hour", 3600],
+  ["minute", 60],
+  ["second", 1],
+];
 
 export const now = () => Date.now() / 1000;
 
@@ -35,7 +40,11 @@ export function size(bytes) {
 }
 
 export function dateTime(at) {
-  return new Date(at * 1000).toLocaleString(language(), { dateStyle: "medium", timeStyle: "medium", hourCycle: "h23" });
+  return new Date(at * 1000).toLocaleString(language(), {
+    dateStyle: "medium",
+    timeStyle: "medium",
+    hourCycle: "h23",
+  });
 }
 
 export function relative(at) {
@@ -49,12 +58,33 @@ export function relative(at) {
 export const time = (at) => h("time", { title: dateTime(at), "data-at": at }, relative(at));
 
 export function refreshTimes() {
-  for (const element of document.querySelectorAll("time[data-at]")) element.textContent = relative(+element.dataset.at);
+  for (const element of document.querySelectorAll("time[data-at]"))
+    element.textContent = relative(+element.dataset.at);
+}
+
+/** What to call a run or a case: the longest text among its fields. */
+export function headline(value) {
+  try {
+    if (typeof value === "string" && value.startsWith("{")) value = JSON.parse(value);
+  } catch {
+    // A preview may be cut short, and is then shown as it is.
+  }
+  const texts = isObject(value) ? Object.values(value).filter((part) => typeof part === "string") : [];
+  return oneLine(texts.sort((a, b) => b.length - a.length)[0] || value);
 }
 
 export function oneLine(value, length = 160) {
   const plain = (part) => (typeof part === "string" ? part : (JSON.stringify(part) ?? ""));
-  const whole = isObject(value) ? Object.entries(value).map(([key, part]) => `${key}: ${plain(part)}`).join(", ") : plain(value ?? "");
-  const letters = [...whole.slice(0, length * 4).replace(/\s+/g, " ").trim()];
+  const whole = isObject(value)
+    ? Object.entries(value)
+        .map(([key, part]) => `${key}: ${plain(part)}`)
+        .join(", ")
+    : plain(value ?? "");
+  const letters = [
+    ...whole
+      .slice(0, length * 4)
+      .replace(/\s+/g, " ")
+      .trim(),
+  ];
   return letters.length > length ? `${letters.slice(0, length).join("")}…` : letters.join("");
 }

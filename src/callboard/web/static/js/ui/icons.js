@@ -32,7 +32,14 @@ const PATHS = {
   shield: "M12 3l8 3v6c0 5-4 8-8 9-4-1-8-4-8-9V6z",
   flow: "M9 3h6v5H9zM3 16h6v5H3zM15 16h6v5h-6zM12 8v4M6 16v-4h12v4",
 };
-const OF_STEP = { message: "chat", ask: "person", sleep: "clock", check: "shield", finish: "check", transfer: "arrow" };
+const OF_STEP = {
+  message: "chat",
+  ask: "person",
+  sleep: "clock",
+  check: "shield",
+  finish: "check",
+  transfer: "arrow",
+};
 
 export function icon(name) {
   return svg("svg.icon", { viewBox: "0 0 24 24", "aria-hidden": true }, svg("path", { d: PATHS[name] }));

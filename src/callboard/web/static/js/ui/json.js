@@ -2,7 +2,8 @@
 export function parse(text) {
   if (!JSON.rawJSON || !/\d{16}/.test(text)) return JSON.parse(text);
   return JSON.parse(text, (_, value, context) => {
-    const isLong = typeof value === "number" && !Number.isSafeInteger(value) && /^-?\d+$/.test(context.source);
+    const isLong =
+      typeof value === "number" && !Number.isSafeInteger(value) && /^-?\d+$/.test(context.source);
     return isLong ? JSON.rawJSON(context.source) : value;
   });
 }
@@ -12,7 +13,8 @@ export const isObject = (value) => value != null && Object.getPrototypeOf(value)
 export const asText = (value) => (typeof value === "string" ? value : (JSON.stringify(value, null, 2) ?? ""));
 
 export function same(a, b) {
-  if (Array.isArray(a) && Array.isArray(b)) return a.length === b.length && a.every((item, i) => same(item, b[i]));
+  if (Array.isArray(a) && Array.isArray(b))
+    return a.length === b.length && a.every((item, i) => same(item, b[i]));
   if (isObject(a) && isObject(b)) return Object.keys({ ...a, ...b }).every((key) => same(a[key], b[key]));
   return JSON.stringify(a) === JSON.stringify(b);
 }

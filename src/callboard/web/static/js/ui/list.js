@@ -1,4 +1,4 @@
-import { fill, h } from "./dom.js";
+import { h, redraw } from "./dom.js";
 import { moreButton, show } from "./widgets.js";
 
 /** The list at the side of a split screen. It can be reloaded without losing the focus or its later pages. */
@@ -26,16 +26,15 @@ export function sideList({ label, fetchPage, entry, whenEmpty }) {
     if (pages > 1) return;
     const page = await fetchPage();
     if (JSON.stringify(page.items) === firstPage) return;
-    const focused = element.contains(document.activeElement) && document.activeElement.dataset.id;
-    fill(element, content(page));
-    if (focused) find(focused)?.focus();
+    redraw(element, content(page));
   }
 
   const find = (id) => [...element.children].find((child) => child.dataset.id === id);
 
   function choose(id) {
     chosen = id;
-    for (const child of element.querySelectorAll(".entry")) child.ariaCurrent = child.dataset.id === id ? "true" : null;
+    for (const child of element.querySelectorAll(".entry"))
+      child.ariaCurrent = child.dataset.id === id ? "true" : null;
   }
 
   function remove(id) {

@@ -29,7 +29,10 @@ export function inline(text) {
   return [...nodes, text.slice(at)];
 }
 
-function span({ escaped, code, image, label, target, bracketed, bare, both, strong, del, em, underlined }, source) {
+function span(
+  { escaped, code, image, label, target, bracketed, bare, both, strong, del, em, underlined },
+  source,
+) {
   if (escaped) return escaped;
   if (code) return h("code", code);
   if (image && !target.includes(":")) return h("span", { "data-picture": target }, source); // perhaps an artifact

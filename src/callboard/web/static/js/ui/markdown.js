@@ -72,7 +72,9 @@ function list(lines, at, depth) {
   const items = [];
   for (let match; (match = ITEM.exec(lines[at] ?? "")) && /\d/.test(match[2]) === numbered; ) {
     const end = until(lines, at + 1, (line) => line.trim() && line.search(/\S/) < margin.length + 2);
-    const rest = lines.slice(at + 1, end).map((line) => line.slice(Math.min(match[0].length, line.search(/\S|$/))));
+    const rest = lines
+      .slice(at + 1, end)
+      .map((line) => line.slice(Math.min(match[0].length, line.search(/\S|$/))));
     items.push(h("li", blocks([lines[at].slice(match[0].length), ...rest], depth + 1)));
     at = end;
   }
@@ -87,8 +89,14 @@ function cells(line) {
 const isDivider = (line) => line.includes("|") && cells(line).every((cell) => /^:?-+:?$/.test(cell));
 
 function table(lines, at) {
-  const aligned = cells(lines[at + 1]).map((cell) => cell.endsWith(":") && (cell.startsWith(":") ? "center" : "right"));
-  const row = (tag, line) => h("tr", cells(line).map((cell, index) => h(tag, { class: aligned[index] }, inline(cell))));
+  const aligned = cells(lines[at + 1]).map(
+    (cell) => cell.endsWith(":") && (cell.startsWith(":") ? "center" : "right"),
+  );
+  const row = (tag, line) =>
+    h(
+      "tr",
+      cells(line).map((cell, index) => h(tag, { class: aligned[index] }, inline(cell))),
+    );
   const end = until(lines, at + 2, (line) => !line.includes("|"));
   const body = lines.slice(at + 2, end).map((line) => row("td", line));
   return [h("div.scroll", h("table", h("thead", row("th", lines[at])), h("tbody", body))), end];

@@ -34,10 +34,13 @@ export function typeOf(value) {
 
 export function fits(schema, value) {
   if (choicesOf(schema)) return choicesOf(schema).includes(value);
-  if (schema.type === "integer") return typeOf(value) === "number" && (typeof value !== "number" || Number.isInteger(value));
+  if (schema.type === "integer")
+    return typeOf(value) === "number" && (typeof value !== "number" || Number.isInteger(value));
   if (schema.type && schema.type !== typeOf(value)) return false;
   if (!isObject(value)) return true;
-  const tagsAgree = Object.entries(schema.properties ?? {}).every(([key, part]) => part.const === undefined || part.const === value[key]);
+  const tagsAgree = Object.entries(schema.properties ?? {}).every(
+    ([key, part]) => part.const === undefined || part.const === value[key],
+  );
   return tagsAgree && (schema.required ?? []).every((key) => key in value);
 }
 

@@ -1,6 +1,6 @@
 // The small parts that all screens share.
 
-import { fill, h, newId } from "./dom.js";
+import { fill, h, keepFocus, newId } from "./dom.js";
 import { icon } from "./icons.js";
 import { t } from "./language.js";
 
@@ -12,7 +12,15 @@ export const statusNames = () => ({
   failed: t("Failed"),
   cancelled: t("Cancelled"),
 });
-const TONES = { running: "info", waiting: "warn", unfinished: "info", done: "good", finished: "good", stopped: "bad", failed: "bad" };
+const TONES = {
+  running: "info",
+  waiting: "warn",
+  unfinished: "info",
+  done: "good",
+  finished: "good",
+  stopped: "bad",
+  failed: "bad",
+};
 
 export const badge = (content, tone) => h("span.badge", { class: tone }, content);
 
@@ -26,14 +34,20 @@ export const spinner = () => h("span.spinner", { "aria-hidden": true });
 export const loading = () => h("div.empty.loading", { role: "status" }, spinner(), t("Loading…"));
 
 export const empty = (picture, title, ...rest) =>
-  h("div.empty", h("div.picture", icon(picture)), h("h2", title), rest.map((part) => (typeof part === "string" ? h("p", part) : part)));
+  h(
+    "div.empty",
+    h("div.picture", icon(picture)),
+    h("h2", title),
+    rest.map((part) => (typeof part === "string" ? h("p", part) : part)),
+  );
 
 export const notice = (tone, ...content) =>
   h("div.notice", { class: tone, role: tone === "bad" ? "alert" : null }, icon("warning"), h("div", content));
 
 export const section = (title, ...content) => h("section.section", h("h3", title), content);
 
-export const button = (label, onclick, look = "") => h("button.button", { type: "button", class: look, onclick }, label);
+export const button = (label, onclick, look = "") =>
+  h("button.button", { type: "button", class: look, onclick }, label);
 
 export const iconButton = (name, label, onclick) =>
   h("button.icon-button", { type: "button", "aria-label": label, title: label, onclick }, icon(name));
@@ -41,7 +55,12 @@ export const iconButton = (name, label, onclick) =>
 export const backLink = (href) => h("a.icon-button.back", { href, "aria-label": t("Back") }, icon("back"));
 
 export function toast(text, tone = "good") {
-  const element = h("div.toast", { class: tone }, icon(tone === "good" ? "check" : "warning"), h("span", text));
+  const element = h(
+    "div.toast",
+    { class: tone },
+    icon(tone === "good" ? "check" : "warning"),
+    h("span", text),
+  );
   document.getElementById("toasts").append(element);
   setTimeout(() => element.remove(), tone === "good" ? 4000 : 8000);
 }
@@ -53,6 +72,7 @@ const latest = new WeakMap();
 /** Fill `place` with what `make` gives, or with its error and a way to try again. A later call wins. */
 export async function show(place, make, { quietly = false } = {}) {
   const turn = {};
+  const restoreFocus = keepFocus(place);
   latest.set(place, turn);
   if (!quietly) fill(place, loading());
   let content;
@@ -61,9 +81,16 @@ export async function show(place, make, { quietly = false } = {}) {
   } catch (error) {
     if (error.name === "AbortError" || quietly) return;
     if (error.status === undefined) console.error(error);
-    content = empty("warning", t("This could not be loaded"), error.message, button(t("Try again"), () => show(place, make)));
+    content = empty(
+      "warning",
+      t("This could not be loaded"),
+      error.message,
+      button(t("Try again"), () => show(place, make)),
+    );
   }
-  if (latest.get(place) === turn) fill(place, content);
+  if (latest.get(place) !== turn) return;
+  fill(place, content);
+  restoreFocus();
 }
 
 /** A form that is locked while `act(submitter)` works, and keeps what was typed if that fails. */
@@ -82,7 +109,9 @@ export function actionForm(act, content, actions) {
     }
     inside.disabled = false;
     event.submitter?.classList.remove("busy");
-    if (problem.firstChild) event.submitter?.focus();
+    if (!problem.firstChild) return;
+    event.submitter?.focus();
+    problem.scrollIntoView({ block: "nearest" });
   }
   return h("form", { onsubmit }, inside);
 }
@@ -91,7 +120,12 @@ export function actionForm(act, content, actions) {
 export function dialog(title, make) {
   const heading = h("h2", { id: newId() }, title);
   const close = () => element.close();
-  const element = h("dialog", { "aria-labelledby": heading.id, onclose: () => element.remove() }, h("header", heading, iconButton("close", t("Close"), close)), make(close));
+  const element = h(
+    "dialog",
+    { "aria-labelledby": heading.id, onclose: () => element.remove() },
+    h("header", heading, iconButton("close", t("Close"), close)),
+    make(close),
+  );
   document.body.append(element);
   element.showModal();
   element.querySelector("input, textarea, select")?.focus();
@@ -99,40 +133,64 @@ export function dialog(title, make) {
 
 /** Columns are [heading, cell of a row, class]. On a phone each row becomes a card. */
 export function table(columns, rows) {
-  const head = h("tr", columns.map(([heading, , look]) => h("th", { scope: "col", class: look }, heading)));
+  const head = h(
+    "tr",
+    columns.map(([heading, , look]) => h("th", { scope: "col", class: look }, heading)),
+  );
   return h("table.table", h("thead", head), h("tbody", tableRows(columns, rows)));
 }
 
 const tableRows = (columns, rows) =>
-  rows.map((row) => h("tr", columns.map(([heading, cell, look]) => h("td", { class: look, "data-label": heading }, cell(row)))));
+  rows.map((row) =>
+    h(
+      "tr",
+      columns.map(([heading, cell, look]) => h("td", { class: look, "data-label": heading }, cell(row))),
+    ),
+  );
 
 /** A table that grows by a page on request, or null if there are no rows. */
 export async function pagedTable(columns, fetchPage) {
   const { items, next } = await fetchPage();
   const element = table(columns, items);
-  return items.length || next ? [element, moreButton(next, fetchPage, (rows) => element.tBodies[0].append(...tableRows(columns, rows)))] : null;
+  return items.length || next
+    ? [element, moreButton(next, fetchPage, (rows) => element.tBodies[0].append(...tableRows(columns, rows)))]
+    : null;
 }
 
 /** A button that fetches the page after `cursor`, hands its items to `add`, and goes when there are no more. */
 export function moreButton(cursor, fetchPage, add) {
-  const element = button(t("Show more"), async () => {
-    element.disabled = true;
-    try {
-      const page = await fetchPage(cursor);
-      add(page.items);
-      cursor = page.next;
-      if (!cursor) element.remove();
-    } catch (error) {
-      complain(error);
-    }
-    element.disabled = false;
-  }, "more");
+  const element = button(
+    t("Show more"),
+    async () => {
+      element.disabled = true;
+      try {
+        const page = await fetchPage(cursor);
+        add(page.items);
+        cursor = page.next;
+        if (!cursor) element.remove();
+      } catch (error) {
+        complain(error);
+      }
+      element.disabled = false;
+    },
+    "more",
+  );
   return cursor ? element : null;
 }
 
 /** Links that switch a view: [href, label, is current]. */
 export const tabs = (label, links) =>
-  h("nav.tabs", { "aria-label": label }, links.map(([href, content, current]) => h("a", { href, "aria-current": current ? "page" : null }, content)));
+  h(
+    "nav.tabs",
+    { "aria-label": label },
+    links.map(([href, content, current]) =>
+      h("a", { href, "aria-current": current ? "page" : null }, content),
+    ),
+  );
 
 /** Figures in a row: [label, value]. */
-export const stats = (figures) => h("dl.stats", figures.filter(Boolean).map(([label, value]) => h("div", h("dt", label), h("dd", value))));
+export const stats = (figures) =>
+  h(
+    "dl.stats",
+    figures.filter(Boolean).map(([label, value]) => h("div", h("dt", label), h("dd", value))),
+  );

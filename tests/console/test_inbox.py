@@ -1,0 +1,180 @@
+"""Each kind of request, and the screens for runs."""
+
+import contextlib
+
+import httpx2
+import pytest
+
+from tests.console.apps import SHIPMENT
+from tests.console.serving import APPS, press
+
+expect = pytest.importorskip("playwright.sync_api").expect
+
+
+@pytest.fixture(scope="module")
+def app(serve):
+    return serve(f"{APPS}:desk")
+
+
+@pytest.fixture
+def asked(app, page):
+    def start(job):
+        run = app.run(job)
+        page.goto(app.request_page(run))
+        return run
+
+    return start
+
+
+def test_a_proposal_is_edited_in_a_form_made_from_its_schema(app, page, asked):
+    run = asked("ship")
+    expect(page.locator(".request .meta")).to_contain_text("logistics")
+    expect(page.locator(".request .deadline")).to_contain_text("in 4 hours")
+    expect(page.locator(".request")).to_contain_text(str(2**63 - 1))
+    press(page, "Edit")
+    expect(page.get_by_text("No changes yet")).to_be_visible()
+    page.get_by_label("speed").select_option("express")
+    page.get_by_label("insured").select_option("Yes")
+    page.get_by_label("floor").fill("3")
+    page.keyboard.press("Enter")  # which must not approve
+    page.get_by_role("button", name="Remove").first.click()
+    press(page, "Add")
+    page.keyboard.insert_text("椅子")
+    page.get_by_label("Type of code").select_option("string")
+    page.get_by_label("code", exact=True).fill("A7")
+    page.get_by_label("extras").fill("{broken")
+    press(page, "Approve as edited")
+    expect(page.get_by_label("extras")).to_be_focused()
+    page.get_by_label("extras").fill('{"tape": "two"}')
+    press(page, "Approve as edited")
+    expect(page.get_by_role("alert")).to_contain_text("does not fit")
+    page.get_by_label("extras").fill('{"tape": 2}')
+    press(page, "Edit as JSON")
+    press(page, "Edit as a form")
+    press(page, "Approve as edited")
+    assert app.reaches(run)["output"]["value"] == SHIPMENT.model_dump() | {
+        "speed": "express",
+        "insured": True,
+        "address": {"city": "杭州", "floor": 3},
+        "items": ["desk", "椅子"],
+        "code": "A7",
+        "extras": {"tape": 2},
+    }
+
+
+def test_a_rejection_carries_its_reason_and_a_late_answer_is_refused(app, page, asked, open_page):
+    run = asked("ship")
+    late = open_page()
+    late.goto(app.request_page(run))
+    expect(late.get_by_role("button", name="Approve")).to_be_visible()
+    press(page, "Reject")
+    page.keyboard.insert_text("地址不全")
+    press(page.get_by_role("dialog"), "Reject")
+    output = app.reaches(run)["output"]
+    assert (output["approved"], output["reason"]) == (False, "地址不全")
+    press(late, "Approve")
+    expect(late.get_by_role("alert")).to_contain_text("already answered")
+    late.reload()
+    expect(late.get_by_text("This request is no longer open")).to_be_visible()
+
+
+def test_a_question_offers_its_choices(app, page, asked):
+    run = asked("ask")
+    page.get_by_label("EMS").check()
+    press(page, "Send answer")
+    assert app.reaches(run)["output"] == "EMS"
+
+
+def test_a_correction_shows_the_words_and_characters_that_changed(app, page, asked):
+    run, text = asked("correct"), "Your parcel leaves on Friday. 包裹将于周五发出。"
+    page.get_by_label("Draft").fill(text)
+    expect(page.locator(".diff del")).to_have_text(["Monday", "一"])
+    expect(page.locator(".diff ins")).to_have_text(["Friday", "五"])
+    press(page, "Accept")
+    assert app.reaches(run)["output"] == text
+
+
+def test_a_tie_is_broken_side_by_side_by_keyboard(app, page, asked):
+    run = asked("tie")
+    expect(page.locator(".candidate")).to_have_count(2)
+    left, right = (candidate.bounding_box() for candidate in page.locator(".candidate").all())
+    assert left["y"] == right["y"] and left["x"] < right["x"]
+    page.get_by_role("radio").first.focus()
+    for key in ("ArrowRight", "Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
+    assert app.reaches(run)["output"].startswith("Offer a **new one**")
+
+
+def test_a_person_settles_an_interrupted_payment_and_changed_code(app, page):
+    changed = app.run("pay a changing amount")
+    (app.folder / "crash").touch()
+    with contextlib.suppress(httpx2.TransportError):  # it may die before it replies
+        app.api("runs", {"input": "pay"})
+    app.process.wait(60)
+    app.start(AMOUNT="6")  # so the first run no longer matches its journal
+    interrupted = app.api("runs")["items"][0]
+    app.api(f"requests/{changed['requests'][0]['id']}/answer", {"value": "thanks"})
+    page.goto(app.request_page(app.reaches(changed, "waiting")))
+    expect(page.locator(".diff ins")).to_have_text("6")
+    press(page, "Keep the recorded result")
+    assert app.reaches(changed)["output"] == "paid 5, thanks"
+
+    page.goto(f"{app.url}#/inbox")
+    page.get_by_role("link", name="Unknown outcome").click()
+    page.get_by_label("Its result").fill("paid by hand")
+    press(page, "It finished: use this result")
+    page.get_by_role("link", name="What should the receipt say?").click()
+    page.get_by_label("Your answer").fill("谢谢")
+    press(page, "Send answer")
+    assert app.reaches(interrupted)["output"] == "paid by hand, 谢谢"
+
+
+def test_a_long_run_draws_only_the_rows_in_view_and_works_by_keyboard(app, page):
+    page.goto(f"{app.url}#/run?id={app.run('many', 'done')['id']}")
+    page.get_by_role("tree").press("End")
+    expect(page.get_by_label("Step details")).to_contain_text("3998")
+    expect(page.get_by_role("treeitem", selected=True)).to_be_in_viewport()
+    assert page.get_by_role("treeitem").count() < 100
+    page.reload()
+    expect(page.get_by_role("treeitem", selected=True)).to_be_in_viewport()
+    for key in ("Home", "ArrowLeft"):
+        page.get_by_role("tree").press(key)
+    expect(page.get_by_role("treeitem")).to_have_count(1)
+
+
+def test_runs_are_filtered_and_a_wrong_address_says_so(app, page):
+    app.run("dance", "failed")
+    waiting = app.run("ask")
+    page.goto(f"{app.url}#/runs")
+    page.get_by_label("Status").select_option("failed")
+    expect(page.locator("tbody a")).to_have_text(["dance"])
+    page.get_by_label("User").fill("nobody")
+    page.keyboard.press("Enter")
+    expect(page.get_by_text("No run matches")).to_be_visible()
+    page.goto(f"{app.url}#/run?id=run_0")
+    expect(page.locator(".empty")).to_contain_text("run_0")
+    page.goto(f"{app.url}#/run?id={waiting['id']}")
+    press(page, "Cancel run")
+    press(page.get_by_role("dialog"), "Cancel run")
+    expect(page.locator(".run-head")).to_contain_text("Cancelled")
+
+
+def test_markdown_becomes_the_expected_elements(app, page):
+    cases = [
+        (
+            "1. a\n   - b\n\n2. c",
+            '<ol start="1"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol>',
+        ),
+        ("```py\n**a** <b>", '<pre tabindex="0"><code>**a** &lt;b&gt;</code></pre>'),
+        (
+            "> **注意：**七天 *a* ~~b~~",
+            "<blockquote><p><strong>注意：</strong>七天 <em>a</em> <del>b</del></p></blockquote>",
+        ),
+        (r"refund_now_x 2 * 3 * 4 \*a\*", "<p>refund_now_x 2 * 3 * 4 *a*</p>"),
+        ("[a](JaVaScRiPt:x) [b](vbscript:x)", "<p>[a](JaVaScRiPt:x) [b](vbscript:x)</p>"),
+    ]
+    page.goto(app.url)
+    render = "async text => (await import('./static/js/ui/markdown.js')).markdown(text).innerHTML"
+    assert [(text, page.evaluate(render, text)) for text, _ in cases] == cases
+    for mark in ("> ", "- ", "[", "**a ", "a``", "_a "):
+        assert "end" in page.evaluate(render, f"{mark * 20_000} end")
