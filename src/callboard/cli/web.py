@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import socket
 from typing import Any
@@ -94,6 +95,8 @@ async def _serve(runner: Runner, api: Any, listener: socket.socket, host: str) -
 
     async with runner:
         await runner._driver.check(runner.app)  # an error now is better than one at the first request
+        api.openapi()  # FastAPI prepares its routes lazily, and the first visitor should not wait for that
+        gc.freeze()  # a long run's entries set off collections, which need not walk all that was imported
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
         say(f"Serving {runner.app} at {address} (Ctrl-C stops it)")
         config = uvicorn.Config(api, log_config=None, ws="none", timeout_graceful_shutdown=5)
