@@ -13,6 +13,7 @@ from callboard.core.budget import Budget
 from callboard.core.errors import CallboardError
 from callboard.core.execution import Services
 from callboard.core.guardrail import screen_unstored
+from callboard.core.nesting import refuse_deep
 from callboard.core.node import Node
 from callboard.core.records import Answer, Artifact, Entry, Request, Run
 from callboard.core.results import find_run
@@ -44,6 +45,7 @@ class Intake:
         for name, value in (("session", session), ("user", user), ("key", key)):
             if value is not None and not (isinstance(value, str) and value):
                 raise CallboardError(f"The {name} must be text that is not empty, not {value!r}.")
+        refuse_deep(input, "The input")
         store, now, attached = self.services.store, self.services.clock(), artifacts.attached(files)
         if attached and isinstance(input, str):
             input = artifacts.with_mentions(input, (artifact for artifact, _ in attached))

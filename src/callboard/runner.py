@@ -16,6 +16,7 @@ from callboard.core.durations import Duration, seconds
 from callboard.core.errors import CallboardError
 from callboard.core.execution import Services
 from callboard.core.guardrail import Guardrail, screen_unstored
+from callboard.core.nesting import refuse_deep
 from callboard.core.node import Node
 from callboard.core.notices import Notice
 from callboard.core.records import Answer, Artifact, Request, Run
@@ -159,6 +160,7 @@ class Runner:
 
     async def _accept_answer(self, request_id: str, value: Any, by: str | None, reason: str | None) -> Run:
         request = await answers.find_open(self._store, request_id)
+        refuse_deep(value, "The answer")
         run = await self._own(request.run_id)
         if request.deadline is not None and request.deadline <= self._services.clock():
             await self._driver.advance(run)  # the deadline holds, even if nothing was serving the store
