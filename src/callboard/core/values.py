@@ -11,6 +11,7 @@ from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from callboard.core.errors import CallboardError
+from callboard.core.nesting import TOO_DEEP, too_deep
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False)
 
@@ -56,8 +57,9 @@ def encode(value: Any, annotation: Any, what: str) -> Any:
             return stored
     except (TypeError, ValueError, RecursionError, PydanticUserError):
         pass
+    shown = f"it {TOO_DEEP}" if too_deep(value) else clip(repr(value), 120)
     raise CallboardError(
-        f"{what} cannot be stored, because it would not come back the same: {clip(repr(value), 120)}. "
+        f"{what} cannot be stored, because it would not come back the same: {shown}. "
         "Use plain JSON values (dict, list, str, number, bool, None), or a value that matches a precise "
         "type annotation, such as a Pydantic model."
     )
