@@ -96,6 +96,9 @@ class Worker:
             db = self._db = self._db or self._connect()
             db.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
             with db:
+                if writing and len(jobs) == 1:  # its failure rolls the whole transaction back
+                    jobs[0].result = jobs[0].work(db)
+                    return
                 for job in jobs:
                     self._run_one(db, job, isolate=writing)
         except Exception as error:

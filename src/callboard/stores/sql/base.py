@@ -19,6 +19,7 @@ RUN_COLUMNS = [
     *("created_at", "updated_at", "state", "state_since", "parent"),
 ]
 RUN = ", ".join(f'"{column}"' for column in [*RUN_COLUMNS, "summary"])
+_IN_SUMMARY = [field.name for field in dataclasses.fields(Run) if field.name not in RUN_COLUMNS]
 
 
 class Database(Protocol):
@@ -71,12 +72,12 @@ def claim_key(db: Database, app: str, key: str | None, run_id: str) -> str | Non
 
 
 def fields_of(record: Any) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    return {name: getattr(record, name) for name in record.__slots__}
 
 
 def summary_of(run: Run) -> str:
     """The fields that nothing is looked up by. As JSON, more can be added without a migration."""
-    fields = {name: value for name, value in fields_of(run).items() if name not in RUN_COLUMNS}
+    fields = {name: getattr(run, name) for name in _IN_SUMMARY}
     return dumps(fields | {"usage": fields_of(run.usage), "budget": fields_of(run.budget)})
 
 

@@ -44,13 +44,7 @@ class Journals(Base):
     async def commit(self, lease: Lease, run: Run, changes: Changes) -> bool:
         def work(db: Database) -> bool:
             check_lease(db, lease)
-            updated = column(
-                db,
-                "UPDATE runs SET status = ?, due_at = ?, updated_at = ?, state = ?, state_since = ?, "
-                "summary = ? WHERE id = ? AND inbox <= ? RETURNING number",
-                *(run.status, run.due_at, run.updated_at, run.state, run.state_since, summary_of(run)),
-                *(run.id, run.inbox if run.status == "waiting" else NO_LIMIT),
-            )
+            updated = _update(db, run)
             if updated:
                 _append(db, run, updated[0], changes.entries)
                 _write_state(db, run, changes.state)
@@ -100,6 +94,23 @@ class Journals(Base):
         return await self._select_one(
             sql, app, session, artifact_id, make=lambda content, *fields: (Artifact(*fields), content)
         )
+
+
+def _update(db: Database, run: Run) -> list[int]:
+    """The run's number, or nothing if it may not wait."""
+    summary = summary_of(run)
+    if run.status == "running" and run.state is None:
+        # Most commits change no indexed column, and SQLite would rewrite the index of each that is named.
+        sql = "UPDATE runs SET updated_at = ?, summary = ? WHERE id = ? AND status = 'running' AND due_at = ?"
+        if updated := column(db, f"{sql} RETURNING number", run.updated_at, summary, run.id, run.due_at):
+            return updated
+    return column(
+        db,
+        "UPDATE runs SET status = ?, due_at = ?, updated_at = ?, state = ?, state_since = ?, "
+        "summary = ? WHERE id = ? AND inbox <= ? RETURNING number",
+        *(run.status, run.due_at, run.updated_at, run.state, run.state_since, summary),
+        *(run.id, run.inbox if run.status == "waiting" else NO_LIMIT),
+    )
 
 
 def _append(db: Database, run: Run, number: int, entries: list[Entry]) -> None:
