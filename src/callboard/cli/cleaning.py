@@ -1,17 +1,15 @@
 """The commands that delete."""
 
-import re
 import time
 
 import click
 
 from callboard.cli.inspecting import using
 from callboard.cli.terminal import count, json_option, print_json, say, store_option
+from callboard.core.durations import seconds
 from callboard.core.errors import CallboardError
 from callboard.core.store import Removed
 from callboard.stores import deletion
-
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 @click.command()
@@ -25,10 +23,7 @@ def prune(older_than: str, app: str | None, dry_run: bool, store: str, as_json: 
 
     Waiting and running runs stay, and so do users' memories and the history of any session still in use.
     """
-    age = re.fullmatch(r"(\d+(?:\.\d+)?)([smhd])", older_than.strip())
-    if age is None:
-        raise CallboardError(f"{older_than!r} is not an age. Give a number with s, m, h or d, such as 30d.")
-    before = time.time() - float(age[1]) * _UNITS[age[2]]
+    before = time.time() - seconds(older_than, or_zero=True)
     removed = using(store, lambda opened: deletion.prune(opened, before, app, dry_run))
     _report(removed, "Would delete" if dry_run else "Deleted", f"Nothing to prune at {older_than}.", as_json)
 

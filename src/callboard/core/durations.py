@@ -11,7 +11,7 @@ _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _PART = r"(\d+(?:\.\d+)?)\s*([dhms])\s*"
 
 
-def seconds(duration: Duration) -> float:
+def seconds(duration: Duration, *, or_zero: bool = False) -> float:
     """From a number of seconds, a timedelta, or text such as "90s", "72h" or "1d12h"."""
     length = math.nan
     if isinstance(duration, timedelta):
@@ -21,7 +21,7 @@ def seconds(duration: Duration) -> float:
             length = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, duration))
     elif isinstance(duration, int | float) and not isinstance(duration, bool):
         length = duration
-    if not 0 < length < math.inf:
+    if not (0 < length < math.inf or (or_zero and length == 0)):
         raise CallboardError(
             f'{duration!r} is not a length of time. Write a positive number and s, m, h or d, as in "72h".'
         )
