@@ -27,6 +27,7 @@ class Shipment(BaseModel):
     speed: Literal["standard", "express"]
     insured: bool
     address: Address = Field(description="Where it goes.")
+    sender: Address | None = None
     items: list[str]
     weight: float = 1.0
     code: int | str = 0

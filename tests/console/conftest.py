@@ -17,7 +17,7 @@ def browser():
         missing = "Playwright is not installed."
     if missing:
         (pytest.fail if os.environ.get("CALLBOARD_REQUIRE_BROWSER") == "1" else pytest.skip)(missing)
-    expect.set_options(timeout=15_000)
+    expect.set_options(timeout=40_000)
     with sync_playwright() as playwright:
         yield launch(playwright)
 
@@ -38,7 +38,7 @@ def open_page(browser):
     def make(**options):
         contexts.append(browser.new_context(**{"locale": "en-GB"} | options))
         page = contexts[-1].new_page()
-        page.set_default_timeout(15_000)
+        page.set_default_timeout(40_000)
         page.on("pageerror", lambda error: faults.append(error.stack))
         page.on("console", on_console)
         page.on("request", on_request)

@@ -37,7 +37,9 @@ def test_a_proposal_is_edited_in_a_form_made_from_its_schema(app, page, asked):
     page.get_by_label("insured").select_option("Yes")
     page.get_by_label("floor").fill("3")
     page.keyboard.press("Enter")  # which must not approve
-    page.get_by_role("button", name="Remove").first.click()
+    press(page, "Add sender")
+    page.keyboard.insert_text("上海")
+    page.get_by_role("button", name="Remove", exact=True).first.click()
     press(page, "Add")
     page.keyboard.insert_text("椅子")
     page.get_by_label("Type of code").select_option("string")
@@ -56,6 +58,7 @@ def test_a_proposal_is_edited_in_a_form_made_from_its_schema(app, page, asked):
         "speed": "express",
         "insured": True,
         "address": {"city": "杭州", "floor": 3},
+        "sender": {"city": "上海", "floor": None},
         "items": ["desk", "椅子"],
         "code": "A7",
         "extras": {"tape": 2},

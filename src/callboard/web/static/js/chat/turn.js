@@ -7,6 +7,7 @@ import { artifactChips, placePictures } from "../run/artifacts.js";
 import { fill, h, oncePerFrame } from "../ui/dom.js";
 import { cost, oneLine } from "../ui/format.js";
 import { icon, stepIcon } from "../ui/icons.js";
+import { structured } from "../ui/json.js";
 import { t } from "../ui/language.js";
 import { exact, fields, prose } from "../ui/value.js";
 import { button, complain, notice, section, spinner, statusBadge } from "../ui/widgets.js";
@@ -64,7 +65,12 @@ export class Turn {
     this.#messages.delete(event.path);
     this.#lastText = event.text;
     const value = event.value ?? event.text;
-    fill(message.content, event.role === "user" ? fields(value) : prose(value));
+    fill(
+      message.content,
+      event.role !== "user"
+        ? prose(value)
+        : fields(this.#options.me.app.input_schema ? structured(value) : value),
+    );
     placePictures(message.content, this.run.id).catch(complain);
   }
 

@@ -72,7 +72,7 @@ const edited = (before, editor) =>
 
 function approval({ payload, schema }, answer) {
   const isCall = payload?.tool !== undefined;
-  const proposal = isCall ? payload.arguments : (payload?.proposal ?? payload);
+  const proposal = isCall ? payload.arguments : payload?.proposal === undefined ? payload : payload.proposal;
   const editable = partOf(schema, "edit");
   const plan = isPlan(schema, proposal);
   const body = h("div.stack");
@@ -113,11 +113,8 @@ function correction({ payload: { draft }, schema }, answer) {
 
 function question({ payload, schema }, answer) {
   const form = schemaForm(schema, undefined, { label: t("Your answer") });
-  return actionForm(
-    () => answer(form.read() ?? null),
-    [payload != null && card(payload), form.element],
-    h("button.button.primary", t("Send answer")),
-  );
+  const send = verdict(t("Send answer"), () => form.read() ?? null, { look: "primary", checked: true });
+  return decision(answer, [payload != null && card(payload), form.element], send);
 }
 
 function tieBreak({ payload: { candidates } }, answer) {

@@ -3,6 +3,7 @@ import { every } from "../net/live.js";
 import { href, isPhone, mark } from "../routes.js";
 import { fill, h } from "../ui/dom.js";
 import { oneLine, time } from "../ui/format.js";
+import { structured } from "../ui/json.js";
 import { t } from "../ui/language.js";
 import { sideList } from "../ui/list.js";
 import { fields } from "../ui/value.js";
@@ -108,7 +109,7 @@ export function inboxScreen(me, signal) {
           run.input &&
             section(
               me.tokens && run.user ? t("What {user} sent", run) : t("The run began with"),
-              h("div.context", fields(run.input)),
+              h("div.context", fields(me.app.input_schema ? structured(run.input) : run.input)),
             ),
           !request.can_answer && notice("warn", t("This request is for someone else to answer.")),
           form,

@@ -86,9 +86,39 @@ function choice(choices, value, options) {
   return { element: labelled(input, options), read: () => choices[input.selectedIndex - 1] };
 }
 
+/** It has no fields until someone adds it, so its defaults never make one, and a recursive one ends. */
+function optionalObject(schema, value, options) {
+  const element = h("div.fields");
+  let part = null;
+  function show(isPresent, shown) {
+    part = isPresent ? object(schema, shown, { ...options, required: true }) : null;
+    const label = isPresent
+      ? t("Remove {name}", { name: options.label })
+      : t("Add {name}", { name: options.label });
+    fill(
+      element,
+      part?.element,
+      h(
+        "button.button.small",
+        { type: "button", onclick: toggle },
+        icon(isPresent ? "close" : "plus"),
+        label,
+      ),
+    );
+  }
+  function toggle() {
+    show(!part);
+    element.dispatchEvent(new Event("input", { bubbles: true }));
+    element.querySelector("input, textarea, select, button").focus();
+  }
+  show(value !== undefined, value);
+  return { element, read: () => part?.read() };
+}
+
 function object(schema, value, options) {
+  if (!options.required) return optionalObject(schema, value, options);
   const parts = Object.entries(schema.properties).map(([key, part]) => {
-    const required = (options.required || value !== undefined) && (schema.required ?? []).includes(key);
+    const required = (schema.required ?? []).includes(key);
     // A title that is only the key with capitals is left out, so that labels match the data shown elsewhere.
     const label =
       part.title && part.title.toLowerCase() !== key.replaceAll("_", " ").toLowerCase() ? part.title : key;
@@ -99,8 +129,7 @@ function object(schema, value, options) {
       ...value,
       ...Object.fromEntries(parts.map(([key, part]) => [key, part.read()])),
     });
-    const given = entries.filter(([, part]) => part !== undefined);
-    return given.length || options.required || value ? Object.fromEntries(given) : undefined;
+    return Object.fromEntries(entries.filter(([, part]) => part !== undefined));
   }
   return {
     element: group(

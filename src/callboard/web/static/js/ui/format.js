@@ -1,5 +1,5 @@
 import { h } from "./dom.js";
-import { isObject } from "./json.js";
+import { isObject, structured } from "./json.js";
 import { language, t } from "./language.js";
 
 const UNKNOWN = "–";
@@ -64,11 +64,7 @@ export function refreshTimes() {
 
 /** What to call a run or a case: the longest text among its fields. */
 export function headline(value) {
-  try {
-    if (typeof value === "string" && value.startsWith("{")) value = JSON.parse(value);
-  } catch {
-    // A preview may be cut short, and is then shown as it is.
-  }
+  value = structured(value);
   const texts = isObject(value) ? Object.values(value).filter((part) => typeof part === "string") : [];
   return oneLine(texts.sort((a, b) => b.length - a.length)[0] || value);
 }
