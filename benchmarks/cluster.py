@@ -1,10 +1,11 @@
 """A cluster under faults, and how its work grows with its workers.
 
-    python benchmarks/cluster.py [--runs 1000] [--seconds 30]
+    python benchmarks/cluster.py [--runs 1000] [--rate 6] [--seconds 40]
 
 It starts PostgreSQL, Temporal and `callboard worker` processes of its own, on loopback (see scripts/cluster).
-First, three workers get a burst of mixed runs before each of six faults. Then one worker and three each get
-about `--seconds` of runs that mostly wait for a scripted model. It exits with 1 if a promise is broken.
+First, three workers get mixed runs at `--rate` a second, through six faults. Then one worker and three each
+get about `--seconds` of runs that mostly wait for a scripted model. It exits with 1 if a promise is broken.
+It reads /proc, so it needs Linux.
 """
 
 import argparse
@@ -79,9 +80,9 @@ class Cluster:
             assert worker.poll() is None, log.read_text()
             await asyncio.sleep(0.05)
 
-    async def submit(self, jobs):
+    async def submit(self, jobs, pause=0):
         for job in jobs:
-            self.jobs[job] = await self.runner.start(job)
+            self.jobs[job], _ = await asyncio.gather(self.runner.start(job), asyncio.sleep(pause))
 
     async def finish(self, seconds):
         """The runs, once all have ended or the time is up."""
@@ -108,7 +109,7 @@ class Chaos:
         self.is_paused = False
         self.in_doubt = 0
 
-    async def run(self, runs, faults=FAULTS, patience=120):
+    async def run(self, runs, rate, faults=FAULTS, patience=120):
         cluster = self.cluster
         await asyncio.gather(*(cluster.add_worker() for _ in range(3)))
         kinds = ("team", "approval", "ticket")
@@ -116,8 +117,9 @@ class Chaos:
         answering = asyncio.create_task(self.answer_requests())
         try:
             for index, fault in enumerate(faults):
-                await cluster.submit(jobs[index :: len(faults)])
-                await self.inflict(fault)
+                share = jobs[index :: len(faults)]
+                await cluster.submit(share[: len(share) // 3], 1 / rate)
+                await asyncio.gather(self.inflict(fault), cluster.submit(share[len(share) // 3 :], 1 / rate))
             ended = await cluster.finish(patience)
         finally:
             answering.cancel()
@@ -143,7 +145,7 @@ class Chaos:
             worker.wait()
             cluster.workers.remove(worker)
         while await cluster.held_by(worker) and time.time() < since + 60:
-            await asyncio.sleep(0.25)
+            await asyncio.sleep(0.4)
         self.takeovers.append((fault, len(held), time.time() - since))
         if fault == "kill":
             return await cluster.add_worker()
@@ -202,14 +204,37 @@ class Chaos:
 
 
 async def runs_per_second(cluster, workers, seconds):
-    """Each run is a team's: four model calls and one tool."""
+    """Each run is a team's: four model calls and one tool. Also gives what one run costs."""
     await asyncio.gather(*(cluster.add_worker() for _ in range(workers)))
     rounds = max(1, round(seconds / (4.33 * cluster.model_seconds)))
-    began = time.time()
+    before, began = await spent(cluster), time.time()
     await cluster.submit(f"team-{n}" for n in range(rounds * workers * cluster.concurrency))
     runs = (await cluster.finish(10 * seconds)).values()
     assert all(run.status == "done" for run in runs)
-    return len(runs) / (max(run.updated_at for run in runs) - began)
+    costs = {name: (amount - before[name]) / len(runs) for name, amount in (await spent(cluster)).items()}
+    return len(runs) / (max(run.updated_at for run in runs) - began), costs
+
+
+async def spent(cluster):
+    async with await psycopg.AsyncConnection.connect(cluster.url) as db:
+        (size,) = await (await db.execute("SELECT pg_database_size(current_database())")).fetchone()
+    return {
+        "ms of workers' CPU": cpu_ms({worker.pid for worker in cluster.workers}),
+        "ms of PostgreSQL's": cpu_ms({cluster.postgres.pid}),
+        "ms of Temporal's": cpu_ms({cluster.temporal.pid}),
+        "kB stored": size / 1000,
+    }
+
+
+def cpu_ms(pids):
+    """Of these processes and their children."""
+    ticks = 0
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            fields = path.read_bytes().rpartition(b")")[2].split()
+            if pids & {int(path.parent.name), int(fields[1])}:
+                ticks += sum(map(int, fields[11:15]))
+    return 1000 * ticks / os.sysconf("SC_CLK_TCK")
 
 
 @contextlib.contextmanager
@@ -230,11 +255,11 @@ async def fresh_cluster(**options):
             yield cluster
 
 
-async def main(runs, seconds):
+async def main(runs, rate, seconds):
     began = time.monotonic()
-    async with fresh_cluster(concurrency=32, model_seconds=0.3) as cluster:
+    async with fresh_cluster(concurrency=32, model_seconds=1) as cluster:
         chaos = Chaos(cluster)
-        broken = await chaos.run(runs)
+        broken = await chaos.run(runs, rate)
     print(f"{runs:,} mixed runs on 3 workers, through {', '.join(FAULTS)}: {time.monotonic() - began:.0f} s")
     for name, found in broken.items():
         print(f"  {name}: {len(found)}", found or "")
@@ -243,11 +268,10 @@ async def main(runs, seconds):
         print(f"  {fault}: the worker's {held} runs had all moved on after {took:.1f} s (target: 15)")
     rates = {}
     for workers in (1, 3):
-        async with fresh_cluster(concurrency=8, model_seconds=0.75) as cluster:
-            rates[workers] = await runs_per_second(cluster, workers, seconds)
-        print(
-            f"workers: {workers}, each with 8 runs at once and 0.75 s a model call: {rates[workers]:.2f} runs/s"
-        )
+        async with fresh_cluster(concurrency=8, model_seconds=1.5) as cluster:
+            rates[workers], costs = await runs_per_second(cluster, workers, seconds)
+        print(f"workers: {workers} (8 runs at once, 1.5 s a model call): {rates[workers]:.2f} runs/s")
+    print("For each run:", ", ".join(f"{amount:.0f} {name}" for name, amount in costs.items()))
     print(f"3 workers do {rates[3] / rates[1]:.2f} times the work of one (target: 2.5)")
     is_slow = any(took > 15 for *_, took in chaos.takeovers) or rates[3] < 2.5 * rates[1]
     return int(any(broken.values()) or is_slow)
@@ -256,6 +280,7 @@ async def main(runs, seconds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--runs", type=int, default=1000)
-    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--seconds", type=float, default=40)
+    parser.add_argument("--rate", type=float, default=6)
     logging.getLogger("callboard").setLevel(logging.ERROR)  # the client reports each outage
     sys.exit(asyncio.run(main(**vars(parser.parse_args()))))

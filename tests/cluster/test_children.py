@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections import Counter
 
-from callboard import Agent, Budget, Context, Workflow, node, tool
+from callboard import Agent, Budget, Context, Runner, Workflow, node, tool
 from callboard.limits import supervised
 from callboard.patterns import fan_out
 from callboard.stores import open_store
@@ -163,3 +163,25 @@ async def test_items_that_differ_on_replay_stop_the_run_and_counters_never_lose_
     assert (varied.status, "with the same items" in varied.reason) == ("stopped", True)
     assert kept_here.output == 101
     assert (spread.status, "Return the value from each item" in spread.reason) == ("failed", True)
+
+
+async def test_another_worker_takes_over_a_parent_and_its_children_and_counts_their_usage_once(
+    cluster, store, temporal
+):
+    async def slowly(prompt):
+        await asyncio.sleep(0.05)
+        return prompt.messages[-1].text
+
+    model, words = ScriptedModel(slowly), [str(item) for item in ITEMS]
+    root, budget = fan_out(Agent("label", model=model), concurrency=4), Budget(model_calls=100)
+    runner = cluster(root, workers=0, budget=budget)
+    async with Runner(root, store=store, temporal=temporal.address, app=runner.app) as first:
+        serving = asyncio.create_task(first.serve())
+        running = asyncio.create_task(runner.run(words))
+        await eventually(lambda: len(model.prompts) > 20, 60)
+        serving.cancel()
+    assert len(model.prompts) < 100
+    cluster(root)
+    done = await running
+    assert (done.output, done.usage.model_calls, done.usage.output_tokens) == (words, 100, 100)
+    assert len(model.prompts) == 100

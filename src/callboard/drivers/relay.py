@@ -19,12 +19,13 @@ class Relaying(Execution):
     async def load(self, horizon: Callable[[Mapping[str, str]], int]) -> None:
         self._said: dict[tuple[str, str], dict[str, Any]] = {}
         await super().load(horizon)
-        if self.listener is None and self.run.inbox and LISTEN in await self.store.mail(self.run.id):
-            self._is_relaying, self.listener = True, lambda event: None
+        if self.run.inbox and LISTEN in await self.store.mail(self.run.id):
+            self._is_relaying, self.listener = True, self.listener or (lambda event: None)
 
     def emit(self, kind: str, path: str, **data: Any) -> None:
+        super().emit(kind, path, **data)
         if not self._is_relaying:
-            return super().emit(kind, path, **data)
+            return
         if earlier := self._said.get((kind, path)):
             data["text"] = earlier["text"] + data["text"]
         self._said[kind, path] = data

@@ -11,7 +11,7 @@ from callboard.core.records import Answer, Entry, Lease, Run
 from callboard.core.results import find_run
 from callboard.core.signals import Stopped
 from callboard.core.step import Step
-from callboard.drivers.children.scout import Found, find_map
+from callboard.drivers.children.scout import Found, Search, find_map, search_for
 
 if TYPE_CHECKING:
     from callboard.drivers.base import Driver
@@ -79,7 +79,7 @@ class Share(Node):
 
     def __init__(self, child: Child, root: Node) -> None:
         self._child, self._root = child, root
-        self._found: Found | None = None
+        self._search: Search | None = None
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         return args[0]
@@ -89,10 +89,10 @@ class Share(Node):
 
     async def execute(self, step: Step, input: dict[str, Any]) -> Any:
         child = self._child
-        found = self._found = self._found or await self._find(input["path"], input["fingerprint"])
+        found = await self._find(input["path"], input["fingerprint"])
         for variable, value in found.context.items():
             variable.set(value)
-        child.conversation, child.instructions = found.conversation, found.instructions
+        child.conversation, child.instructions = list(found.conversation), found.instructions
         step.inherited = dataclasses.replace(found.inherited, meters=(child.meter,), verdicts=())
         part = found.node.part(input["concurrency"], child.check_halted)
         branches = found.branches[input["start"] : input["stop"]]
@@ -100,13 +100,18 @@ class Share(Node):
 
     async def _find(self, path: str, fingerprint: str) -> Found:
         child = self._child
+        search = self._search = search_for(child.services, child.run.parent, path, fingerprint)
         for attempt in range(_TRIES):
             await asyncio.sleep(
                 attempt
             )  # after a change of code, the parent may have new steps to take first
             child.check_halted()
-            if found := await find_map(child.services, self._root, await child.parent(), path, fingerprint):
-                return found
+            async with search.lock:
+                if search.found is None:
+                    parent = await child.parent()
+                    search.found = await find_map(child.services, self._root, parent, path, fingerprint)
+            if search.found is not None:
+                return search.found
         raise Stopped(
             f"A worker replayed the run and did not come to {path} with the same items. Run the same code on "
             "every worker, get whatever can vary (files, random numbers) through ctx.call, and resume.",

@@ -57,7 +57,7 @@ class Family:
 
     def _status(self, child_id: str) -> str | None:
         child = self._children.get(child_id)
-        return child and ("running" if self._driver.is_due(child) else child.status)
+        return None if child is None else "running" if self._driver.is_due(child) else child.status
 
     def _having(self, *statuses: str) -> list[Run]:
         return [child for child in self._children.values() if self._status(child.id) in statuses]
@@ -81,6 +81,7 @@ class Family:
     async def _pause(self) -> None:
         self._parent.is_idle = True
         await asyncio.sleep(_POLL_SECONDS)
+        await self._parent.journal.committed()  # which raises if another worker has the parent by now
         if self._parent.closing and not self._parent.run.cancelling:
             raise Interrupted
         await self._look()
@@ -148,6 +149,7 @@ class Family:
     async def _give_up(self, trouble: Run | Stopped) -> NoReturn:
         """As in one process: nothing new starts, and what is under way finishes before anything is raised."""
         await self._parent.check_inbox()  # a cancelled child may mean a cancelled parent
+        await self._parent.journal.committed()
         for child in self._having("running", "waiting"):
             await self._store.post(child.id, {"halt": True})
         while self._having("running", "waiting"):

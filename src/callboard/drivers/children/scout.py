@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import dataclasses
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,23 @@ class Found:
     instructions: list[str]
 
 
+@dataclass
+class Search:
+    """Children in one process share a replay, since it costs time and memory for every item of the map."""
+
+    lock: asyncio.Lock = dataclasses.field(default_factory=asyncio.Lock)
+    found: Found | None = None
+
+
+_searches: weakref.WeakValueDictionary[Any, Search] = weakref.WeakValueDictionary()
+
+
+def search_for(services: Services, parent_id: str | None, path: str, fingerprint: str) -> Search:
+    """It lasts as long as some child keeps it."""
+    key = (asyncio.get_running_loop(), id(services), parent_id, path, fingerprint)
+    return _searches.setdefault(key, Search())
+
+
 async def find_map(services: Services, root: Node, parent: Run, path: str, fingerprint: str) -> Found | None:
     scout = _Scout(services, parent, (path, fingerprint))
     await scout.load(root.horizon)
@@ -39,8 +57,9 @@ async def find_map(services: Services, root: Node, parent: Run, path: str, finge
             await advance(scout, root)
 
     replaying = asyncio.create_task(replay())
+    either: list[asyncio.Future[Any]] = [replaying, scout.found]
     try:
-        await asyncio.wait([replaying, scout.found], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
     finally:
         replaying.cancel()
     if scout.found.done():
@@ -61,7 +80,7 @@ class _Unwritten(Journal):
 class _Scout(Spreading):
     def __init__(self, services: Services, run: Run, wanted: tuple[str, str]) -> None:
         lease = Lease(run.app, run.session, -1)  # no store accepts it
-        super().__init__(dataclasses.replace(services, notify=None), lease, run, None)
+        super().__init__(dataclasses.replace(services, notify=None, observers=[]), lease, run, None)
         self.journal = _Unwritten(self.store, lease, run, self.summary, self._announce)
         self.found: asyncio.Future[Found] = asyncio.get_running_loop().create_future()
         self._wanted = wanted

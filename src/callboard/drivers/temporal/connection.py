@@ -39,7 +39,7 @@ class Connection:
             self._client = await asyncio.shield(task)
         return self._client
 
-    async def wake(self, app: str, run_id: str) -> None:
+    async def wake(self, app: str, run_id: str, signal: str = "wake") -> None:
         """Signal the run's workflow, starting one if there is none."""
         try:
             await (await self.client()).start_workflow(
@@ -48,25 +48,31 @@ class Connection:
                 id=f"callboard/{run_id}",
                 task_queue=queue_of(app),
                 task_timeout=TASK_TIMEOUT,
-                start_signal="wake",
+                start_signal=signal,
                 rpc_timeout=_TIMEOUT,
             )
         except RPCError as error:
             raise self._problem(error) from None
 
-    async def has_workers(self, app: str) -> bool:
+    async def has_backlog(self, app: str) -> bool:
+        """Whether tasks wait for a worker. Raises unless the server lets us use the app's task queue."""
         client = await self.client()
-        request = DescribeTaskQueueRequest(
-            namespace=client.namespace,
-            task_queue=TaskQueue(name=queue_of(app)),
-            task_queue_type=TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW,
-        )
-        try:
-            return bool(
-                (await client.workflow_service.describe_task_queue(request, True, {}, _TIMEOUT)).pollers
+        for kind in (TaskQueueType.TASK_QUEUE_TYPE_ACTIVITY, TaskQueueType.TASK_QUEUE_TYPE_WORKFLOW):
+            request = DescribeTaskQueueRequest(
+                namespace=client.namespace,
+                task_queue=TaskQueue(name=queue_of(app)),
+                task_queue_type=kind,
+                report_stats=True,
             )
-        except RPCError as error:
-            raise self._problem(error) from None
+            try:
+                queue = await client.workflow_service.describe_task_queue(
+                    request, retry=True, timeout=_TIMEOUT
+                )
+            except RPCError as error:
+                raise self._problem(error) from None
+            if queue.stats.approximate_backlog_age.seconds:
+                return True
+        return False
 
     async def _connect(self) -> Client:
         try:

@@ -1,7 +1,6 @@
 """A caller writes to the store, signals the run's workflow, and watches the store. Workers do the rest."""
 
 import asyncio
-import contextlib
 import time
 from typing import Any
 
@@ -16,7 +15,7 @@ from callboard.drivers.relay import LISTEN, events_of
 from callboard.drivers.temporal.connection import Connection, Unreachable
 from callboard.drivers.temporal.serving import Serving
 
-_PATIENCE_SECONDS = 5.0
+_PATIENCE_SECONDS = 10.0
 _DUE_AT_ONCE = 64
 
 
@@ -29,11 +28,11 @@ class TemporalDriver(Driver):
         self.connection = Connection(temporal)
         self._signals: set[asyncio.Task[None]] = set()
         self._servings: list[Serving] = []
-        self._has_looked_for_workers = False
+        self._has_warned = False
 
     @property
     def lease_seconds(self) -> float:
-        return 10.0
+        return 8.0
 
     def advance(
         self,
@@ -57,7 +56,7 @@ class TemporalDriver(Driver):
 
     async def check(self, app: str) -> None:
         await super().check(app)
-        await self.connection.has_workers(app)
+        await self.connection.has_backlog(app)
 
     async def wait_for_turn(self, run: Run) -> None:
         await self._until_at_rest(run.parent or run.id)
@@ -91,7 +90,7 @@ class TemporalDriver(Driver):
         # Neither is essential: a timeout or a sweep makes up for what Temporal is not told.
         last_words = [*(s.worker for s in servings), *(t for t in self._signals if t.get_loop() is loop)]
         if last_words:
-            await asyncio.wait(last_words, timeout=2 * _PATIENCE_SECONDS)
+            await asyncio.wait(last_words, timeout=_PATIENCE_SECONDS)
 
     async def _have_advanced(
         self, run: Run, listener: Listener | None, resume: bool, budget: Budget | None
@@ -130,12 +129,10 @@ class TemporalDriver(Driver):
             if not self.is_due(run):
                 return
             waited = time.monotonic() - began
-            if waited > _PATIENCE_SECONDS and not self._has_looked_for_workers:
-                await self._warn_if_unserved(run.app)
+            is_taken_up = run.status == "running" and run.history is not None
+            if waited > _PATIENCE_SECONDS and not is_taken_up and not self._has_warned:
+                self._has_warned = True
+                log.warning(
+                    "Run %s still waits its turn. Does a `callboard worker` serve %r?", run.id, run.app
+                )
             await asyncio.sleep(min(0.03 + waited / 10, 0.1 if listener else 1.0))
-
-    async def _warn_if_unserved(self, app: str) -> None:
-        self._has_looked_for_workers = True
-        with contextlib.suppress(CallboardError):
-            if not await self.connection.has_workers(app):
-                log.warning("No worker serves the app %r, so its runs wait. Start `callboard worker`.", app)

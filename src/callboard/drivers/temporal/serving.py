@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 _BEAT_SECONDS = 0.5
 _SWEEP_SECONDS = 2.0
 _SWEEPS_BETWEEN_SIGNALS = 30
+_SIGNALS_A_SWEEP = 100
+_SIGNALS_UNDER_BACKLOG = 2
+_SILENT_SECONDS = 30.0
 
 
 class Serving:
@@ -30,7 +33,6 @@ class Serving:
         self.loop = asyncio.get_running_loop()
         self._driver, self._store, self._app, self._concurrency = driver, driver._store, app, concurrency
         self._is_stopping = False
-        self._active = 0
         worker = Worker(
             client,
             task_queue=queue_of(app),
@@ -43,7 +45,7 @@ class Serving:
             # A paused worker's open polls each swallow a task until it times out, so there is one of a kind.
             workflow_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
             activity_task_poller_behavior=PollerBehaviorSimpleMaximum(1),
-            max_heartbeat_throttle_interval=timedelta(seconds=1),
+            max_heartbeat_throttle_interval=timedelta(seconds=1.5),
             disable_eager_activity_execution=True,
         )
         self._shutdown = worker.shutdown
@@ -71,20 +73,16 @@ class Serving:
         if self._is_stopping:
             return Rest("busy")
         task = self._driver._track(run_id, self._advance(run_id))
-        self._active += 1
-        try:
-            while not task.done():
-                # The lease, and not Temporal, says who has a run. So one that Temporal gives up on (it
-                # restarted, or this process was slow) goes on here, rather than have its steps cut off.
-                with contextlib.suppress(asyncio.CancelledError):
-                    await asyncio.wait([task], timeout=_BEAT_SECONDS)
-                execution = self._driver._live.get(run_id)
-                if isinstance(execution, Parent) and execution.is_idle and not task.done():
-                    return Rest("busy")  # it goes on too, but leaves the slot to its children
-                if not task.done():
-                    activity.heartbeat()
-        finally:
-            self._active -= 1
+        while not task.done():
+            # The lease, and not Temporal, says who has a run. So one that Temporal gives up on (it
+            # restarted, or this process was slow) goes on here, rather than have its steps cut off.
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([task], timeout=_BEAT_SECONDS)
+            execution = self._driver._live.get(run_id)
+            if isinstance(execution, Parent) and execution.is_idle and not task.done():
+                return Rest("busy")  # it goes on too, but leaves the slot to its children
+            if not task.done():
+                activity.heartbeat()
         return Rest("busy") if task.cancelled() else task.result()
 
     async def _advance(self, run_id: str) -> Rest:
@@ -125,9 +123,25 @@ class Serving:
                 # Most runs that are due are in Temporal's hands already, and are gone by the next sweep.
                 sweeps_left = {run_id: sweeps_left.get(run_id, 2) - 1 for run_id in ids}
                 overdue = [run_id for run_id, left in sweeps_left.items() if left <= 0]
-                for run_id in overdue[: max(2, self._concurrency - self._active)]:  # the oldest first
-                    await self._driver.connection.wake(self._app, run_id)
-                    sweeps_left[run_id] = _SWEEPS_BETWEEN_SIGNALS
+                if overdue:
+                    sweeps_left |= await self._nudge(overdue)
             except CallboardError as error:
                 log.warning("%s", error)
             await asyncio.sleep(_SWEEP_SECONDS)
+
+    async def _nudge(self, overdue: list[str]) -> dict[str, int]:
+        """Signal the oldest. Gives, for each run that was looked at, the sweeps until the next look."""
+        connection, now = self._driver.connection, self._driver._services.clock()
+        # Behind a backlog nearly all of them are only queued, and signals would add to the load.
+        signals = _SIGNALS_UNDER_BACKLOG if await connection.has_backlog(self._app) else _SIGNALS_A_SWEEP
+        looked = {}
+        for run_id in overdue:
+            run = await self._store.run(run_id)
+            looked[run_id] = _SWEEPS_BETWEEN_SIGNALS
+            if run and run.status == "running" and run.seq > 1 and now - run.updated_at < _SILENT_SECONDS:
+                looked[run_id] //= 4  # some worker is at it
+            elif run and self._driver.is_due(run):
+                await connection.wake(self._app, run_id, "nudge")
+                if not (signals := signals - 1):
+                    break
+        return looked

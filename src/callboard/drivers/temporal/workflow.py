@@ -30,25 +30,32 @@ class Rest:
 @workflow.defn(name="CallboardRun", sandboxed=False)
 class RunWorkflow:
     def __init__(self) -> None:
-        self._woken = False
+        self._woken = self._is_resting = False
 
     @workflow.signal
     def wake(self) -> None:
+        """Something was stored for the run, perhaps too late for the activity that is under way."""
         self._woken = True
+
+    @workflow.signal
+    def nudge(self) -> None:
+        """A sweep found the run due. It will come again, so an activity under way is enough."""
+        self._woken |= self._is_resting
 
     @workflow.run
     async def run(self, run_id: str, misses: int = 0) -> None:
         for _ in range(_ROUNDS):
-            self._woken = False
+            self._woken = self._is_resting = False
             rest = await self._advance(run_id, is_overdue=misses > 0)
             if rest.standing == "ended" and not self._woken:
                 return
             misses = misses + 1 if rest.standing in ("busy", "error") else 0
             if misses:
-                pause = min(0.1 * 2 ** min(misses, 10), 2 if rest.standing == "busy" else 30)
+                pause = min(0.1 * 2 ** min(misses, 10), 1 if rest.standing == "busy" else 30)
             else:
                 pause = _LONGEST_WAIT if rest.seconds is None else min(rest.seconds, _LONGEST_WAIT)
             if not self._woken:
+                self._is_resting = True
                 with contextlib.suppress(TimeoutError):
                     await workflow.wait_condition(lambda: self._woken, timeout=max(pause, 0.01))
         workflow.continue_as_new(args=[run_id, misses])
