@@ -74,7 +74,7 @@ async def test_every_faulty_row_is_named_before_any_model_call(tmp_path):
         ("a.yaml", "- input: a: b", "not valid YAML in line 1"),
         ("a.yaml", "- {input: Hi, there, contains: a}", "'there' without a value in line 1"),
         ("a.yaml", "- just text", "line 1: a case is a mapping"),
-        ("a.yaml", "- &a [*a]", "not valid YAML"),
+        ("a.yaml", "- &a [*a]", "Does an alias refer to itself"),
         ("a.yaml", "# nothing", "has no cases"),
         ("a.yaml", "- turns: [a, {say: b}]", "turn 2: a turn has no key 'say'"),
         ("a.yaml", "- turns: [a, {wait: soon}]", "turn 2: wait: 'soon' is not a length of time"),

@@ -5,6 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from callboard.core.nesting import too_deep
+from callboard.core.values import dumps
+
 
 def _label(words: str) -> str:
     # As in "Action:", "Action 2：", "**Action:**" and "### Action:".
@@ -26,8 +29,9 @@ _BRACKETS = re.compile(r"([\w.-]{1,80})[ \t]?[\[［【](.*?)[\]］】][ \t`.。]
 _BRACKETS_TO_THE_END = re.compile(
     r"(finish)[ \t]?[\[［【](.*)[\]］】][ \t`.。]*$", re.DOTALL | re.MULTILINE | re.IGNORECASE
 )
-# A string in either kind of quotes, or one full-width mark outside strings.
-_FULL_WIDTH = re.compile(r'"(?:[^"\\]|\\.)*+"|“((?:[^“”]|“[^“”]*+”)*+)”|[｛｝［］：，]', re.DOTALL)
+# A string in either kind of quotes, or one full-width mark outside strings. A string that is never
+# closed matches too, or each escaped quote in it would start another search to the end.
+_FULL_WIDTH = re.compile(r'"(?:[^"\\]|\\.)*+"?|“((?:[^“”]|“[^“”]*+”)*+)”|[｛｝［］：，]', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -64,10 +68,11 @@ def _json_action(text: str) -> tuple[Action, int] | None:
     for candidate in (text, _FULL_WIDTH.sub(_half_width, text)):
         try:
             value, length = json.JSONDecoder(strict=False).raw_decode(candidate)
+            dumps(value)  # NaN and 1e999 can be read, but not stored
         except (ValueError, RecursionError):
             continue
         name, arguments = value.get("tool_name"), value.get("parameters")
-        if isinstance(name, str) and isinstance(arguments, dict | str | None):
+        if isinstance(name, str) and isinstance(arguments, dict | str | None) and not too_deep(arguments):
             return Action(name.strip(), arguments or {}), length
     return None
 

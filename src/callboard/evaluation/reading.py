@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from callboard.core.errors import CallboardError
 from callboard.core.values import explain, jsonable
 from callboard.evaluation.cases import Case
-from callboard.evaluation.yaml_files import read_yaml
+from callboard.evaluation.yaml_files import MOST_BYTES, read_yaml
 from callboard.tables import read_table
 from callboard.tables.encodings import decode
 from callboard.tables.table import Unreadable, folded, places_of
@@ -63,7 +63,11 @@ def _rows_of(
 ) -> Rows:
     if path.suffix.lower() in YAML_SUFFIXES:
         try:
-            found = read_yaml(decode(path.read_bytes(), encoding, notes))
+            with path.open("rb") as file:
+                data = file.read(MOST_BYTES + 1)
+            if len(data) > MOST_BYTES:
+                raise Unreadable(f"is larger than {MOST_BYTES // 10**6} MB. Split it, or write it as JSONL.")
+            found = read_yaml(decode(data, encoding, notes))
         except OSError as error:
             raise CallboardError(f"Cannot read {path}: {error.strerror}.") from None
         except Unreadable as error:

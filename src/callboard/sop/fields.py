@@ -24,6 +24,7 @@ _TYPES: dict[str, Schema] = {
     "any": {},
 }
 _OTHER_NAMES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "artifact": "file"}
+_LONGEST_TYPE = 200
 
 
 def read_type(given: Any) -> Schema:
@@ -38,6 +39,8 @@ def read_type(given: Any) -> Schema:
         return {"enum": values} | ({"default": None} if None in values else {})
     written = given.__name__ if inspect.isclass(given) else str(given).replace("typing.", "")
     kind, has_default, default = (part.strip() for part in written.partition("="))
+    if len(kind) > _LONGEST_TYPE:
+        raise CallboardError("This is too long to be a type. Write it as a JSON schema.")
     optional = kind.replace(" ", "").endswith(("|None", "|null"))
     schema = _named(kind.rpartition("|")[0].strip() if optional else kind)
     if optional:
@@ -63,7 +66,7 @@ def _literal(text: str) -> Any:
     for read in (json.loads, ast.literal_eval):
         try:
             return jsonable(read(text), "The default")
-        except (ValueError, SyntaxError):
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return text
 

@@ -1,20 +1,15 @@
 """Guards: expressions over a case's fields. They can compare and count, and do nothing else."""
 
 import ast
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
 from callboard.core.errors import CallboardError
 from callboard.core.failures import describe
 from callboard.sop.faults import suggest
+from callboard.sop.guard_functions import FUNCTIONS, OPERATORS
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{f.__name__: f for f in (len, abs, min, max, sum, round, any, all)},
-    **{"int": int, "float": float, "str": str, "lower": str.lower, "strip": str.strip},
-    "matches": lambda text, pattern: re.fullmatch(pattern, text) is not None,
-}
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _ALLOWED = (
     *(
@@ -62,7 +57,7 @@ def _parse(guard: str) -> ast.expr:
         ) from None
     for part in ast.walk(tree):
         if isinstance(part, ast.Call) and not (isinstance(part.func, ast.Name) and part.func.id in FUNCTIONS):
-            called = ast.unparse(part.func)
+            called = ast.get_source_segment(f"({guard}\n)", part.func) or ""
             hint = suggest(called.rpartition(".")[2], [f"{name}()" for name in FUNCTIONS])
             raise CallboardError(f"A guard has no methods, and cannot call {called}. {hint}")
         if not isinstance(part, _ALLOWED) or (isinstance(part, ast.Attribute) and part.attr.startswith("_")):
@@ -99,6 +94,7 @@ def holds(guard: str | None, case: Mapping[str, Any], unset: Iterable[str] = ())
         return owner.get(part.attr)
 
     evaluator.nodes[ast.Attribute] = key_of
+    evaluator.operators = evaluator.operators | OPERATORS
     try:
         return bool(evaluator.eval(guard, _parse(guard)))
     except Exception as error:

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any, Self
 
 from callboard.core.errors import CallboardError
+from callboard.core.nesting import refuse_deep
 from callboard.core.node import Node
 from callboard.core.step import Step
 from callboard.core.values import clip, digest, jsonable
@@ -118,8 +119,9 @@ class SOP(Composite):
         """A new case's fields."""
         schema, message = self._definition["case"], self._definition.get("message")
         if isinstance(input, str) and input.lstrip().startswith("{"):
-            with contextlib.suppress(ValueError):
-                input = jsonable(json.loads(input), "The input")
+            with contextlib.suppress(ValueError, RecursionError):
+                refuse_deep(given := json.loads(input), "The input")
+                input = jsonable(given, "The input")
         case = {message: input} if message and isinstance(input, str) else {} if input is None else input
         if not isinstance(case, dict):
             example = json.dumps(dict.fromkeys(self._fields or ["field"], "…"), ensure_ascii=False)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from callboard.core.errors import CallboardError
+from callboard.core.nesting import refuse_deep
 from callboard.core.records import Answer, Artifact, Request, Run
 from callboard.core.results import find_run
 from callboard.core.store import Store
@@ -59,6 +60,7 @@ async def accept(
     path: str | None = None,
 ) -> None:
     """Store an event, unless one with this `id` was stored before. The run is then due."""
+    refuse_deep(fields, "One of the event's fields")
     values = jsonable({} if fields is None else fields, "The event's fields")
     if not isinstance(values, dict):
         raise CallboardError(

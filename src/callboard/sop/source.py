@@ -18,6 +18,7 @@ from callboard.workflow.checks import CheckError
 
 _MOST_BYTES = 1_000_000
 _MOST_VALUES = 100_000  # aliases count each time that they are used
+_MOST_CHARACTERS = 10_000_000  # likewise
 _DEEPEST = 40
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,17})")
@@ -37,6 +38,10 @@ def load(path: Path) -> tuple[Any, Faults]:
         documents = list(yaml.compose_all(text, Loader=yaml.BaseLoader))
     except yaml.YAMLError as error:
         raise CheckError(path.name, [_explain(path, text, error)]) from None
+    except (ValueError, OverflowError):
+        raise CheckError(
+            path.name, [f"{path} has an escape that is no character. Write \\ as \\\\."]
+        ) from None
     except RecursionError:
         raise CheckError(path.name, [f"{path} is nested too deeply to be a procedure."]) from None
     documents = [document for document in documents if document.value]
@@ -73,7 +78,7 @@ def _explain(path: Path, text: str, error: yaml.YAMLError) -> str:
     else:
         marks = [text.count("\n", 0, getattr(error, "position", 0))]
         problem = "it holds a control character"
-    near = [lines[number] for number in (*marks, max(marks[0] - 1, 0))]
+    near = [lines[number][:500] for number in (*marks, max(marks[0] - 1, 0))]
     hints = (hint for sign, hint in _HINTS.items() if any(re.search(sign, line) for line in near))
     hint = next(hints, "Check the indentation, brackets and quotes there.")
     return f"{path}, line {marks[0] + 1}: This is not valid YAML ({problem}). {hint}"
@@ -82,12 +87,13 @@ def _explain(path: Path, text: str, error: yaml.YAMLError) -> str:
 class _Builder:
     def __init__(self, faults: Faults) -> None:
         self._faults = faults
-        self._count = 0
+        self._count = self._characters = 0
 
     def build(self, node: yaml.Node, place: Place) -> Any:
         self._faults.lines.setdefault(place, node.start_mark.line + 1)
         self._count += 1
-        if self._count > _MOST_VALUES or len(place) > _DEEPEST:
+        self._characters += len(node.value) + (len(str(place[-1])) if place else 0)
+        if self._count > _MOST_VALUES or self._characters > _MOST_CHARACTERS or len(place) > _DEEPEST:
             self._faults.error(place[:2], "This is too large or deep. Does an alias refer to itself?")
             raise CheckError(Path(self._faults.file).name, [self._faults.errors[-1][1]])
         if node.tag.rpartition(":")[2] not in ("str", "seq", "map"):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from callboard.tables.header import filled, find_header, no_header, table_under, top_of, trim
-from callboard.tables.table import Line, Table, Unreadable, is_blank
+from callboard.tables.table import Line, Table, Unreadable, check_size, is_blank
 
 _DELIMITERS = ",;\t|，"
 _NO_DELIMITER = "\x1f"
@@ -25,6 +25,7 @@ def read_delimited(text: str, wanted: Sequence[str], notes: list[str]) -> Table:
     header = headers[delimiter]
     if len(header[1]) == 1:  # a list, whose commas are just text
         delimiter = _NO_DELIMITER
+    check_size(cells=text.count(delimiter))
     options: dict[str, Any] = {"delimiter": delimiter, "strict": True}
     raw_header = next(line for number, line in enumerate(_split(text), 1) if number == header[0])
     options["skipinitialspace"] = f"{delimiter} " in raw_header

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from callboard.core.values import clip
-from callboard.tables.table import Line, Row, Table, Unreadable, folded, is_blank, places_of
+from callboard.tables.table import Line, Row, Table, Unreadable, check_size, folded, is_blank, places_of
 
 SEARCHED_ROWS = 50
 
@@ -45,6 +45,7 @@ def no_column(columns: Sequence[str], wanted: Sequence[str]) -> Unreadable:
 def table_under(header: Line, lines: Iterator[Line], notes: list[str]) -> Table:
     """The rows below the header, without empty ones and without repeats of the header."""
     first, names = header
+    check_size(columns=filled(header))
     table = Table([name.strip() for name in names], notes=notes)
     is_wide, above = filled(header) > 1, 0
     for number, cells in filter(filled, lines):
@@ -52,6 +53,7 @@ def table_under(header: Line, lines: Iterator[Line], notes: list[str]) -> Table:
             above += 1
         elif number > first and not (is_wide and list(cells) == list(names)):
             table.rows.append(Row(table.columns, number, tuple(cells)))
+            check_size(rows=len(table))
     if above:
         notes.append(f"Its header is in row {first}, and what is above that is left out.")
     return table
@@ -65,4 +67,5 @@ def trim(table: Table) -> None:
     for row in table:
         used = (place for place in range(width, len(row.cells)) if not is_blank(row.cells[place]))
         width = max(used, default=width - 1) + 1
+    check_size(columns=width, cells=width * len(table))
     table.columns[:] = [*table.columns, *[""] * width][:width]

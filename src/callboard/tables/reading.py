@@ -11,7 +11,6 @@ from callboard.tables.jsonl import read_jsonl
 from callboard.tables.table import Table, Typed, Unreadable, places_of
 
 MOST_BYTES = 256_000_000
-MOST_ROWS = 1_000_000
 _ROUNDED_NUMBER = re.compile(r"\d(\.\d+)?[eE]\+(1[1-9]|2\d)")
 
 
@@ -33,8 +32,6 @@ def read_table(
     try:
         with open(path, "rb") as file:
             table = _parse(file.read(MOST_BYTES + 1), Path(path).suffix.lower(), wanted, sheet, encoding)
-        if len(table) > MOST_ROWS:
-            raise Unreadable(f"has more than {MOST_ROWS:,} rows. Split it.")
         for name in wanted:
             _check_column(table, name)
     except OSError as error:

@@ -9,9 +9,22 @@ from typing import Any
 
 Line = tuple[int, Sequence[Any]]  # a row's number in its file, and its cells
 
+MOST_ROWS = 1_000_000
+MOST_COLUMNS = 2_000
+MOST_CELLS = 50_000_000  # empty ones too, since a small file can stand for any number of them
+
 
 class Unreadable(Exception):
     """What is wrong with a file, to be put after its name."""
+
+
+def check_size(*, rows: int = 0, columns: int = 0, cells: int = 0) -> None:
+    if rows > MOST_ROWS:
+        raise Unreadable(f"has more than {MOST_ROWS:,} rows. Split it.")
+    if columns > MOST_COLUMNS:
+        raise Unreadable(f"has more than {MOST_COLUMNS:,} columns. Delete those that are not needed.")
+    if cells > MOST_CELLS:
+        raise Unreadable(f"spans more than {MOST_CELLS:,} cells. Split it, or delete its empty columns.")
 
 
 class Typed(str):

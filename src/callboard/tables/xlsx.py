@@ -16,9 +16,13 @@ from openpyxl.utils.escape import unescape
 
 from callboard.core.values import as_text, clip
 from callboard.tables.header import find_header, no_header, table_under, top_of, trim
-from callboard.tables.table import Line, Table, Typed, Unreadable
+from callboard.tables.table import Line, Table, Typed, Unreadable, check_size
 
 _MOST_UNPACKED = 1_000_000_000
+_ALWAYS_UNPACKED = 10_000_000
+_MOST_GROWTH = 200  # times its size, which leaves room for a sheet that repeats one row throughout
+_LAST_ROW = 2**20  # of any spreadsheet
+_CELLS_IN_AN_EMPTY_ROW = 10  # about what it costs to pass one
 _LONGEST_CELL = 32_767
 _EXACT_DIGITS = 15
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -27,8 +31,11 @@ _NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 def read_xlsx(data: bytes, wanted: Sequence[str], sheet: str | None, notes: list[str]) -> Table:
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if sum(member.file_size for member in archive.infolist()) > _MOST_UNPACKED:
-                raise Unreadable("unpacks to more than 1 GB. Split it, or save it as CSV.")
+            unpacked = sum(member.file_size for member in archive.infolist())
+        if unpacked > _MOST_UNPACKED:
+            raise Unreadable("unpacks to more than 1 GB. Split it, or save it as CSV.")
+        if unpacked > max(_ALWAYS_UNPACKED, _MOST_GROWTH * len(data)):
+            raise Unreadable(f"unpacks to more than {_MOST_GROWTH} times its size. Save it as CSV.")
         with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which are not read
             return _read(data, wanted, sheet, notes)
     except Unreadable:
@@ -39,20 +46,34 @@ def read_xlsx(data: bytes, wanted: Sequence[str], sheet: str | None, notes: list
         ) from error
 
 
+class _Tally:
+    """What sheets amount to as they are read: neither gaps nor repeated texts take room in the file."""
+
+    cells = characters = 0
+
+    def add(self, cells: int, characters: int = 0) -> None:
+        self.cells += cells
+        self.characters += characters
+        check_size(cells=self.cells)
+        if self.characters > _MOST_UNPACKED:
+            raise Unreadable("holds more than 1 GB of text. Split it.")
+
+
 def _read(data: bytes, wanted: Sequence[str], chosen: str | None, notes: list[str]) -> Table:
     sheets = _sheets(data, values=True)
     names = [name for name in sheets if name.casefold() == (chosen or name).casefold()]
     if not names:
         raise Unreadable(f"has no sheet {chosen!r}. Its sheets are: {', '.join(sheets)}.")
     names.sort(key=lambda name: sheets[name].sheet_state != "visible")
-    tops = {name: top_of(_lines(sheets[name], data)) for name in names}
+    searched = _Tally()
+    tops = {name: top_of(_lines(sheets[name], data, searched)) for name in names}
     headers = {name: line for name, top in tops.items() if (line := find_header(top, wanted))}
     if not headers:
         raise no_header(max(tops.values(), key=len), wanted)
     name, *others = headers
     if others:
         notes.append(f"Only its sheet {name!r} was read, and not {', '.join(map(repr, others))}.")
-    table = table_under(headers[name], _lines(sheets[name], data), notes)
+    table = table_under(headers[name], _lines(sheets[name], data, _Tally()), notes)
     trim(table)
     return table
 
@@ -64,21 +85,31 @@ def _sheets(data: bytes, values: bool) -> dict[str, Any]:
     return {sheet.title: sheet for sheet in book.worksheets}
 
 
-def _lines(sheet: Any, data: bytes) -> Iterator[Line]:
+def _lines(sheet: Any, data: bytes, tally: _Tally) -> Iterator[Line]:
     def formula_rows() -> Iterator[tuple[int, Any]]:
         yield from enumerate(_sheets(data, values=False)[sheet.title].iter_rows(values_only=True), 1)
 
     # Only a second reading tells an empty cell from a formula that was never calculated.
     second_reading = formula_rows()
     for number, cells in enumerate(sheet.iter_rows(), 1):
-        texts = [_text(cell) for cell in cells]
-        unsure = [i for i, c in enumerate(cells) if c is not EMPTY_CELL and c.value is None]
-        if unsure := [i for i in unsure if cells[i].data_type == "n"]:
+        if number > _LAST_ROW:
+            raise Unreadable(f"has a row below {_LAST_ROW:,}, where sheets end. Save it as xlsx again.")
+        tally.add(len(cells) or _CELLS_IN_AN_EMPTY_ROW)
+        if not cells:
+            continue
+        texts = [""] * len(cells)
+        present = [place for place, cell in enumerate(cells) if cell is not EMPTY_CELL]
+        for place in present:
+            texts[place] = _text(cells[place])
+            tally.add(0, len(texts[place]))
+        if unsure := [i for i in present if cells[i].value is None and cells[i].data_type == "n"]:
             formulas = next(row for at, row in second_reading if at == number)
             for place in unsure:
                 if formula := formulas[place]:
                     texts[place] = _typed(getattr(formula, "text", formula), None, "General")
-        yield number, texts
+        width = max((place + 1 for place in present if texts[place]), default=0)
+        check_size(columns=width)
+        yield number, texts[:width]
 
 
 def _text(cell: Any) -> str:

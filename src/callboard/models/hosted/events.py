@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from callboard.core.nesting import TOO_DEEP
 from callboard.models.errors import ModelError, UnavailableError
 from callboard.models.hosted.failures import Failure
 
@@ -21,7 +22,7 @@ class Decoder:
         self._size = 0
         self._buffer = bytearray()
         self._in_document = False
-        self._data = b""
+        self._data = bytearray()
 
     def feed(self, chunk: bytes) -> Iterator[Any]:
         """The events that `chunk` completes."""
@@ -55,7 +56,7 @@ class Decoder:
             starts_event = not self._data
             self._data += line[5:].strip()
             if self._data == b"[DONE]":
-                self._data = b""
+                self._data.clear()
                 yield DONE
             elif starts_event and self._data.endswith(b"}"):
                 # Not waiting for the blank line, which some servers leave out.
@@ -63,13 +64,13 @@ class Decoder:
                     event = json.loads(self._data.decode(errors="replace"))
                 except (ValueError, RecursionError):
                     return
-                self._data = b""
+                self._data.clear()
                 yield event
         elif line and not line.startswith((b":", *_EVENT_FIELDS)):
             if self._data or line.startswith((b"{", b"[")):
                 self._data += line  # an error, written into the stream as bare JSON
         elif not line and self._data:
-            data, self._data = self._data, b""
+            data, self._data = bytes(self._data), bytearray()
             yield _parse(data)
 
 
@@ -77,7 +78,9 @@ def _parse(data: bytes) -> Any:
     text = data.decode("utf-8-sig", errors="replace")
     try:
         return json.loads(text)
-    except (ValueError, RecursionError):
+    except RecursionError:
+        raise Failure(ModelError, f"The reply {TOO_DEEP}") from None
+    except ValueError:
         if not text or text[0] in "{[":
             raise Failure(UnavailableError, "The reply broke off before its end") from None
         raise Failure(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from callboard.core.values import as_text, clip
+from callboard.core.values import clip
 from callboard.models.errors import (
     AuthenticationError,
     ContextLengthError,
@@ -16,6 +16,7 @@ from callboard.models.errors import (
     RefusalError,
     UnavailableError,
 )
+from callboard.models.hosted.parts import as_written
 
 ADVICE: dict[type[ModelError], str] = {
     QuotaError: "Add credit or raise the quota with the provider, or use another model.",
@@ -57,7 +58,7 @@ def reported(body: Any, status: int = 0, headers: Mapping[str, str] | None = Non
     error = (body.get("error") or body) if isinstance(body, dict) else body
     detail = error if isinstance(error, dict) else {"message": error}
     words = str(error)
-    cause = as_text(detail.get("message") or detail.get("detail") or detail.get("msg") or error or "")
+    cause = as_written(detail.get("message") or detail.get("detail") or detail.get("msg") or error or "")
     if isinstance(detail.get("metadata"), dict) and detail["metadata"].get("raw"):
         cause += f": {detail['metadata']['raw']}"  # a router passes on its upstream's words here
     code = str(detail.get("code"))

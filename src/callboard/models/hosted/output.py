@@ -4,10 +4,10 @@ import json
 import re
 from dataclasses import replace
 
-from callboard.core.values import as_text, dumps
+from callboard.core.values import dumps
 from callboard.models.hosted import schemas
 from callboard.models.hosted.endpoint import Endpoint
-from callboard.models.hosted.parts import Json, Part
+from callboard.models.hosted.parts import Json, Part, as_written
 from callboard.models.messages import Prompt, ToolSpec
 
 _WRAPPER = "result"
@@ -54,7 +54,7 @@ class Shaping:
         texts = [part for part in parts if part.kind == "text"]
         # Some models say what they are about to do before they answer.
         final = [part for part in texts if part.native.get("phase") != "commentary"]
-        text = as_text(answers[0].arguments) if answers else "".join(part.text for part in final)
+        text = as_written(answers[0].arguments) if answers else "".join(part.text for part in final)
         answer = Part("text", self._json_in(text), texts[-1].native if texts else {})
         return [*(part for part in parts if part.kind == "block"), answer]
 

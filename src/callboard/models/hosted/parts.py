@@ -5,12 +5,14 @@ arguments are in the message already, so it only points at them.
 """
 
 import json
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from callboard.core.values import as_text, dumps
+from callboard.core.nesting import TOO_DEEP, too_deep
+from callboard.core.values import dumps
 from callboard.models.messages import Message, ToolCall
 
 Json = dict[str, Any]
@@ -35,6 +37,22 @@ def to_wire(value: Any) -> bytes:
         return to_json(value)
     except PydanticSerializationError:  # a lone surrogate
         return dumps(value).encode()
+
+
+def as_written(value: Any) -> str:
+    """The text of what a server sent, which unlike our own values may hold NaN."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def read_arguments(text: str) -> Any:
+    """Raises a ValueError unless the text is JSON that can be stored."""
+    try:
+        arguments = json.loads(text, parse_constant=_refuse, parse_float=_finite)
+        if not too_deep(arguments):
+            return arguments
+    except RecursionError:
+        pass
+    raise ValueError(f"It {TOO_DEEP}")
 
 
 def pack(parts: list[Part], issuer: str) -> Message:
@@ -82,10 +100,10 @@ def unpack(message: Message, issuer: str) -> list[Part]:
 
 def _tool_call(part: Part) -> ToolCall:
     """Arguments are never repaired: a guess at what a cut-off call meant could do harm."""
-    text = "" if part.arguments is None else as_text(part.arguments)
+    text = "" if part.arguments is None else as_written(part.arguments)
     try:
-        arguments = json.loads(text.strip() or "null", parse_constant=_refuse, parse_float=_finite)
-    except (ValueError, RecursionError):
+        arguments = read_arguments(text.strip() or "null")
+    except ValueError:
         arguments = text
     if arguments is None or isinstance(arguments, dict):
         return ToolCall(part.name, arguments or {}, part.id)
@@ -97,17 +115,17 @@ def _refuse(number: str) -> NoReturn:
 
 
 def _finite(number: str) -> float:
-    return value if abs(value := float(number)) < float("inf") else _refuse(number)
+    return value if math.isfinite(value := float(number)) else _refuse(number)
 
 
 def _point_into(reasoning: str, value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _point_into(reasoning, item) for key, item in value.items()}
+        return {key: _point_into(reasoning, item) for key, item in value.items() if key != _SPAN}
     if isinstance(value, list):
         return [_point_into(reasoning, item) for item in value]
     if isinstance(value, str) and len(value) >= _SHORTEST_SPAN and (start := reasoning.find(value)) >= 0:
         return {_SPAN: [start, start + len(value)]}
-    return value
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _follow_into(reasoning: str, value: Any) -> Any:

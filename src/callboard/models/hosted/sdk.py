@@ -58,7 +58,7 @@ def _failure(error: Any, timeout: float) -> Failure:
     if hasattr(error, "details") and isinstance(getattr(error, "code", None), int):  # Google's
         return reported(error.details, error.code, getattr(response, "headers", None))
     if response is not None:
-        return refused(response)
+        return refused(response, response.content)
     if isinstance(error.__cause__, httpx2.RequestError):
         return broken(error.__cause__, timeout)
     return Failure(ModelError, f"The client failed: {error}")

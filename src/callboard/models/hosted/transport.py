@@ -4,6 +4,7 @@ The providers' SDKs are not used here: importing one costs 1 to 2 s of CPU at ev
 do we need one POST.
 """
 
+import json
 import ssl
 from collections.abc import Callable, Mapping
 from contextlib import aclosing
@@ -13,6 +14,7 @@ from urllib.parse import unquote
 
 import httpx2
 
+from callboard.core.nesting import too_deep
 from callboard.models.errors import UnavailableError
 from callboard.models.hosted.connections import borrowed_client
 from callboard.models.hosted.endpoint import Endpoint
@@ -21,6 +23,7 @@ from callboard.models.hosted.failures import Failure, reported
 from callboard.models.hosted.parts import to_wire
 
 _CONNECT_SECONDS = 5
+_LONGEST_ERROR = 2**20  # bytes; the rest is not read
 
 Sink = Callable[[Any, bool], None]  # takes a JSON value, and whether that is one event of a stream
 
@@ -56,8 +59,12 @@ async def send(endpoint: Endpoint, post: Post, headers: Mapping[str, str], sink:
 async def read(response: httpx2.Response, sink: Sink) -> None:
     async with aclosing(response):
         if not response.is_success:
-            await response.aread()
-            raise refused(response)
+            content = bytearray()
+            async for chunk in response.aiter_bytes():
+                content += chunk
+                if len(content) > _LONGEST_ERROR:
+                    break
+            raise refused(response, bytes(content))
         decoder = Decoder()
         async for chunk in response.aiter_bytes():
             for value in decoder.feed(chunk):
@@ -66,12 +73,17 @@ async def read(response: httpx2.Response, sink: Sink) -> None:
             sink(value, decoder.is_stream)
 
 
-def refused(response: httpx2.Response) -> Failure:
+def refused(response: httpx2.Response, content: bytes) -> Failure:
+    content = content[:_LONGEST_ERROR]
     try:
-        body = response.json()
+        text = content.decode(response.encoding or "utf-8", "replace")
+    except (LookupError, UnicodeError):  # a charset that is no text encoding
+        text = content.decode(errors="replace")
+    try:
+        body = json.loads(content)
     except (ValueError, RecursionError):
-        body = "The address redirects elsewhere" if response.is_redirect else response.text
-    return reported(body, response.status_code, response.headers)
+        body = "The address redirects elsewhere" if response.is_redirect else text
+    return reported(text if too_deep(body) else body, response.status_code, response.headers)
 
 
 def broken(error: BaseException, timeout: float) -> Failure:

@@ -1,12 +1,11 @@
 """Anthropic's Messages API."""
 
-import json
 from typing import Any
 
 from callboard.models.errors import ContextLengthError, ModelError, RefusalError, UnavailableError
 from callboard.models.hosted.failures import Failure
 from callboard.models.hosted.history import UserTurn
-from callboard.models.hosted.parts import Json, Part
+from callboard.models.hosted.parts import Json, Part, read_arguments
 from callboard.models.hosted.prices import Tokens
 from callboard.models.hosted.protocols.base import CACHE_MARK, Exchange, count, string
 from callboard.models.messages import File
@@ -110,7 +109,7 @@ class AnthropicExchange(Exchange):
                     part.native = {}
             elif part.kind == "block" and part.arguments:  # a tool that the server runs itself
                 try:
-                    block["input"] = json.loads(part.arguments)
+                    block["input"] = read_arguments(part.arguments)
                 except ValueError:
                     part.native = {}
 

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from callboard.core.nesting import TOO_DEEP, too_deep
 from callboard.models.base import OnText
 from callboard.models.errors import ModelError, UnavailableError
 from callboard.models.hosted.endpoint import Endpoint
@@ -109,6 +110,8 @@ class Exchange(ABC):
             self.complete = self.complete or self.endpoint.protocol == "chat"
             return
         try:
+            if too_deep(value):
+                raise Failure(ModelError, f"The reply {TOO_DEEP}")
             for each in value if isinstance(value, list) else [value]:
                 if each.get("error") or each.get("type") == "error" or each.get("object") == "error":
                     raise reported(each)
