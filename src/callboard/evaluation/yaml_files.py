@@ -42,7 +42,7 @@ def _check_size(text: str) -> None:
     heights = [0]
     anchors: dict[str | None, tuple[int, int, int]] = {}
     for event in yaml.parse(text, _LOADER):
-        size, line = (0, 0, 0), event.start_mark.line + 1
+        size, line = (0, 0, 0), event.start_mark.line + 1 if event.start_mark else 1
         if isinstance(event, yaml.CollectionStartEvent):
             anchors[event.anchor] = (0, 0, DEEPEST + 1)  # what an alias inside it would come to
             opened.append((event.anchor, values, characters))
