@@ -2,6 +2,7 @@ import os
 import shutil
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from tests.console.serving import Served, launch
 
@@ -9,14 +10,9 @@ from tests.console.serving import Served, launch
 @pytest.fixture(scope="module")
 def browser():
     """One for each module: while Playwright is open, its event loop keeps async tests from running."""
-    try:
-        from playwright.sync_api import expect, sync_playwright
-
-        missing = None if shutil.which("chromium") else "There is no chromium on PATH."
-    except ImportError:
-        missing = "Playwright is not installed."
-    if missing:
-        (pytest.fail if os.environ.get("CALLBOARD_REQUIRE_BROWSER") == "1" else pytest.skip)(missing)
+    if not shutil.which("chromium"):
+        give_up = pytest.fail if os.environ.get("CALLBOARD_REQUIRE_BROWSER") == "1" else pytest.skip
+        give_up("There is no chromium on PATH.")
     expect.set_options(timeout=40_000)
     with sync_playwright() as playwright:
         yield launch(playwright)

@@ -5,12 +5,11 @@ import re
 import threading
 
 import pytest
+from playwright.sync_api import expect
 
 from tests.console.apps import HOSTILE
 from tests.console.serving import APPS, press, say
 from tests.models.server import STALL, chat, delta, error, sse
-
-expect = pytest.importorskip("playwright.sync_api").expect
 
 
 @pytest.fixture(scope="module")

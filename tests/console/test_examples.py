@@ -8,6 +8,7 @@ import sqlite3
 import threading
 
 import pytest
+from playwright.sync_api import expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
@@ -18,7 +19,6 @@ from tests.examples.research_script import reply
 from tests.models.server import chat
 from tests.web.served import serving
 
-expect = pytest.importorskip("playwright.sync_api").expect
 SMALL, LARGE = "ORD-20260905-004", "ORD-20260905-005"
 
 

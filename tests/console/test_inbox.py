@@ -4,11 +4,10 @@ import contextlib
 
 import httpx2
 import pytest
+from playwright.sync_api import expect
 
 from tests.console.apps import SHIPMENT
 from tests.console.serving import APPS, press
-
-expect = pytest.importorskip("playwright.sync_api").expect
 
 
 @pytest.fixture(scope="module")
