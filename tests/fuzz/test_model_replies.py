@@ -125,6 +125,15 @@ async def test_odd_arguments_go_back_to_the_model_or_are_named(server, prefix):
             assert result.output == "ok", (odd[:20], len(odd), result.reason)
 
 
+async def test_odd_arguments_from_a_server_that_ignores_the_grammar_go_back_to_the_model(server):
+    for odd in ["NaN", *map(nested, DEPTHS[:-1]), nested(3000)]:
+        server.script(
+            chat(f'{{"function": "echo", "arguments": {{"value": {odd}}}}}'), chat('{"reply": "ok"}')
+        )
+        assert (await run(server.model(retries=0, tools="grammar"))).output == "ok"
+        assert "not a valid JSON object" in server.bodies[-1]["messages"][-1]["content"]
+
+
 BYTES = soup("data:", "event:", "\n", "\r", "\n\n", ":", "[DONE]", "{", "}", "[", '"', "\ufeff", '{"error":')
 
 

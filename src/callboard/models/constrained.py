@@ -16,6 +16,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from callboard.core.values import dumps
+from callboard.models.hosted.parts import read_arguments
 from callboard.models.hosted.schemas import inline, open_root
 from callboard.models.messages import Message, Prompt, ToolCall, ToolSpec
 
@@ -114,7 +115,7 @@ def read_answer(prompt: Prompt, output: str) -> Message:
     if not prompt.tools:
         return Message("assistant", output)
     try:
-        answer = json.loads(output)
+        answer = read_arguments(output)
     except ValueError:
         answer = None
     match answer:
