@@ -27,7 +27,7 @@ async def consult(
 ) -> Answer:
     """Like `Step.ask`, with an assignee and a deadline. Raises `Expired` if silence means no."""
     request_id = step.request_id(kind, key)
-    terms = _latest(step, request_id).get("terms")
+    terms = latest(step, request_id).get("terms")
     if terms is None and assign is not None:
         terms = _checked(terms_of(assign), schema)
 
@@ -40,7 +40,7 @@ async def consult(
     try:
         return ask()
     except Parked:
-        deadline = _latest(step, request_id).get("deadline")
+        deadline = latest(step, request_id).get("deadline")
         if terms is None or deadline is None or step.execution.now() < deadline:
             raise Parked([request_id], deadline) from None
     then = terms["then"]
@@ -72,7 +72,8 @@ def asked_again(title: str, problem: str) -> str:
     return f"{title} (The last answer was refused: {problem})"
 
 
-def _latest(step: Step, request_id: str) -> dict[str, Any]:
+def latest(step: Step, request_id: str) -> dict[str, Any]:
+    """A request's assignee, deadline and terms as they now stand. Empty if it was never opened."""
     for entry in reversed(step.entries):
         if entry.kind in ("request", "reminded", "escalated") and entry.data["id"] == request_id:
             return entry.data

@@ -172,6 +172,12 @@ class Step:
         """`key` tells a step's requests of one kind apart."""
         return "req_" + digest(run_id or self.execution.run.id, self.path, kind, key, length=14)
 
+    def history(self, kind: str, key: Any = None) -> list[dict[str, Any]]:
+        """Each time that a request was opened, reminded or escalated, here or before a fork."""
+        ids = [self.request_id(kind, key, run_id) for run_id in (None, *self.execution.run.forked_from)]
+        events = (entry for entry in self.entries if entry.kind in ("request", "reminded", "escalated"))
+        return [entry.data for entry in events if entry.data["id"] in ids]
+
     def ask(
         self,
         kind: str,
@@ -206,6 +212,7 @@ class Step:
         payload: Any,
         for_user: bool,
         terms: dict[str, Any] | None,
+        deadline: float | None = None,
     ) -> Request:
         """Put a request in the inbox; or put it there again, "reminded" or "escalated"."""
         execution = self.execution
@@ -213,7 +220,7 @@ class Step:
             {"kind": kind, "title": title, "payload": payload} if event == "request" else {}
         )
         if terms is not None:
-            deadline = terms["period"] and execution.now() + terms["period"]
+            deadline = deadline or (terms["period"] and execution.now() + terms["period"])
             data |= {"assignee": terms["assignee"], "deadline": deadline, "terms": terms}
         entry = self.write(event, id=request_id, **data)
         since = next(e.at for e in self.entries if e.kind == "request" and e.data["id"] == request_id)
