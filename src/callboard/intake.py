@@ -20,6 +20,7 @@ from callboard.core.results import find_run
 from callboard.core.values import jsonable, same
 from callboard.drivers.base import Driver
 from callboard.models import File
+from callboard.sop import SOP
 
 Files = list[tuple[Artifact, bytes]]
 
@@ -47,8 +48,10 @@ class Intake:
                 raise CallboardError(f"The {name} must be text that is not empty, not {value!r}.")
         refuse_deep(input, "The input")
         store, now, attached = self.services.store, self.services.clock(), artifacts.attached(files)
-        if attached and isinstance(input, str):
-            input = artifacts.with_mentions(input, (artifact for artifact, _ in attached))
+        named = [artifact for artifact, _ in attached]
+        procedure = self.root if named and isinstance(self.root, SOP) else None
+        if named and isinstance(input, str) and procedure is None:
+            input = artifacts.with_mentions(input, named)
         rewriters: list[str] = []
         if self.services.door:
             screened, rewriters = await screen_unstored(self.services.door, jsonable(input, "The input"))
@@ -56,6 +59,8 @@ class Intake:
         remark = f"rewritten by {', '.join(rewriters)} before storing" if rewriters else None
         parts = jsonable(input, "The input") if session and isinstance(input, list | tuple | File) else input
         can_answer = isinstance(input, str) or (parts is not input and bool(text_and_files(parts)[1]))
+        if procedure is not None and isinstance(parts, str):
+            parts = artifacts.with_mentions(parts, named)
         lapsed: set[str] = set()
         while True:
             if key is not None and (run_id := await store.keyed(self.app, key)):
@@ -79,6 +84,8 @@ class Intake:
             else:
                 break
         self.check_models(self.budget)
+        if procedure is not None:
+            input = procedure._with_files(procedure.bind((input,), {}), named)
         run_id = f"run_{secrets.token_hex(7)}"
         session = session or f"ses_{secrets.token_hex(7)}"
         run = Run(run_id, self.app, session, self.root.name, now, now, user, budget=self.budget)

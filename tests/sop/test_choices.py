@@ -131,13 +131,15 @@ async def test_a_decision_after_the_states_timer_was_due_comes_too_late(runner_f
     assert ((await runner.answer(request.id, True)).state, done) == ("REJECTED", [])
 
 
-async def test_a_fork_can_change_a_decision_that_came_after_a_reminder(runner_for, clock):
+@pytest.mark.parametrize("sees", [["amount"], ["amount", "late"]])
+async def test_a_fork_can_change_a_decision_that_came_after_a_reminder(runner_for, clock, sees):
     runner = runner_for(
-        refunds(done := [], "decide", {"every": {"1h": {"set": {"late": True}}}}), clock=clock
+        refunds(done := [], "decide", {"every": {"1h": {"set": {"late": True}}}}, sees=sees), clock=clock
     )
-    (request,) = (await runner.run({"amount": 40})).requests
+    (first,) = (await runner.run({"amount": 40})).requests
     clock.advance(hours=1)
-    await runner.run_due()
+    (request,) = (await runner.run_due())[0].requests
+    assert (request.id == first.id) == ("late" not in sees)
     assert (await runner.answer(request.id, False)).state == "REJECTED"
     assert (await runner.fork(request.run_id, request.path, answer=True)).state == "PAID"
     assert done == [40]

@@ -9,13 +9,16 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
+from callboard.core.artifacts import with_mentions
 from callboard.core.errors import CallboardError
 from callboard.core.nesting import refuse_deep
 from callboard.core.node import Node
+from callboard.core.records import Artifact
 from callboard.core.step import Step
 from callboard.core.values import clip, digest, jsonable
 from callboard.sop import checks, fields
 from callboard.sop.actions import by_name, may_set
+from callboard.sop.attaching import filled
 from callboard.sop.engine import Engine
 from callboard.sop.faults import Faults
 from callboard.sop.reading import Json, Reader
@@ -115,9 +118,18 @@ class SOP(Composite):
         self._open(input)
         self._scale()
 
-    def _open(self, input: Any) -> Json:
-        """A new case's fields."""
-        schema, message = self._definition["case"], self._definition.get("message")
+    def _with_files(self, input: Any, files: Sequence[Artifact]) -> Json:
+        """A new case's input, with its attachments in its fields for files; or else named in its message."""
+        case = self._given(input)
+        listed = {name: schema for name, schema in (self._fields or {}).items() if case.get(name) is None}
+        if any(fields.holds_files(*field) for field in listed.items()):
+            return case | filled(f"A case of {self.name}", files, listed)
+        message = self._definition.get("message", "")
+        is_text = isinstance(input, str) and case == {message: input}
+        return {message: with_mentions(input, files)} if is_text else case
+
+    def _given(self, input: Any) -> Json:
+        message = self._definition.get("message")
         if isinstance(input, str) and input.lstrip().startswith("{"):
             with contextlib.suppress(ValueError, RecursionError):
                 refuse_deep(given := json.loads(input), "The input")
@@ -128,6 +140,11 @@ class SOP(Composite):
             raise CallboardError(
                 f"{self.name} takes a case's fields, as in {example}, not {clip(repr(case), 60)}."
             )
+        return case
+
+    def _open(self, input: Any) -> Json:
+        """A new case's fields."""
+        case, schema = self._given(input), self._definition["case"]
         if schema is not None and (problem := fields.misfit(case, schema)):
             raise CallboardError(f"This is not a case of {self.name}: {problem}.")
         return case if schema is None else fields.defaults(schema) | case

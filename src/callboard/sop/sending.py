@@ -11,8 +11,9 @@ from callboard.core.results import find_run
 from callboard.core.store import Store
 from callboard.core.values import clip, jsonable
 from callboard.sop import guards, views
+from callboard.sop.attaching import filled
 from callboard.sop.faults import closest
-from callboard.sop.fields import holds_files, misfit
+from callboard.sop.fields import misfit
 from callboard.sop.reading import Json
 
 
@@ -81,7 +82,8 @@ async def accept(
             run, gates = await door.caught_up(run.id)
         try:
             at = await _addressee(store, run, gates, event, path)
-            given = _checked(event, values, [file for file, _ in files], gates[at], run.cases[at]["case"])
+            given, remark = _without_note(values, reason, gates[at].payload["events"][event])
+            given = _checked(event, given, [file for file, _ in files], gates[at], run.cases[at]["case"])
         except CallboardError:
             if await is_delivered():  # by a twin that got here first
                 break
@@ -91,7 +93,7 @@ async def accept(
         for file, content in files:
             await store.put_artifact(run, file, content)
         message = {"event": event, "fields": given} | ({"id": id} if id else {})
-        if await store.answer(gates[at].id, Answer(message, door.clock(), by, reason), key):
+        if await store.answer(gates[at].id, Answer(message, door.clock(), by, remark), key):
             break
 
 
@@ -131,10 +133,18 @@ async def _addressee(store: Store, run: Run, gates: dict[str, Request], event: s
     raise IllegalEvent(f"{refusal} No event is: {why}.")
 
 
+def _without_note(values: Json, reason: str | None, rule: Json) -> tuple[Json, str | None]:
+    """Any event may carry a `note`. Unless the event lists it, it joins the reason and sets no field."""
+    if "note" in rule["fields"]["properties"] or not isinstance(note := values.get("note"), str):
+        return values, reason
+    rest = {name: value for name, value in values.items() if name != "note"}
+    return rest, " ".join(filter(None, [reason, note])) or None
+
+
 def _checked(event: str, values: Json, files: list[Artifact], gate: Request, case: Json) -> Json:
     rule = gate.payload["events"][event]
     if files:
-        values = values | _attached(event, jsonable(files, "The files"), rule["fields"]["properties"])
+        values = values | filled(f"The event {event}", files, rule["fields"]["properties"])
     if problem := misfit(values, rule["fields"]):
         raise CallboardError(f"The event {event} was refused: {problem}.")
     if not any(guards.holds(way.get("when"), case | values, gate.payload["unset"]) for way in rule["ways"]):
@@ -145,16 +155,3 @@ def _checked(event: str, values: Json, files: list[Artifact], gate: Request, cas
             f"Other legal events: {others}."
         )
     return values
-
-
-def _attached(event: str, files: list[Json], listed: dict[str, Json]) -> Json:
-    """Files fill the event's fields of type `file` in order, and one of type `list[file]` takes the rest."""
-    filled: Json = {}
-    for name, schema in listed.items():
-        if files and (kind := holds_files(name, schema)):
-            filled[name], files = (files[0], files[1:]) if kind is dict else (files, [])
-    if files:
-        raise CallboardError(
-            f"The event {event} has no field for {files[0]['name']}. It needs one of type file or list[file]."
-        )
-    return filled
