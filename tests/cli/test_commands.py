@@ -147,3 +147,9 @@ root_agent = Agent("a", model="openai-chat:gpt-4o")
         settings = {"OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": "key"}
         assert cli("run", "watched.py", "-m", "hi", env=settings).out == "Hello\n"
     assert set(lines(cli.folder / "contacted")) == {"127.0.0.1"}
+
+
+def test_what_the_app_prints_does_not_spoil_json(cli):
+    (cli.folder / "noisy.py").write_text("def root_agent(text):\n    print('noise')\n", encoding="utf-8")
+    done = cli("run", "noisy.py", "-m", "hi", "--json")
+    assert (done.json["status"], done.err) == ("done", "noise\n")

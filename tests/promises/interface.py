@@ -59,6 +59,8 @@ def names():
     for module in ["callboard", *(f"callboard.{name}" for name in MODULES)]:
         for short in importlib.import_module(module).__all__:
             name, value = f"{module}.{short}", getattr(importlib.import_module(module), short)
+            if hasattr(value, "model_rebuild"):  # or its signature would depend on whether it was used yet
+                value.model_rebuild()
             is_error = inspect.isclass(value) and issubclass(value, BaseException)
             is_made = inspect.isroutine(value) or (inspect.isclass(value) and short != "Context")
             yield name + (signature(value) if is_made and not is_error else "")

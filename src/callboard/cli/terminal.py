@@ -1,5 +1,6 @@
 """Printing. Whatever users and models wrote stays text: no markup is read in it, and no escape code."""
 
+import contextlib
 import io
 import json
 import os
@@ -31,7 +32,18 @@ temporal_option = click.option(
     help="Leave the work to a cluster's workers. Also CALLBOARD_TEMPORAL.",
     callback=lambda _context, _option, value: value and os.environ.update(CALLBOARD_TEMPORAL=value),
 )
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _keep_stdout_for_json(context: click.Context, _option: click.Parameter, wanted: bool) -> bool:
+    """Whatever the app's own code prints goes to stderr."""
+    if wanted:
+        context.with_resource(contextlib.redirect_stdout(sys.stderr))
+    return wanted
+
+
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print JSON.", callback=_keep_stdout_for_json
+)
 
 
 def prepare_streams() -> None:
@@ -56,7 +68,8 @@ def complain(text: str, style: str = "red") -> None:
 def print_json(value: Any) -> None:
     text = json.dumps(jsonable(value, "The output"), ensure_ascii=False, indent=2)
     text = _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
-    click.echo(text if sys.stdout.isatty() else text.encode())  # a pipe always gets UTF-8
+    out = sys.__stdout__ if sys.stdout is sys.stderr and sys.__stdout__ else sys.stdout
+    click.echo(text if out.isatty() else text.encode(), out)  # a pipe always gets UTF-8
 
 
 def command_line(*words: str, store: str = DEFAULT_STORE) -> str:
