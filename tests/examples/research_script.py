@@ -22,16 +22,12 @@ def reply(fields, request):
     if "strength" in fields:
         return {word: next((one for one in sentences if word in one), "Unknown.") for word in fields}
     if "number" in fields:
-        return {"sentence": sentences[0], "number": float(re.search(r"\d+", sentences[0])[0])}
+        return {"number": fields["number"]["enum"][0]}
     notes = re.findall(r"^(\d+)\. (.*)", request, re.MULTILINE)
     statements = [{"notes": [int(number)], "text": note} for number, note in notes]
-    return {
-        "title": "Smart coffee machines",
-        "sections": [
-            {"heading": "Market", "statements": statements[:2]},
-            {"heading": "Outlook", "statements": statements[-2:]},
-        ],
-    }
+    if "heading" in fields:
+        return {"heading": request.rpartition("Question: ")[2], "statements": statements[:2]}
+    return {"title": "Smart coffee machines", "summary": statements[-1]}
 
 
 def script(prompt):

@@ -44,7 +44,7 @@ def test_from_goal_to_report_with_two_edits_and_a_kill(tmp_path):
     def answer(body):
         fields = body["response_format"]["json_schema"]["schema"]["properties"]
         asked.append(next(iter(fields)))
-        if "number" in fields:
+        if "strength" in fields:
             analysing.set()
             killed.wait(120)
         return chat(json.dumps(reply(fields, body["messages"][-1]["content"])))
@@ -95,27 +95,32 @@ def test_from_goal_to_report_with_two_edits_and_a_kill(tmp_path):
 
 
 async def test_statements_that_no_source_bears_out_are_left_out_and_wrong_citations_mended(runner_for):
-    statements = [
-        {"notes": [99], "text": "Europe is lovely in spring."},
-        {"notes": [1], "text": "Brewlark has a market share of 90%."},
-        {"notes": [1], "text": "Kettlefox has a 23% market share [7]."},
-    ]
-    draft = {"title": "![x](http://x)", "sections": [{"heading": "A", "statements": statements}] * 2}
+    text = "Spring is lovely. Brewlark has a share of 90%. Kettlefox has a 23% market share [7]."
+    draft = {"title": "![x](http://x)", "summary": {"notes": [1, 99], "text": text}}
     runner = runner_for(agent.root_agent, model=ScriptedModel(replacing("title", draft)))
     report = (await accept_all(runner, await runner.run(GOAL))).output
 
     assert report.startswith("# !\\[x\\](http://x)\n")
-    assert "## A\n\nKettlefox has a 23% market share. [1]\n\n## Competitors" in report
+    assert "*\n\nKettlefox has a 23% market share. [1]\n\n## " in report
     assert '1. kettlefox.md: "Kettlefox has a market share of 23%."' in report
-    assert "bears them out: 4." in report
+    assert "bears them out: 2." in report
     assert_cites_what_is_there(report, SAMPLES)
+
+
+async def test_a_section_of_which_nothing_holds_gives_its_quotes_instead(runner_for):
+    section = {"heading": "Size", "statements": [{"notes": [1], "text": "Market, market, market"}]}
+    runner = runner_for(agent.root_agent, model=ScriptedModel(replacing("heading", section)))
+    report = (await accept_all(runner, await runner.run(GOAL))).output
+
+    assert "## Size\n\nThe global market for smart coffee machines was worth 4.2 billion" in report
+    assert "Market, market" not in report
 
 
 async def test_a_named_folder_stays_with_the_run_and_may_be_chinese(runner_for, tmp_path, monkeypatch):
     folder = tmp_path / "资料"
     folder.mkdir()
     (folder / "茶.md").write_text(
-        "茶饮市场规模为300亿元。主要竞争者是青芽。青芽的份额是40%。", encoding="utf-8"
+        "茶饮市场规模为300亿元。主要竞争者是青芽。青芽2024年的份额是40%。", encoding="utf-8"
     )
     statement = {"notes": [1], "text": "市场规模达300亿元。"}
     answers = {
@@ -127,8 +132,9 @@ async def test_a_named_folder_stays_with_the_run_and_may_be_chinese(runner_for, 
         "sentences": {"sentences": ["茶饮市场规模为300亿元"]},
         "companies": {"companies": ["青芽"]},
         "strength": {"strength": "不详", "weakness": "不详"},
-        "sentence": {"sentence": "青芽的份额是40%。", "number": 41},
-        "title": {"title": "茶饮", "sections": [{"heading": "市场", "statements": [statement]}] * 2},
+        "number": {"number": "none"},
+        "heading": {"heading": "市场", "statements": [statement]},
+        "title": {"title": "茶饮", "summary": statement},
     }
     model = ScriptedModel(lambda prompt: answers[next(iter(prompt.output_schema["properties"]))])
     runner = runner_for(agent.root_agent, model=model)
@@ -138,7 +144,9 @@ async def test_a_named_folder_stays_with_the_run_and_may_be_chinese(runner_for, 
     report = (await accept_all(runner, waiting)).output
 
     assert "市场规模达300亿元。 [1]" in report
-    assert "| 青芽 | not found |" in report  # 41 is not in the sentence
+    assert "| 青芽 | not found |" in report
+    (figure,) = [one.output_schema for one in model.prompts if "number" in one.output_schema["properties"]]
+    assert figure["properties"]["number"]["enum"] == ["40", "2024", "none"]
     assert "no chart" in report
     assert "fictional" not in report
     assert_cites_what_is_there(report, folder)

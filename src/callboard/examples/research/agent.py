@@ -23,10 +23,11 @@ class Study(BaseModel):
 
     @property
     def tasks(self) -> list[Task]:
+        questions = dict.fromkeys(one for one in self.questions if one != self.competitors_question)
         return [
             *(
                 Task(id=f"question_{number}", worker="researcher", brief=question)
-                for number, question in enumerate(dict.fromkeys(self.questions), 1)
+                for number, question in enumerate(questions, 1)
             ),
             Task(id="competitors", worker="scout", brief=self.competitors_question, confirm=True),
             Task(
@@ -46,10 +47,9 @@ manager = Agent(
 You plan market research. Give short questions on the market, a question that asks for the competitors, \
 and one figure by which to compare them. For example:
 
-Goal: A report on electric bicycles.
 {"questions": ["How large is the market, and how fast does it grow?", "What do customers want?", \
-"What are the trends in electric bicycles?"], "competitors_question": "Who are the main competitors in \
-electric bicycles?", "figure": "market share"}""",
+"What are the trends?"], "competitors_question": "Who are the main competitors?", \
+"figure": "market share"}""",
     output_schema=Study,
 )
 free_manager = Agent(

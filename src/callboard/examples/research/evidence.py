@@ -30,8 +30,11 @@ def heading_of(passage: dict[str, Any]) -> str:
 def quotes_in(passage: dict[str, Any]) -> list[Quote]:
     source = passage["source"] + (f", page {passage['page']}" if "page" in passage else "")
     body = passage["text"].removeprefix(heading_of(passage))
-    sentences = (" ".join(part.split()) for part in _SENTENCE_END.split(body))
-    return [Quote(text=text, source=source) for text in sentences if text and not _is_aside(text)]
+    return [Quote(text=text, source=source) for text in sentences(body) if not _is_aside(text)]
+
+
+def sentences(text: str) -> list[str]:
+    return [" ".join(part.split()) for part in _SENTENCE_END.split(text) if part.strip()]
 
 
 def _is_aside(sentence: str) -> bool:
@@ -57,14 +60,15 @@ def backing(claim: str, quotes: Sequence[Quote]) -> float:
     if not quotes or not numbers(claim) <= numbers(text):
         return 0.0
     is_translated = bool(_CHINESE.search(claim)) != bool(_CHINESE.search(text))
-    return 0.5 if is_translated else overlap(claim, text)  # across languages only numbers can be compared
+    # Across languages only numbers can be compared: enough for a citation, but not for a copy.
+    return 0.55 if is_translated else overlap(claim, text)
 
 
 def originals(copies: Iterable[str], read: Sequence[Quote]) -> list[Quote]:
     """The sentences that a model meant to copy. What it made up has none."""
     found = []
     for copy in copies:
-        for part in _SENTENCE_END.split(copy):
+        for part in sentences(copy):
             best = max(read, key=lambda quote: backing(part, [quote]), default=None)
             if best is not None and backing(part, [best]) >= 0.6:
                 found.append(best)

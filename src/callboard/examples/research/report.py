@@ -1,5 +1,6 @@
 """The writer words the report. Code checks its citations, and adds the table, the chart and the sources."""
 
+import itertools
 import re
 from typing import Annotated, Any
 
@@ -8,16 +9,17 @@ from pydantic import BaseModel, Field
 from callboard import Agent, Context, node
 from callboard.patterns import Brief
 
-from .evidence import Quote, backing
-from .workers import Analysis, Findings, Sentence, analyses_in
+from .evidence import Quote, backing, sentences
+from .workers import Analysis, Findings, analyses_in
 
-_ENOUGH = 0.4  # of a statement's words must be in the notes that it cites
+_WHOLE = re.compile(r"[.!?。！？]\W{0,2}$")
+_ENOUGH = 0.51  # most of a sentence's words must be in the notes that it cites
 Heading = Annotated[str, Field(max_length=80)]
 
 
 class Statement(BaseModel):
     notes: list[int] = Field(min_length=1, max_length=3)
-    text: Sentence
+    text: str = Field(max_length=500)
 
 
 class Section(BaseModel):
@@ -25,16 +27,22 @@ class Section(BaseModel):
     statements: list[Statement] = Field(min_length=1, max_length=4)
 
 
-class Draft(BaseModel):
+class Opening(BaseModel):
     title: Heading
-    sections: list[Section] = Field(min_length=2, max_length=4)
+    summary: Statement
 
 
+_RULES = "Each statement gives the numbers of the notes that it rests on. Add no facts of your own."
 write = Agent(
     "write",
-    instruction="Write a short market report from the numbered notes, in the language of the goal. "
-    "Each statement gives the numbers of the notes that it rests on. Add no facts of your own.",
-    output_schema=Draft,
+    instruction=f"Write one section of a market report, in the language of the question. {_RULES}",
+    output_schema=Section,
+)
+sum_up = Agent(
+    "sum_up",
+    instruction="Give a market report's title, and a summary of two sentences that meets the goal, "
+    f"in the language of the goal. {_RULES}",
+    output_schema=Opening,
 )
 
 
@@ -59,33 +67,57 @@ async def writer(brief: Brief, ctx: Context) -> str:
     if not notes:
         return f"# {_plain(brief.text)}\n\nNothing about this was found in the documents.\n"
     owners = {quote: f"{one.name}: " for one in analyses for quote in one.quotes}
-    listed = "\n".join(f"{n}. {owners.get(note, '')}{note.text}" for n, note in enumerate(notes, 1))
-    draft = await ctx.call(write, f"Notes:\n{listed}\n\nGoal: {brief.text}")
 
-    citations, said, left_out = Citations(), set(), 0
-    blocks = [f"# {_plain(draft.title)}"]
+    def listed(quotes: list[Quote]) -> str:
+        return "".join(f"{notes.index(one) + 1}. {owners.get(one, '')}{one.text}\n" for one in quotes)
+
+    # A call for each section, since a small model given all the notes files them under the wrong headings.
+    shares = _share_out(findings)
+    opening, *sections = await ctx.parallel(
+        ctx.call(sum_up, f"{listed(notes)}\nGoal: {brief.text}"),
+        *(ctx.call(write, f"{listed(own)}\nQuestion: {question}") for question, own in shares),
+    )
+
+    citations, left_out = Citations(), 0
+    blocks = [f"# {_plain(opening.title)}"]
     if not ctx.state["folder"]:
         blocks.append("*From fictional sample documents: every name and figure is made up.*")
-    for section in draft.sections:
-        sentences = []
-        for statement in section.statements:
-            text = _plain(re.sub(r"\s*\[\d+\]", "", statement.text))
-            if not (cited := _checked(text, statement.notes, notes, owners)):
-                left_out += 1
-            elif text not in said:
-                said.add(text)
-                sentences.append(f"{text} {citations.of(cited)}")
-        blocks += [f"## {_plain(section.heading)}", " ".join(sentences)] if sentences else []
+
+    def paragraph(statements: list[Statement], otherwise: list[Quote]) -> str:
+        nonlocal left_out
+        claims = {
+            text: statement.notes
+            for statement in statements
+            for text in sentences(re.sub(r"\s*\[\d+\]", "", statement.text))
+            if _WHOLE.search(text)
+        }
+        checked = {text: _checked(text, cited, notes, owners) for text, cited in claims.items()}
+        kept = {text: quotes for text, quotes in checked.items() if quotes}
+        left_out += len(claims) - len(kept)
+        kept = kept or {quote.text: [quote] for quote in otherwise}
+        return " ".join(f"{_plain(text)} {citations.of(quotes)}" for text, quotes in kept.items())
+
+    blocks += filter(None, [paragraph([opening.summary], [])])
+    for section, (_, own) in zip(sections, shares, strict=True):
+        blocks += [f"## {_plain(section.heading)}", paragraph(section.statements, own)]
     blocks += _competitors(analyses, citations)
     blocks += [f"No answer was found to: {_plain(one.question)}" for one in findings if not one.quotes]
     blocks += ["## Sources", "\n".join(citations.sources())]
     if left_out:
-        blocks.append(f"*Statements left out because no source bears them out: {left_out}.*")
+        blocks.append(f"*Sentences left out because no source bears them out: {left_out}.*")
     return "\n\n".join(blocks) + "\n"
 
 
+def _share_out(findings: list[Findings]) -> list[tuple[str, list[Quote]]]:
+    """Each quote goes to the question whose researcher ranked it highest."""
+    ranked = sorted((rank, n) for n, one in enumerate(findings) for rank in range(len(one.quotes)))
+    homes = {findings[n].quotes[rank]: n for rank, n in reversed(ranked)}
+    shares = [(one.question, [q for q in one.quotes if homes[q] == n]) for n, one in enumerate(findings)]
+    return [share for share in shares if share[1]]
+
+
 def _checked(text: str, numbers: list[int], notes: list[Quote], owners: dict[Quote, str]) -> list[Quote]:
-    """The notes that a statement cites, or one that fits it better. None, if nothing read bears it out."""
+    """The notes that a sentence cites, or others that fit better. None, if nothing read bears it out."""
 
     def fit(quotes: list[Quote]) -> float:
         return backing(
@@ -97,6 +129,11 @@ def _checked(text: str, numbers: list[int], notes: list[Quote], owners: dict[Quo
         if fit(others := [other for other in cited if other != note]) >= fit(cited):
             cited = others
     best = max([cited, *([note] for note in notes)], key=fit)
+    if fit(best) < _ENOUGH:  # it may join two sentences of one document
+        pairs = [
+            [one, other] for one, other in itertools.combinations(notes, 2) if one.source == other.source
+        ]
+        best = max(pairs, key=fit, default=[])
     return best if fit(best) >= _ENOUGH else []
 
 

@@ -1,11 +1,12 @@
 """The specialists. Code searches, a model picks out what matters, and code finds that in the documents."""
 
+import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
 from callboard import Agent, CallboardError, Context, node, tool
 from callboard.patterns import Brief
@@ -61,11 +62,6 @@ class Assessment(BaseModel):
     weakness: Sentence
 
 
-class Figure(BaseModel):
-    sentence: Sentence
-    number: float
-
-
 @tool(repeatable=True)
 def open_folder(goal: str, ctx: Context) -> str:
     """Note the folder with the run, so that whoever answers a request later need not name it again."""
@@ -89,11 +85,7 @@ assess = Agent(
     instruction="Copy the sentence that gives the company's strength, and the one that gives its weakness.",
     output_schema=Assessment,
 )
-measure = Agent(
-    "measure",
-    instruction="Copy the sentence of the text that answers the question. Then give its number.",
-    output_schema=Figure,
-)
+measure = Agent("measure", instruction="Give the number in the text that answers the question.")
 
 
 def _asking(read: list[Quote], question: str) -> str:
@@ -131,15 +123,22 @@ async def analyst(brief: Brief, ctx: Context) -> Analysis:
         return Analysis(name=name, measure=wanted, problem="The documents do not mention it.")
     said = await ctx.call(assess, _asking(read, f"{brief.text} ({name})"))
     analysis = Analysis(name=name, measure=wanted, quotes=originals([said.strength, said.weakness], read))
-    if stating := [quote for quote in read if numbers(quote.text) and overlap(wanted, quote.text)]:
-        figure = await ctx.call(measure, _asking(stating, f"What is the {wanted} of {name}?"))
-        for quote in originals([figure.sentence], stating)[:1]:
-            if figure.number in numbers(quote.text):
-                analysis.value, analysis.quotes = (
-                    figure.number,
-                    list(dict.fromkeys([quote, *analysis.quotes])),
-                )
+    if found := await _figure(ctx, name, wanted, read):
+        analysis.value, analysis.quotes = found[0], list(dict.fromkeys([found[1], *analysis.quotes]))
     return analysis
+
+
+async def _figure(ctx: Context, name: str, wanted: str, read: list[Quote]) -> tuple[float, Quote] | None:
+    """A model is asked only if the sentences about the figure hold several numbers, and must choose one."""
+    stating = [quote for quote in read if overlap(wanted, quote.text) > 0.5]
+    stating = stating or [quote for quote in read if overlap(wanted, quote.text) >= 0.5]
+    options = {number: quote for quote in reversed(stating) for number in sorted(numbers(quote.text))}
+    if len(options) < 2:
+        return next(iter(options.items()), None)
+    choices: Any = Literal[(*(f"{number:.12g}" for number in options), "none")]
+    choose = dataclasses.replace(measure, output_schema=create_model("Figure", number=choices))
+    chosen = (await ctx.call(choose, _asking(stating, f"What is the {wanted} of {name}?"))).number
+    return next((pair for pair in options.items() if f"{pair[0]:.12g}" == chosen), None)
 
 
 def _about(name: str, passage: dict[str, Any]) -> list[Quote]:
