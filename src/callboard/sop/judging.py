@@ -89,7 +89,8 @@ def _agent(base: Agent, instruction: str, choices: Json, tools: list[Any]) -> Ag
 
 @lru_cache(maxsize=256)
 def _verdict(labels: tuple[str, ...]) -> Any:
-    fields: Json = {"choice": Literal[labels], "reason": Annotated[str, AfterValidator(_not_blank)]}
+    # The reason comes first, so that a model writes it before it has committed to a choice.
+    fields: Json = {"reason": Annotated[str, AfterValidator(_not_blank)], "choice": Literal[labels]}
     return create_model("Verdict", **fields)
 
 

@@ -18,9 +18,9 @@ states:
       sees: [description]
       into: category
       choices:
-        technical_fault: {description: "something is broken, crashes or shows an error", to: CLASSIFIED}
-        billing: {description: "a charge, invoice, payment or refund", to: CLASSIFIED}
-        feature_question: {description: "asks how to do something or whether it is possible", to: CLASSIFIED}
+        technical_fault: {description: "crash, error, bug, broken, 闪退, 报错", to: CLASSIFIED}
+        billing: {description: "charge, invoice, bill, payment, refund, 扣款, 账单", to: CLASSIFIED}
+        feature_question: {description: "how to, is it possible, 怎么, 支持吗", to: CLASSIFIED}
   CLASSIFIED:
     next:
       - {when: category == 'technical_fault', set: {queue: urgent}, do: assign_team, to: ASSIGNED}
