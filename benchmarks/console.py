@@ -35,7 +35,11 @@ def measure(steps: int, runs: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "runs.db")
         run_id = asyncio.run(fill(path, steps, runs))
-        screens = {"A run's steps": (f"run?id={run_id}", "[role=treeitem]"), "Runs": ("runs", "tbody tr")}
+        screens = {
+            "A run's first rows": (f"run?id={run_id}", "[role=treeitem]"),
+            "All of its rows": (f"run?id={run_id}", "[aria-busy=false] [role=treeitem]"),
+            "Runs": ("runs", "tbody tr"),
+        }
         with served(path) as http, sync_playwright() as playwright:
             flags = [*OFFLINE.split(), "--no-first-run"]
             browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
@@ -58,7 +62,7 @@ def main() -> None:
     full = measure(sizes.steps, sizes.runs)
     print(f"{sizes.steps:,} steps, {sizes.runs:,} runs. The target is under 1,000 ms.")
     for name, spent in full.items():
-        print(f"{name:<16}{spent:7.0f} ms  {spent / small[name]:5.1f} times that at a hundredth")
+        print(f"{name:<20}{spent:7.0f} ms  {spent / small[name]:5.1f} times that at a hundredth")
     sys.exit(max(full.values()) >= 1000)
 
 

@@ -1,22 +1,19 @@
-"""The ASGI app: the gate, the routes, their errors, and the console's files."""
+"""The ASGI app: the gate, the routes and their errors."""
 
 import contextlib
-import mimetypes
 from collections.abc import AsyncIterator, Collection, Iterable
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.responses import FileResponse
-from starlette.staticfiles import StaticFiles
 
 from callboard.core.errors import CallboardError, StoreError
 from callboard.runner import Runner
 from callboard.web.access import Callers, Refused, Token
+from callboard.web.files import console_file
 from callboard.web.gate import Gate
 from callboard.web.routes import about, chat, inspecting, people
 from callboard.web.service import Service, log
@@ -24,7 +21,6 @@ from callboard.web.shapes import Json, Problem
 
 MAX_BODY_BYTES = 16 * 2**20
 REQUESTS_PER_MINUTE = 1200
-_STATIC = Path(__file__).parent / "static"
 _PROBLEMS = {
     400: "The app refuses this.",
     401: "The token is missing or wrong.",
@@ -90,9 +86,8 @@ def create_app(
     }
     for routes in (about, chat, people, inspecting):
         app.include_router(routes.router, prefix="/api", responses=problems)
-    mimetypes.add_type("text/javascript", ".js")  # the Windows registry often says text/plain
-    app.add_route("/", lambda _: FileResponse(_STATIC / "index.html"), include_in_schema=False)
-    app.mount("/static", StaticFiles(directory=_STATIC, check_dir=False))
+    for path in ("/", "/static/{name:path}"):
+        app.add_route(path, console_file, include_in_schema=False)
     app.add_middleware(
         Gate,
         callers=callers,

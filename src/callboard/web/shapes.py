@@ -226,6 +226,7 @@ class Steps(TypedDict):
     forked_from: Origin | None
     costs: list[Cost]
     children: list[str]
+    complete: bool
     steps: list[Step]
 
 

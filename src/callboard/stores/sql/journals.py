@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+from pydantic_core import from_json
+
 from callboard.core.errors import StoreError
 from callboard.core.records import Artifact, Changes, Entry, Lease, Run
 from callboard.core.values import dumps
@@ -143,5 +145,9 @@ def _write_state(db: Database, run: Run, state: dict[str, str | None]) -> None:
 
 
 def _entry(run_id: str, *columns: Any) -> Entry:
-    seq, scope, name, kind, at, data, position = columns
-    return Entry(run_id, seq, scope, name, kind, at, json.loads(data), position)
+    seq, scope, name, kind, at, text, position = columns
+    try:
+        data = from_json(text)  # several times as fast
+    except ValueError:  # a lone surrogate, or deep nesting
+        data = json.loads(text)
+    return Entry(run_id, seq, scope, name, kind, at, data, position)

@@ -24,10 +24,18 @@ Spending = dict[tuple[str, str], Usage]
 
 
 @router.get("/runs/{run_id}/steps", response_model=shapes.Steps)
-async def list_steps(run_id: Name, service: Shared, caller: Reader) -> Json:
-    """All of a run's steps, without their contents. A step comes after its parent."""
+async def list_steps(
+    run_id: Name,
+    service: Shared,
+    caller: Reader,
+    most: Annotated[int | None, Query(alias="entries", ge=1, le=10**9)] = None,
+) -> Json:
+    """All of a run's steps, without their contents. A step comes after its parent.
+
+    With `entries`, the run as it stood after that many entries of its journal.
+    """
     run = await service.find(run_id, caller)
-    entries = await service.store.entries(run.id)
+    entries = await service.store.entries(run.id, limit=most)
     spans = flat_spans(entries)
     numbers = {span.path: number for number, (_, span) in enumerate(spans)}
     origin = entries[0].data.get("forked_from")
@@ -38,6 +46,7 @@ async def list_steps(run_id: Name, service: Shared, caller: Reader) -> Json:
             forked_from=origin and shapes.Origin(run_id=origin["run_id"], path=origin["path"]),
             costs=_costs(_spending(entries, {})),
             children=[child.id for child in await service.store.children(run.id)],
+            complete=entries[-1].seq >= run.seq,
             steps=[_step(span, numbers.get(scope, -1)) for scope, span in spans],
         )
     )

@@ -25,12 +25,15 @@ import { artifactsView, placePictures } from "./artifacts.js";
 import { drawGraph } from "./graph.js";
 import { stepsView } from "./steps.js";
 
+const FIRST_ENTRIES = 1000;
+
 export function runScreen(me) {
   const element = h("div.screen");
 
   async function page({ id, tab = "steps", step }, signal) {
-    const load = () => get(runPath(id, "/steps"), {}, signal);
-    let trace = await load();
+    const load = (query = {}) => get(runPath(id, "/steps"), query, signal);
+    // A long run shows its first rows at once, and the rest when they arrive.
+    let trace = await load(tab === "steps" && !step ? { entries: FIRST_ENTRIES } : {});
     const [head, body] = [h("div.run-head"), h("div.screen")];
     const views = {
       steps: t("Steps"),
@@ -64,6 +67,7 @@ export function runScreen(me) {
       if (run.seq !== trace.run.seq || run.status !== trace.run.status) await refresh();
     });
     draw(false);
+    if (!trace.complete) refresh().catch((error) => signal.aborted || complain(error));
     const links = Object.entries(views).map(([name, label]) => [
       href("run", { id, tab: name === "steps" ? null : name }),
       label,

@@ -42,7 +42,9 @@ export function stepsView(me, id, chosen, signal) {
     tree.element.focus();
   }
 
-  function update({ run, steps }) {
+  function update({ run, steps, complete }) {
+    element.setAttribute("aria-busy", !complete);
+    if (!complete) return tree.update(steps, chosen);
     const fault = run.status === "failed" ? steps.findLast((step) => step.status === "failed") : null;
     const first = fault ?? steps.find((step) => step.type === "model") ?? steps[0];
     const step = steps.find(({ path }) => path === chosen) ?? first;
