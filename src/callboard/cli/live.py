@@ -33,7 +33,7 @@ def show_request(request: Request) -> None:
             (payload,) = payload.values()
         if payload is not None:
             say(textwrap.indent(_laid_out(payload), "  "))
-    due = request.deadline and f"due {datetime.fromtimestamp(request.deadline):%Y-%m-%d %H:%M}"
+    due = f"due {datetime.fromtimestamp(request.deadline):%Y-%m-%d %H:%M}" if request.deadline else None
     if terms := ", ".join(filter(None, [request.assignee and f"for {request.assignee}", due])):
         say(f"  ({terms})")
 
