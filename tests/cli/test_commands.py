@@ -20,7 +20,7 @@ def test_a_refund_is_approved_from_another_process(cli):
     assert waiting.code == 0 and f"callboard answer app.py {request['id']} true" in waiting.out
     assert "Approve refund(amount=9)?" in cli("inbox").out
     wrong = cli("answer", "app.py", request["id"], "maybe")
-    assert wrong.code == 2 and "true or false" in wrong.err
+    assert wrong.code == 2 and "Expected true, false or" in wrong.err
     assert "Result: 已退款 9" in cli("answer", "app.py", request["id"], "同意", "--by", "值班经理").out
     assert cli("answer", "app.py", request["id"], "true").code == 2
     assert (lines(cli.folder / "paid"), cli("inbox", "--json").json) == (["9"], [])

@@ -79,11 +79,11 @@ def test_from_a_wheel_and_from_git(tmp_path):
     strict = ["--strict", "--python-executable", environment / "bin" / "python"]
     succeed(sys.executable, "-m", "mypy", *strict, program, cwd=tmp_path)
 
-    for name, source in {"wheel": wheel.as_uri(), "git": f"git+{clone.as_uri()}"}.items():
+    for name, source in {"wheel": f"{wheel}[web]", "git": f"git+{clone.as_uri()}"}.items():
         succeed(
             sys.executable, "-m", "pip", "--python", environment, "uninstall", "-y", "callboard", cwd=tmp_path
         )
-        pip(environment, f"callboard[web] @ {source}")
+        pip(environment, source)
         (tmp_path / name).mkdir()
         talk_and_serve(environment, tmp_path / name)
 

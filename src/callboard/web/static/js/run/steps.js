@@ -20,6 +20,8 @@ export function stepsView(me, id, chosen, signal) {
     h("aside.page.stack", { "aria-label": t("Step details") }, back, details),
   );
   let [status, timer] = [null, null];
+  let early = null; // the last key pressed before the end of the run had arrived
+  tree.element.addEventListener("keydown", (event) => (early = element.ariaBusy === "true" ? event : null));
 
   function load(quietly) {
     show(
@@ -42,9 +44,15 @@ export function stepsView(me, id, chosen, signal) {
     tree.element.focus();
   }
 
-  function update({ run, steps, complete }) {
-    element.setAttribute("aria-busy", !complete);
-    if (!complete) return tree.update(steps, chosen);
+  function update(trace) {
+    element.setAttribute("aria-busy", !trace.complete);
+    if (!trace.complete) return tree.update(trace.steps, chosen);
+    updateWhole(trace);
+    if (early?.key === "End") tree.element.dispatchEvent(new KeyboardEvent("keydown", { key: "End" }));
+    early = null;
+  }
+
+  function updateWhole({ run, steps }) {
     const fault = run.status === "failed" ? steps.findLast((step) => step.status === "failed") : null;
     const first = fault ?? steps.find((step) => step.type === "model") ?? steps[0];
     const step = steps.find(({ path }) => path === chosen) ?? first;
