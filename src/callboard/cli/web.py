@@ -55,7 +55,7 @@ def web(
     if not (tokens or is_loopback(host)):
         raise CallboardError(
             f"Other machines could reach {host or 'that address'}, so it needs tokens. Pass --tokens FILE, "
-            'where FILE holds [{"name": "ann", "secret": "...", "roles": ["admin"]}].'
+            'where FILE holds [{"name": "owner", "secret": "...", "roles": ["admin"]}].'
         )
     known = load_tokens(tokens) if tokens else []
     runner = open_runner(app, store=store, model=model, temporal=temporal)

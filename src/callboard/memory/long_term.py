@@ -62,11 +62,11 @@ class LongTerm(Memory):
         self.tools = tuple(Tool(f, name=f.__name__.lstrip("_"), repeatable=True) for f in functions)
 
     def of(self, where: App | Context[Any], user: str | None = None) -> Memories:
-        """A user's memories: `of(runner, "alice")` in application code, or `of(ctx)` in a tool."""
+        """A user's memories: `of(runner, "u17")` in application code, or `of(ctx)` in a tool."""
         services, app = locate(where)
         if not isinstance(where, Context):
             if not (isinstance(user, str) and user):
-                raise CallboardError(f'Say whose memories, as in of(runner, "alice"). The user was {user!r}.')
+                raise CallboardError(f'Say whose memories, as in of(runner, "u17"). The user was {user!r}.')
             return Memories(Index(services.store, Shelf(app, "user", user), self._embedder), services.clock)
         if user is not None:
             raise CallboardError("A run can reach only its own user's memories. Use of(ctx), with no user.")

@@ -66,7 +66,7 @@ def load_tokens(path: str | Path) -> list[Token]:
         raise CallboardError(f"{path} is not UTF-8. Save it in that encoding.") from None
     if not (isinstance(listed, list) and listed and all(map(_is_token, listed))):
         raise CallboardError(
-            f'{path} must hold a list of tokens: [{{"name": "ann", "secret": "...", "roles": ["admin"]}}].'
+            f'{path} must hold a list of tokens: [{{"name": "owner", "secret": "...", "roles": ["admin"]}}].'
         )
     return [Token(**item) for item in listed]
 
