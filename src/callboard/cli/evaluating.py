@@ -6,7 +6,6 @@ import json
 import os
 import re
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -14,14 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import click
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
 
 from callboard import evaluation
 from callboard.cli.apps import App, load_app
+from callboard.cli.progress import showing
 from callboard.cli.terminal import (
-    _errors,
     command_line,
     complain,
     console,
@@ -42,7 +38,6 @@ from callboard.evaluation.running import Evaluation
 from callboard.evaluation.text import renderables
 
 EVALUATION_STORE = os.path.join(".callboard", "eval.db")
-_SECONDS_BETWEEN_LINES = 10
 _LIMITS = ("model_calls", "tokens", "cost", "seconds")
 Command = Callable[..., None]
 
@@ -244,10 +239,8 @@ def _measure(
     return found
 
 
-@contextlib.contextmanager
-def _showing(work: Evaluation) -> Iterator[None]:
-    """A bar in a terminal, and a line now and then in a log."""
-    started, over = time.monotonic(), threading.Event()
+def _showing(work: Evaluation) -> contextlib.AbstractContextManager[None]:
+    started = time.monotonic()
 
     def status() -> str:
         done, cost = list(work.done.values()), work.meter.usage.cost
@@ -258,21 +251,4 @@ def _showing(work: Evaluation) -> Iterator[None]:
             parts.append(f"{timedelta(seconds=round(left))} left")
         return ", ".join(parts)
 
-    def bar() -> Table:
-        line = Table.grid(padding=(0, 1))
-        line.add_row(ProgressBar(work.total, len(work.done), width=24), plain(status()))
-        return line
-
-    def log() -> None:
-        while not over.wait(_SECONDS_BETWEEN_LINES):
-            complain(status(), "")
-
-    with contextlib.ExitStack() as stack:
-        stack.callback(over.set)
-        if _errors.is_interactive:
-            stack.enter_context(
-                Live(get_renderable=bar, console=_errors, transient=True, redirect_stdout=False)
-            )
-        else:
-            threading.Thread(target=log, daemon=True).start()
-        yield
+    return showing(lambda: (work.total, len(work.done)), status)

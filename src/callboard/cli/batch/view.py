@@ -1,34 +1,25 @@
 """What `batch` shows while it runs, and afterwards."""
 
-import contextlib
-import threading
 import time
-from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
 
-from rich.table import Table
-
 from callboard.cli.batch.rows import Batch
 from callboard.cli.live import describe_request, one_line
+from callboard.cli.progress import showing
 from callboard.cli.running import Desk
-from callboard.cli.terminal import _errors, command_line, complain, count, plain, print_json, say
+from callboard.cli.terminal import command_line, complain, count, print_json, say
 from callboard.core.usage import Usage
 
 _SHOWN = 3
-_SECONDS_BETWEEN_LINES = 10
 
 
 def _cost(usage: Usage) -> str:
     return "cost unknown" if usage.cost is None else f"${usage.cost:,.{2 if usage.cost >= 1 else 4}f}"
 
 
-@contextlib.contextmanager
-def show_progress(work: Batch) -> Iterator[None]:
-    """A bar in a terminal, and a line now and then in a log."""
-    from rich.live import Live
-    from rich.progress_bar import ProgressBar
-
+def show_progress(work: Batch) -> AbstractContextManager[None]:
     total, to_run, started = len(work.rows), work.left, time.monotonic()
 
     def status() -> str:
@@ -39,25 +30,7 @@ def show_progress(work: Batch) -> Iterator[None]:
             parts.append(f"{timedelta(seconds=round((time.monotonic() - started) / ran * work.left))} left")
         return ", ".join(parts)
 
-    def bar() -> Table:
-        line = Table.grid(padding=(0, 1))
-        line.add_row(ProgressBar(total, total - work.left, width=24), plain(status()))
-        return line
-
-    def log() -> None:
-        while not over.wait(_SECONDS_BETWEEN_LINES):
-            complain(status(), "")
-
-    over = threading.Event()
-    with contextlib.ExitStack() as stack:
-        stack.callback(over.set)
-        if _errors.is_interactive:
-            stack.enter_context(
-                Live(get_renderable=bar, console=_errors, transient=True, redirect_stdout=False)
-            )
-        else:
-            threading.Thread(target=log, daemon=True).start()
-        yield
+    return showing(lambda: (total, total - work.left), status)
 
 
 def report(work: Batch, desk: Desk, out: Path, added: list[str]) -> None:
