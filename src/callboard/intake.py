@@ -1,6 +1,7 @@
 """Taking in what a user sends: it either answers the session's open question, or becomes a new run."""
 
 import contextlib
+import json
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from callboard.core.nesting import refuse_deep
 from callboard.core.node import Node
 from callboard.core.records import Answer, Artifact, Entry, Request, Run
 from callboard.core.results import find_run
-from callboard.core.values import jsonable, same
+from callboard.core.values import as_text, jsonable, same
 from callboard.drivers.base import Driver
 from callboard.models import File
 from callboard.sop import SOP
@@ -89,7 +90,7 @@ class Intake:
         run_id = f"run_{secrets.token_hex(7)}"
         session = session or f"ses_{secrets.token_hex(7)}"
         run = Run(run_id, self.app, session, self.root.name, now, now, user, budget=self.budget)
-        first = Entry(run_id, 1, "", "", "input", now, {"input": self.storable(input)})
+        first = Entry(run_id, 1, "", "", "input", now, {"input": self._storable(input)})
         if rewriters:
             first.data["rewritten_by"] = rewriters
         await self._attach(run, attached)
@@ -111,7 +112,19 @@ class Intake:
         questions = [request for request in requests if request.for_user]
         return next((q for q in questions if q.run_id == questions[-1].run_id), None)
 
-    def storable(self, input: Any) -> Any:
+    def fitted(self, value: Any) -> Any:
+        """For a table's cell: itself; or else text as the JSON that it spells, and a JSON value as text."""
+        try:
+            self._storable(value)
+        except CallboardError:
+            with contextlib.suppress(ValueError, RecursionError, CallboardError):
+                other = json.loads(value) if isinstance(value, str) else as_text(value)
+                self._storable(other)
+                return other
+            raise
+        return value
+
+    def _storable(self, input: Any) -> Any:
         bound = self.root.bind((input,), {})
         self.root.vet(bound)
         stored = jsonable(input, "The input")

@@ -72,7 +72,6 @@ class Runner:
             self._services.observers.append(telemetry.observe)
         self._driver = open_driver(self._services, self._root, temporal)
         self._intake = Intake(self.app, self._root, self._budget, self._services, self._driver)
-        self._storable = self._intake.storable
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,9 +1,7 @@
 """An app under evaluation, and what can be known about it before it runs."""
 
-import contextlib
 import difflib
 import inspect
-import json
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass
@@ -13,12 +11,11 @@ from typing import Any
 
 from callboard.agents.agent import Agent
 from callboard.core.budget import Budget
-from callboard.core.errors import CallboardError
 from callboard.core.function import FromFunction, Function, as_node
 from callboard.core.node import Node
 from callboard.core.orchestration import Orchestration
 from callboard.core.remedies import Fallback
-from callboard.core.values import as_text, canonical, digest
+from callboard.core.values import canonical, digest
 from callboard.models import Model, load_model
 from callboard.runner import Runner
 from callboard.sop.procedure import SOP
@@ -93,16 +90,7 @@ class Subject:
         return Runner(self.root, store="memory")  # never opened
 
     def fitted(self, value: Any) -> Any:
-        """The value as it is; or else text as the JSON that it spells, and a JSON value as text."""
-        try:
-            self._door._storable(value)
-        except CallboardError:
-            with contextlib.suppress(ValueError, RecursionError, CallboardError):
-                other = json.loads(value) if isinstance(value, str) else as_text(value)
-                self._door._storable(other)
-                return other
-            raise
-        return value
+        return self._door._intake.fitted(value)
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:

@@ -5,7 +5,6 @@ row as on any run.
 """
 
 import asyncio
-import contextlib
 import json
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -17,7 +16,7 @@ from callboard.core.errors import CallboardError
 from callboard.core.records import Request
 from callboard.core.results import Result
 from callboard.core.usage import Usage
-from callboard.core.values import as_text, digest, dumps, jsonable
+from callboard.core.values import digest, dumps, jsonable
 from callboard.models import AuthenticationError, ModelError, QuotaError, RateLimitError, UnavailableError
 from callboard.tables.table import Row, is_blank
 
@@ -110,7 +109,7 @@ class Batch:
             await self._note(index, await runner.resume(before.run_id), used)
         else:
             try:
-                input = self._input(self._value(self.rows[index]))
+                input = self._desk.runner._intake.fitted(self._value(self.rows[index]))
             except CallboardError as error:
                 self._set(index, Outcome("failed", str(error)))
             else:
@@ -133,18 +132,6 @@ class Batch:
 
     def _value(self, row: Row) -> Any:
         return row[self._columns[0]] if len(self._columns) == 1 else {c: row[c] for c in self._columns}
-
-    def _input(self, value: Any) -> Any:
-        """The cell as it is; or else text as the JSON that it spells, and a JSON value as text."""
-        try:
-            self._desk.runner._storable(value)
-        except CallboardError:
-            with contextlib.suppress(ValueError, RecursionError, CallboardError):
-                other = json.loads(value) if isinstance(value, str) else as_text(value)
-                self._desk.runner._storable(other)
-                return other
-            raise
-        return value
 
     def _set(self, index: int, outcome: Outcome) -> None:
         self.counts[self.outcomes[index].standing] -= 1
