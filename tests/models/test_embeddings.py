@@ -98,3 +98,9 @@ async def test_a_hugging_face_model_embeds_and_then_needs_no_network(server):
     environment = {**os.environ, "HF_ENDPOINT": server.url}  # which serves no model
     again = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert (again.returncode, again.stderr) == (0, "")
+
+
+async def test_a_missing_extra_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(ModelError, match=r'needs onnxruntime.*pip install "\.\[embeddings\]"'):
+        await load_embedder("./model").embed(["退款"])

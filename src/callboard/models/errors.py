@@ -1,6 +1,7 @@
 """Why a model gave no answer."""
 
-from callboard.core.errors import RunFault
+from callboard.core.errors import CallboardError, RunFault
+from callboard.core.extras import require
 
 
 class ModelError(RunFault):
@@ -33,3 +34,11 @@ class RefusalError(ModelError):
 
 class TruncationError(ModelError):
     """The output limit cut the answer short."""
+
+
+def require_for_model(extra: str, *modules: str) -> None:
+    """A missing extra is a `ModelError` here, so that a fallback list goes on to its next model."""
+    try:
+        require(extra, *modules)
+    except CallboardError as error:
+        raise ModelError(str(error)) from None

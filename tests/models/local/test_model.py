@@ -77,7 +77,7 @@ async def test_a_missing_file_is_named(name):
 
 async def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "xllamacpp", None)
-    with pytest.raises(ModelError, match=r"need xllamacpp.*pip install '\.\[local\]'"):
+    with pytest.raises(ModelError, match=r'needs xllamacpp.*pip install "\.\[local\]"'):
         await LocalModel().generate("hi")
 
 

@@ -6,13 +6,12 @@ import re
 import sys
 import threading
 from functools import cache, partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from callboard.core.calling import in_thread
 from callboard.models.embeddings.base import CheckedEmbedder
-from callboard.models.errors import ModelError
+from callboard.models.errors import ModelError, require_for_model
 from callboard.models.local.source import cache_folder
 
 _EXAMPLE = "Xenova/all-MiniLM-L6-v2"
@@ -82,8 +81,7 @@ class _Encoder:
 
 @cache
 def _encoder(name: str) -> _Encoder:
-    if not all(map(find_spec, ("onnxruntime", "tokenizers", "huggingface_hub"))):
-        raise ModelError(f"{name} needs the embeddings extra. In your clone: pip install '.[embeddings]'")
+    require_for_model("embeddings", "onnxruntime", "tokenizers", "huggingface_hub")
     folder = Path(name).expanduser()
     if not folder.is_dir() and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII):
         folder = cache_folder() / "embedders" / name.replace("/", "--")

@@ -15,14 +15,12 @@ from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 from contextlib import aclosing
 from dataclasses import asdict, dataclass
-from importlib.util import find_spec
 from typing import Any
 
 from callboard.core.values import dumps
-from callboard.models.errors import ModelError
+from callboard.models.errors import ModelError, require_for_model
 from callboard.models.local.source import Source
 
-_PACKAGES = ("xllamacpp", "gguf", "huggingface_hub", "filelock")
 _ENVIRONMENT = {
     # A tenth of the default, which starves the working thread on a busy machine. Much less, and threads
     # fall asleep within every token.
@@ -45,8 +43,7 @@ class Engine:
     """One loaded model. It holds nothing that belongs to an event loop."""
 
     def __init__(self, source: Source, settings: Settings) -> None:
-        if missing := [package for package in _PACKAGES if find_spec(package) is None]:
-            raise ModelError(f"Local models need {', '.join(missing)}. In your clone: pip install '.[local]'")
+        require_for_model("local", "xllamacpp", "gguf", "huggingface_hub", "filelock")
         self.source = source
         self.key = secrets.token_urlsafe(32)
         self.process = subprocess.Popen(
