@@ -1,5 +1,6 @@
 """Language models: `load_model` turns a string into one."""
 
+from callboard.core.usage import Usage
 from callboard.models.base import Model
 from callboard.models.embeddings import Embedder, load_embedder
 from callboard.models.errors import (
@@ -32,6 +33,7 @@ __all__ = [
     "ToolSpec",
     "TruncationError",
     "UnavailableError",
+    "Usage",
     "load_embedder",
     "load_model",
 ]

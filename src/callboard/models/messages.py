@@ -53,7 +53,7 @@ class File:
     @classmethod
     def from_path(cls, path: str | Path) -> "File":
         try:
-            return cls.from_bytes(Path(path).read_bytes(), Path(path).name)
+            return cls.from_bytes(Path(path).expanduser().read_bytes(), Path(path).name)
         except OSError as error:
             raise CallboardError(f"Cannot read {path}: {error.strerror}.") from error
 
