@@ -297,3 +297,17 @@ async def test_redacted_input_never_reaches_the_store_by_any_door(runner_for, st
 def test_a_faulty_guardrail_is_refused_when_built(build, words):
     with pytest.raises(CallboardError, match=words):
         build()
+
+
+@pytest.mark.parametrize(
+    ("make", "given", "complaint"),
+    [
+        (block_pattern, ["退款", "refund"], "one regular expression"),
+        (block_pattern, "", "one regular expression"),
+        (policy, None, "rules as text"),
+        (redact, ["email"], "each as its own argument"),
+    ],
+)
+def test_a_ready_guardrail_that_could_not_work_is_refused_at_once(make, given, complaint):
+    with pytest.raises(CallboardError, match=complaint):
+        make(given)

@@ -128,6 +128,12 @@ async def test_a_missing_folder_is_an_error_and_not_an_empty_one(tmp_path, runne
         Documents(tmp_path / "gone")
 
 
+@pytest.mark.parametrize("unset", ["", None])
+def test_an_unset_folder_does_not_mean_the_working_directory(unset):
+    with pytest.raises(CallboardError, match="given as a path"):
+        Documents(unset)
+
+
 async def test_only_changed_passages_are_embedded_and_only_once(folder, find):
     embedder = Topics()
     write(folder / "a.md", "# One\nkitten\n# Two\nbicycle")

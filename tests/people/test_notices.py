@@ -90,7 +90,7 @@ asyncio.run(runner.run() if sys.argv[1] == "start" else runner.run_due())
     assert (codes, lines(tmp_path / "told")) == ([-9, 0, 0], ["可以吗？"])
 
 
-@pytest.mark.parametrize(("url", "secret"), [("example", "s"), ("http://127.0.0.1", "")])
+@pytest.mark.parametrize(("url", "secret"), [("example", "s"), ("https://", "s"), ("http://127.0.0.1", "")])
 def test_a_faulty_webhook_is_refused(url, secret):
     with pytest.raises(CallboardError):
         Webhook(url, secret=secret)

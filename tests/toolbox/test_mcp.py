@@ -177,6 +177,7 @@ print(Runner(buyer(tools, call("pay", amount=1, then=sys.argv[1])), store={store
         ([], {}),
         (["python"], {"headers": {"a": "b"}}),
         (["python"], {"env": {"TOKEN": None}}),
+        (["python"], {"env": ["TOKEN=1"]}),
         (["python"], {"approval": "pay"}),
     ],
 )

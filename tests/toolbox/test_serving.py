@@ -160,3 +160,8 @@ async def test_any_root_can_be_served(runner_for, root, arguments):
             client, runner.app, **({"request": {"session": 6}} if arguments is None else arguments)
         )
     assert result["output"] == 6 and ("artifacts" in result) == (root is nothing)
+
+
+async def test_a_node_in_place_of_its_runner_is_explained():
+    with pytest.raises(CallboardError, match="takes a Runner"):
+        await serve_mcp(Agent("desk"))

@@ -152,6 +152,6 @@ async def test_each_failure_says_what_happened(site, read):
     for url, message in (expected | {"http://docs.test:x": "port"}).items():
         with pytest.raises(CallboardError, match=message):
             await url_reader()(url)
-    for allowed in ("docs.test", ["http://docs.test"]):
+    for allowed in ("docs.test", ["http://docs.test"], [None]):
         with pytest.raises(CallboardError, match="allow_private takes"):
             url_reader(allow_private=allowed)

@@ -5,7 +5,7 @@ from typing import Annotated
 import pytest
 from pydantic import BaseModel
 
-from callboard import Agent, Context, Quoted, Tool, tool
+from callboard import Agent, CallboardError, Context, Quoted, Tool, tool
 from callboard.testing import ScriptedModel, call
 from tests.helpers import results_in
 
@@ -140,3 +140,10 @@ async def test_a_template_words_a_rejection_so_that_no_model_can_call_it_a_succe
     desk = Agent("desk", model=model, sub_agents=[orders])
     [request] = (await runner_for(desk).run("A1")).requests
     assert (await runner_for(desk).answer(request.id, False)).output == "A1 was declined."
+
+
+def test_a_broken_template_or_question_is_refused_where_it_is_written():
+    with pytest.raises(CallboardError, match="reply of get_order is not a valid format string"):
+        Tool(get_order, reply="订单{status")
+    with pytest.raises(CallboardError, match="takes the question"):
+        Quoted(ask=True)

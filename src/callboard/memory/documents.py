@@ -12,18 +12,20 @@ from callboard.core.calling import in_thread
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError
 from callboard.core.extras import require
+from callboard.core.parallel import check_count
 from callboard.core.shelves import Passage, Shelf
 from callboard.core.values import digest, dumps
 from callboard.memory.base import Exchange, Memory
 from callboard.memory.chunks import chunks, decode, from_html
-from callboard.memory.index import App, Index, check_count, locate, log, new_passage
+from callboard.memory.index import App, Index, locate, log, new_passage
 from callboard.memory.pdf import pdf_pages
 from callboard.models.embeddings import EmbedderSpec, load_embedder
 from callboard.tools.tool import Tool
 
-_HTML = (".html", ".htm")
-_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".pdf", *_HTML)
-_MAX_BYTES = 20 << 20
+DESCRIPTION = "Search the documents. Gives passages, each with the file that it is from."
+MAX_BYTES = 20 << 20
+HTML = (".html", ".htm")
+_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".pdf", *HTML)
 _FILES_AT_ONCE = 64
 _CLOCK_TICK = 2.0  # of the coarsest file system
 _UNSETTLED = "unsettled"
@@ -47,18 +49,17 @@ class Documents(Memory):
         folder: str | os.PathLike[str],
         *,
         name: str = "search_documents",
-        description: str = "Search the documents. Gives passages, each with the file that it is from.",
+        description: str = DESCRIPTION,
         auto_recall: bool = False,
         limit: int = 5,
         chunk_size: int = 800,
         embedder: EmbedderSpec | None = None,
     ) -> None:
-        self._folder = Path(folder).expanduser().absolute()
-        self._root()
+        self._folder = existing_folder(folder)
         self._name = name
         self._auto_recall = auto_recall
-        self._limit = check_count(limit, "The limit of Documents")
-        self._chunk_size = check_count(chunk_size, "The chunk_size of Documents", least=50)
+        self._limit = check_count(limit, "the limit of Documents")
+        self._chunk_size = check_count(chunk_size, "the chunk_size of Documents", least=50)
         self._embedder = None if embedder is None else load_embedder(embedder)
         self.tools = (Tool(self._search, name=name, description=description, repeatable=True),)
 
@@ -66,7 +67,7 @@ class Documents(Memory):
         self, where: App | Context[Any], query: str, *, limit: int | None = None
     ) -> list[Passage]:
         """The best passages first, each with its `text` and `source`. `where` is a Runner or a Context."""
-        limit = self._limit if limit is None else check_count(limit, "The limit")
+        limit = self._limit if limit is None else check_count(limit, "the limit")
         services, app = locate(where)
         shelf = Shelf(app, "folder", f"{self._chunk_size}:{spelled(str(self._folder))}")
         index = Index(services.store, shelf, self._embedder)
@@ -75,7 +76,7 @@ class Documents(Memory):
         return await index.search(query, limit)
 
     async def _search(self, query: str, ctx: Context) -> list[dict[str, Any]]:
-        return [_cited(passage) for passage in await self.search(ctx, query)]
+        return [cited(passage) for passage in await self.search(ctx, query)]
 
     async def before(self, exchange: Exchange) -> str:
         async def read(ctx: Context) -> list[dict[str, Any]]:
@@ -98,16 +99,9 @@ class Documents(Memory):
             read = await in_thread(partial(self._read_all, changed[start : start + _FILES_AT_ONCE]))
             await asyncio.gather(*(replace(*file) for file in read))  # together, to share a commit
 
-    def _root(self) -> Path:
-        if not self._folder.is_dir():
-            raise CallboardError(
-                f"There is no folder at {self._folder}. Give Documents a folder that exists."
-            )
-        return self._folder.resolve()
-
     def _list(self) -> dict[str, tuple[str, str]]:
         """Each file's real path and version, by its source."""
-        root, files = self._root(), {}
+        root, files = existing_folder(self._folder).resolve(), {}
         for parent, folders, names in os.walk(root):  # which enters no linked folder
             folders[:] = [name for name in folders if not name.startswith(".")]
             inside = Path(parent).relative_to(root).as_posix()
@@ -129,8 +123,8 @@ class Documents(Memory):
 
     def _read(self, source: str, path: str) -> list[Passage]:
         status = os.stat(path)
-        if status.st_size > _MAX_BYTES:
-            raise ValueError(f"it is larger than {_MAX_BYTES >> 20} MB")
+        if status.st_size > MAX_BYTES:
+            raise ValueError(f"it is larger than {MAX_BYTES >> 20} MB")
         data = Path(path).read_bytes()
         if source.lower().endswith(".pdf"):
             require("toolbox", "pypdf")
@@ -140,11 +134,21 @@ class Documents(Memory):
                 for piece in chunks(page, self._chunk_size)
             ]
         text = decode(data)
-        pieces = chunks(from_html(text) if source.lower().endswith(_HTML) else text, self._chunk_size)
+        pieces = chunks(from_html(text) if source.lower().endswith(HTML) else text, self._chunk_size)
         return [new_passage(digest(source, piece), piece, status.st_mtime, source) for piece in pieces]
 
 
-def _cited(passage: Passage) -> dict[str, Any]:
+def existing_folder(folder: str | os.PathLike[str]) -> Path:
+    # An empty path would mean the working directory, which is not what an unset setting should open up.
+    if not isinstance(folder, str | os.PathLike) or folder == "":
+        raise CallboardError(f"A folder is given as a path, not {folder!r}.")
+    path = Path(folder).expanduser().absolute()
+    if not path.is_dir():
+        raise CallboardError(f"There is no folder at {path}. Name a folder that exists.")
+    return path
+
+
+def cited(passage: Passage) -> dict[str, Any]:
     page = passage.id.partition("@")[2]
     return {"source": passage.source, **({"page": int(page)} if page else {}), "text": passage.text}
 

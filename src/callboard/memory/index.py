@@ -100,9 +100,3 @@ def locate(where: "App | Context[Any]") -> tuple[Services, str]:
     if not hasattr(where, "_services"):
         raise CallboardError(f"Expected a Runner, or a tool's Context, but got {where!r}.")
     return where._services, where.app
-
-
-def check_count(value: int, name: str, least: int = 1) -> int:
-    if type(value) is not int or value < least:
-        raise CallboardError(f"{name} must be a whole number of {least} or more, not {value!r}.")
-    return value

@@ -8,11 +8,12 @@ from pydantic import BaseModel
 
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError
+from callboard.core.parallel import check_count
 from callboard.core.shelves import Passage, Shelf
 from callboard.core.signals import Stopped
 from callboard.core.values import dumps
 from callboard.memory.base import Exchange, Memory
-from callboard.memory.index import App, Index, check_count, locate, log
+from callboard.memory.index import App, Index, locate, log
 from callboard.memory.memories import MAX_LENGTH, Memories
 from callboard.models.embeddings import EmbedderSpec, load_embedder
 from callboard.tools.tool import Tool
@@ -56,7 +57,7 @@ class LongTerm(Memory):
     ) -> None:
         self._auto_recall = auto_recall
         self._auto_extract = auto_extract
-        self._limit = check_count(limit, "The limit of LongTerm")
+        self._limit = check_count(limit, "the limit of LongTerm")
         self._embedder = None if embedder is None else load_embedder(embedder)
         functions = (self._remember, self._recall, self._update_memory, self._forget) if tools else ()
         self.tools = tuple(Tool(f, name=f.__name__.lstrip("_"), repeatable=True) for f in functions)

@@ -4,10 +4,11 @@ import secrets
 from collections.abc import Callable
 
 from callboard.core.errors import CallboardError
+from callboard.core.parallel import check_count
 from callboard.core.records import Lease
 from callboard.core.shelves import Passage
 from callboard.core.values import digest
-from callboard.memory.index import Index, check_count, new_passage, valid_text
+from callboard.memory.index import Index, new_passage, valid_text
 
 MAX_LENGTH = 2000
 
@@ -33,7 +34,7 @@ class Memories:
 
     async def recall(self, query: str = "", *, limit: int = 5) -> list[Passage]:
         """The best matches first; with no query, the newest first."""
-        check_count(limit, "The limit")
+        check_count(limit, "the limit")
         return await (self._index.search(query, limit) if query.strip() else self._index.newest(limit))
 
     async def all(self) -> list[Passage]:

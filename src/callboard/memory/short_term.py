@@ -4,17 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from callboard.core.errors import CallboardError
+from callboard.core.parallel import check_count
 from callboard.core.words import keywords, words
 from callboard.memory.base import Memory
 from callboard.models import Model, load_model
-
-
-def _at_least(least: int, owner: object, *options: str) -> None:
-    for option in options:
-        value = getattr(owner, option)
-        if type(value) is not int or value < least:
-            raise CallboardError(f"{type(owner).__name__}({option}=) must be {least} or more, not {value!r}.")
 
 
 @dataclass(frozen=True)
@@ -24,7 +17,7 @@ class Window(Memory):
     messages: int = 20
 
     def __post_init__(self) -> None:
-        _at_least(1, self, "messages")
+        check_count(self.messages, "the messages of Window")
 
 
 @dataclass(frozen=True)
@@ -35,7 +28,7 @@ class Summary(Memory):
     model: Model | str | None = field(default=None, repr=False, kw_only=True)  # the default is the agent's
 
     def __post_init__(self) -> None:
-        _at_least(200, self, "tokens")
+        check_count(self.tokens, "the tokens of Summary", least=200)
         vars(self)["model"] = self.model and load_model(self.model)
 
 
@@ -47,7 +40,8 @@ class Relevant(Memory):
     within: int = field(default=400, kw_only=True)  # how many messages back to look
 
     def __post_init__(self) -> None:
-        _at_least(1, self, "turns", "within")
+        check_count(self.turns, "the turns of Relevant")
+        check_count(self.within, "Relevant's within")
 
     def choose(self, query: str, turns: Sequence[str]) -> list[int]:
         """Indexes, best first. A word counts for more the fewer turns have it."""

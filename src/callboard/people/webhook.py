@@ -4,11 +4,11 @@ import base64
 import binascii
 import hmac
 import time
-from urllib.parse import urlsplit
 
 from callboard.core.errors import CallboardError
 from callboard.core.notices import Notice
 from callboard.core.values import dumps, jsonable
+from callboard.tools.options import check_url
 
 _TIMEOUT_SECONDS = 10
 
@@ -18,8 +18,7 @@ class Webhook:
 
     def __init__(self, url: str, *, secret: str) -> None:
         # Neither is ever shown, since chat services put their token in the URL.
-        if not isinstance(url, str) or urlsplit(url).scheme not in ("http", "https"):
-            raise CallboardError("A webhook's URL must start with https:// or http://.")
+        check_url(url, "A webhook's URL")
         if not isinstance(secret, str) or not secret.removeprefix("whsec_"):
             raise CallboardError("A webhook needs a secret, with which its receiver checks the signature.")
         self._url, self._key = url, secret.encode()

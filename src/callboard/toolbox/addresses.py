@@ -30,13 +30,14 @@ class Reach:
         self._everything = allow_private is True
         self._hosts: set[str] = set()
         self._networks: list[IPv4Network | IPv6Network] = []
-        if not isinstance(allow_private, bool | list | tuple):
+        entries = () if isinstance(allow_private, bool) else allow_private
+        if not isinstance(entries, list | tuple):
             raise CallboardError('allow_private takes True, or a list such as ["wiki.example.com"].')
-        for entry in () if isinstance(allow_private, bool) else allow_private:
+        for entry in entries:
             try:
                 self._networks.append(ip_network(str(entry), strict=False))
             except ValueError:
-                if set(entry) & set("/:*"):
+                if not isinstance(entry, str) or set(entry) & set("/:*"):
                     raise CallboardError(
                         f"allow_private takes host names, addresses and networks, not {entry!r}."
                     ) from None

@@ -12,15 +12,22 @@ from typing import Any
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError
 from callboard.core.function import Approval
-from callboard.memory.documents import Documents, spelled
-from callboard.memory.index import check_count
+from callboard.core.parallel import check_count
+from callboard.memory.documents import (
+    DESCRIPTION,
+    HTML,
+    MAX_BYTES,
+    Documents,
+    cited,
+    existing_folder,
+    spelled,
+)
 from callboard.models.embeddings import EmbedderSpec, load_embedder
 from callboard.toolbox.pages import PAGE_SIZE, check_page_size, page_of, pages_of
 from callboard.tools.tool import Tool
 
 Place = str | os.PathLike[str]
 Folder = Place | Callable[[Context[Any]], Place]
-_MAX_BYTES = 20 << 20
 _MAX_LISTED = 200
 
 
@@ -57,10 +64,10 @@ def file_tools(
         if not os.path.isfile(file := _inside(root, path)):
             raise CallboardError(f"There is no file {path!r}. {prefix}list_files gives their paths.")
         with _explained(path, "read"), file.open("rb") as opened:
-            data = opened.read(_MAX_BYTES + 1)
-        if len(data) > _MAX_BYTES:
-            raise CallboardError(f"{path} cannot be read: it is larger than {_MAX_BYTES >> 20} MB.")
-        source, is_html = _name(root, file), file.suffix.lower() in (".html", ".htm")
+            data = opened.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise CallboardError(f"{path} cannot be read: it is larger than {MAX_BYTES >> 20} MB.")
+        source, is_html = _name(root, file), file.suffix.lower() in HTML
         return page_of(source, pages_of(source, data, page_size, is_html=is_html), page)
 
     def write_file(path: str, text: str, ctx: Context) -> dict[str, Any]:
@@ -82,15 +89,15 @@ def folder_search(
     folder: Folder,
     *,
     name: str = "search_documents",
-    description: str = "Search the documents. Gives passages, each with the file that it is from.",
+    description: str = DESCRIPTION,
     limit: int = 5,
     chunk_size: int = 800,
     embedder: EmbedderSpec | None = None,
 ) -> Tool:
     """A tool that searches the text, Markdown, HTML and PDF files under a folder, as `Documents` does."""
     root_for = _root_finder(folder)
-    check_count(limit, "The limit")
-    check_count(chunk_size, "The chunk_size", least=50)
+    check_count(limit, "the limit of folder_search")
+    check_count(chunk_size, "the chunk_size of folder_search", least=50)
     loaded = None if embedder is None else load_embedder(embedder)
 
     @lru_cache(maxsize=64)
@@ -98,26 +105,16 @@ def folder_search(
         return Documents(root, limit=limit, chunk_size=chunk_size, embedder=loaded)
 
     async def search(query: str, ctx: Context) -> list[dict[str, Any]]:
-        return await documents(root_for(ctx))._search(query, ctx)
+        return [cited(passage) for passage in await documents(root_for(ctx)).search(ctx, query)]
 
     return Tool(search, name=name, description=description, repeatable=True)
 
 
 def _root_finder(folder: Folder) -> Callable[[Context[Any]], Path]:
     if callable(folder):
-        return lambda ctx: _root(folder(ctx))
-    root = _root(folder)
+        return lambda ctx: existing_folder(folder(ctx)).resolve()
+    root = existing_folder(folder).resolve()
     return lambda _: root
-
-
-def _root(folder: Place) -> Path:
-    # An empty path would mean the working directory, which is not what an unset setting should open up.
-    if not isinstance(folder, str | os.PathLike) or folder == "":
-        raise CallboardError(f"A folder is given as a path, not {folder!r}.")
-    root = Path(os.path.realpath(Path(folder).expanduser()))
-    if not root.is_dir():
-        raise CallboardError(f"There is no folder at {root}. Name a folder that exists.")
-    return root
 
 
 def _inside(root: Path, path: str) -> Path:

@@ -10,8 +10,8 @@ from callboard.core.calling import in_thread
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError
 from callboard.core.extras import require
+from callboard.core.parallel import check_count
 from callboard.memory.chunks import cut, decode, from_html
-from callboard.memory.index import check_count
 from callboard.memory.pdf import pdf_pages
 from callboard.tools.tool import Tool
 
@@ -21,7 +21,7 @@ _pdfs: dict[bytes, list[str]] = {}  # by content, so that turning a page does no
 
 
 def check_page_size(size: int) -> int:
-    return check_count(size, "The page_size", least=100)
+    return check_count(size, "the page_size", least=100)
 
 
 def pages_of(

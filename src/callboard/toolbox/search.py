@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 from xml.etree import ElementTree
 
 from callboard.core.errors import CallboardError
+from callboard.core.parallel import check_count
 from callboard.core.values import clip
-from callboard.memory.index import check_count
 from callboard.toolbox import download
-from callboard.toolbox.options import check_seconds, check_url
+from callboard.tools.options import check_seconds, check_url
 from callboard.tools.tool import Tool
 
 _MAX_BYTES = 5 << 20
@@ -36,7 +36,7 @@ def web_search(
     """A tool that searches the web through the SearXNG instance at this address."""
     parts = urlsplit(check_url(searxng, "The SearXNG of web_search"))
     url = parts._replace(path=parts.path.rstrip("/").removesuffix("/search") + "/search").geturl()
-    check_count(limit, "The limit of web_search")
+    check_count(limit, "the limit of web_search")
     check_seconds(seconds, "The seconds of web_search")
 
     async def search_web(query: str) -> list[dict[str, str]]:
@@ -71,7 +71,7 @@ def paper_search(
 ) -> Tool:
     """A tool that searches arXiv. Its requests keep three seconds apart, within this process."""
     check_url(url, "The url of paper_search")
-    check_count(limit, "The limit of paper_search")
+    check_count(limit, "the limit of paper_search")
     check_seconds(seconds, "The seconds of paper_search")
 
     async def search_papers(query: str) -> list[dict[str, Any]]:

@@ -12,9 +12,9 @@ from typing import Any
 
 from callboard.core.errors import CallboardError
 from callboard.core.extras import require
+from callboard.core.parallel import check_count
 from callboard.core.values import canonical, clip, dumps
-from callboard.memory.index import check_count
-from callboard.toolbox.options import check_seconds
+from callboard.tools.options import check_seconds
 from callboard.tools.tool import Tool
 
 Selected = tuple[list[str], Iterable[Sequence[Any]]]
@@ -31,7 +31,7 @@ def sql_tools(
         prefix: Put before each name, for an agent with several databases.
         rows: The most rows that one query gives.
     """
-    check_count(rows, "The rows of sql_tools")
+    check_count(rows, "the rows of sql_tools")
     check_seconds(seconds, "The seconds of sql_tools")
     if not isinstance(database, str | os.PathLike):
         raise CallboardError("sql_tools takes the path of a SQLite file, or a postgresql:// URL.")

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from callboard.core.calling import in_thread
 from callboard.core.errors import CallboardError
 from callboard.core.function import Approval
+from callboard.core.parallel import check_count
 from callboard.core.values import clip
-from callboard.memory.index import check_count
 from callboard.toolbox import download
 from callboard.toolbox.addresses import Reach
-from callboard.toolbox.options import check_seconds
 from callboard.toolbox.pages import PAGE_SIZE, check_page_size, page_of, pages_of
+from callboard.tools.options import check_seconds
 from callboard.tools.tool import Tool
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def url_reader(
     """
     reach = Reach(allow_private)
     check_seconds(seconds, "The seconds of url_reader")
-    limit = check_count(size_mb, "The size_mb of url_reader") << 20
+    limit = check_count(size_mb, "the size_mb of url_reader") << 20
     check_page_size(page_size)
     kept: dict[str, tuple[float, str, list[str]]] = {}
 

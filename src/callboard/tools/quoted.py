@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic_core import CoreSchema, core_schema
 
+from callboard.core.errors import CallboardError
 from callboard.core.values import as_text
 
 Question = str | Callable[..., Any]
@@ -21,6 +22,10 @@ class Quoted:
     """
 
     def __init__(self, *, ask: Question | None = None) -> None:
+        if not (ask is None or isinstance(ask, str) or callable(ask)):
+            raise CallboardError(
+                f"Quoted(ask=) takes the question, or a function that gives it, not {ask!r}."
+            )
         self.ask = ask
         vars(self)["__get_pydantic_core_schema__"] = self._wrap
 

@@ -1,6 +1,7 @@
 """A final reply made by code from a result, so that no model has to word it."""
 
 import logging
+import string
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -19,6 +20,12 @@ class Template:
     def __init__(self, wording: Wording, names: Iterable[str], owner: str) -> None:
         if not isinstance(wording, str) and not callable(wording):
             raise CallboardError(f"The reply of {owner} must be a format string or a function.")
+        try:
+            list(string.Formatter().parse(wording if isinstance(wording, str) else ""))
+        except ValueError as error:
+            raise CallboardError(
+                f"The reply of {owner} is not a valid format string ({error}). Write a plain brace twice."
+            ) from None
         self._owner = owner
         self._wording = (
             wording

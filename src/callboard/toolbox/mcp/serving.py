@@ -32,6 +32,8 @@ async def serve_mcp(runner: Runner, *, port: int | None = None, allow_answers: b
         allow_answers: Let the client answer approvals, which otherwise only a person can.
     """
     require("mcp", "mcp")
+    if not isinstance(runner, Runner):
+        raise CallboardError("serve_mcp takes a Runner, as in serve_mcp(Runner(root_agent)).")
     server = _server(_Offer(runner, allow_answers))
     timers = asyncio.create_task(runner.serve())
     try:

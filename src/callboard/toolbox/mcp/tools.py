@@ -21,7 +21,7 @@ from callboard.core.extras import require
 from callboard.core.node import Node
 from callboard.core.values import as_text, dumps
 from callboard.toolbox.mcp.connection import Connection, Target
-from callboard.toolbox.options import check_seconds, check_url
+from callboard.tools.options import check_seconds, check_url
 from callboard.tools.source import ToolSource
 from callboard.tools.tool import Tool
 
@@ -67,8 +67,9 @@ def mcp_tools(
         raise CallboardError('An MCP server is a URL, or a command such as ["python", "server.py"].')
     if (env or cwd) if isinstance(place, str) else headers:
         raise CallboardError("In mcp_tools, env and cwd go with a command, and headers with a URL.")
-    if not all(isinstance(value, str) for value in (*(env or {}).values(), *(headers or {}).values())):
-        raise CallboardError("The values of env and headers must be text. Is a variable unset?")
+    for given in (env or {}, headers or {}):
+        if not isinstance(given, Mapping) or not all(isinstance(value, str) for value in given.values()):
+            raise CallboardError("env and headers are dicts whose values must be text. Is a variable unset?")
     name = name or (str(urlsplit(place).hostname) if isinstance(place, str) else PurePath(place[0]).name)
     headers = {key: value.strip() for key, value in (headers or {}).items()}
     target = Target(name, place, dict(env or {}), None if cwd is None else os.fspath(cwd), headers)

@@ -14,10 +14,11 @@ from callboard.core import artifacts
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError
 from callboard.core.function import Approval
-from callboard.memory.index import check_count, valid_text
-from callboard.toolbox.options import check_seconds
+from callboard.core.parallel import check_count
+from callboard.memory.index import valid_text
 from callboard.toolbox.sandbox import bubblewrap, restricted
 from callboard.toolbox.sandbox.job import Job, Limits
+from callboard.tools.options import check_seconds
 from callboard.tools.tool import Tool
 
 log = logging.getLogger("callboard")
@@ -55,9 +56,9 @@ def python_sandbox(
     """
     limits = Limits(
         check_seconds(seconds, "The seconds of python_sandbox"),
-        check_count(memory_mb, "The memory_mb of python_sandbox", least=64) << 20,
+        check_count(memory_mb, "the memory_mb of python_sandbox", least=64) << 20,
     )
-    check_count(output_size, "The output_size of python_sandbox", least=100)
+    check_count(output_size, "the output_size of python_sandbox", least=100)
     obstacle = bubblewrap.obstacle()
 
     async def run_python(code: str, ctx: Context, files: Sequence[str] = ()) -> dict[str, Any]:

@@ -92,17 +92,8 @@ def _command(bwrap: str, options: list[str], *arguments: str) -> Iterator[tuple[
     rules, writer = os.pipe()
     os.write(writer, seccomp.program(platform.machine()))
     os.close(writer)
-    command = [
-        bwrap,
-        "--unshare-all",
-        "--unshare-user",
-        "--uid",
-        "1000",
-        "--gid",
-        "1000",
-        "--cap-drop",
-        "ALL",
-    ]
+    command = [bwrap, "--unshare-all", "--unshare-user"]
+    command += ["--uid", "1000", "--gid", "1000", "--cap-drop", "ALL"]
     command += ["--hostname", "sandbox", "--as-pid-1", "--new-session", "--die-with-parent", *options]
     command += ["--seccomp", str(rules), "--size", str(_DISK), "--tmpfs", "/tmp"]
     command += ["--size", str(_DISK), "--tmpfs", "/work", "--chdir", "/work"]

@@ -1,4 +1,4 @@
-"""Checks on the options that several factories share."""
+"""Checks on the options that ready-made tools and webhooks share."""
 
 import math
 from urllib.parse import urlsplit
