@@ -15,7 +15,7 @@ from callboard.core.state import PINNED, RESERVED
 from callboard.core.store import Store
 from callboard.core.values import as_text, dumps, jsonable
 from callboard.drivers.owners import is_dead, new_owner
-from callboard.trace import Span, flat_spans
+from callboard.trace import Span, flat_spans, node_name
 
 EDITS = ("input", "output", "answer")
 _SESSION_PREFIX = "fork_"
@@ -47,10 +47,10 @@ async def repeats(
 ) -> list[dict[str, Any]]:
     """The functions, other than repeatable ones, that the run called and that its fork does not inherit."""
     entries = await store.entries(run.id)
-    kept = await _prefix(store, root, run, entries, path, edit, None, 0.0)
+    kept = await _prefix(store, root, run, entries, path, edit)
     settled = {entry.path for entry in kept if entry.kind in _ENDINGS}
     return [
-        {"path": at, "name": call.name.rpartition("/")[2].partition("#")[0], "input": call.data.get("input")}
+        {"path": at, "name": node_name(call.name), "input": call.data.get("input")}
         for at, call in (await _effects(store, run, entries, settled)).items()
         if not ("output" in edit and at.startswith(f"{path}/"))
     ]
@@ -75,10 +75,9 @@ async def fork(
     """Store the fork, due and with nothing done yet."""
     store, now = services.store, services.clock()
     if "input" in edit and path == run.root:
-        edit = edit | {
-            "input": (await screen_unstored(services.door, jsonable(edit["input"], "The edit")))[0]
-        }
-    own = await _prefix(store, root, run, await store.entries(run.id), path, edit, by, now)
+        screened, _ = await screen_unstored(services.door, jsonable(edit["input"], "The edit"))
+        edit = edit | {"input": screened}
+    own = await _prefix(store, root, run, await store.entries(run.id), path, edit, by=by, now=now)
     own[0] = _with(own[0], forked_from={"run_id": run.id, "path": path})
     seen = seen_by(run, await store.conversation(run.app, run.session))
     earlier = [entry for entry in seen if entry.run_id != run.id]
@@ -105,10 +104,11 @@ async def _prefix(
     entries: list[Entry],
     path: str,
     edit: dict[str, Any],
-    by: str | None,
-    now: float,
+    *,
+    by: str | None = None,
+    now: float = 0.0,
 ) -> list[Entry]:
-    """The entries that the fork begins with, edited."""
+    """The entries that the fork begins with, edited. `by` and `now` sign an edited answer."""
     span = next((span for _, span in flat_spans(entries) if span.path == path), None)
     if span is None:
         raise CallboardError(f"Run {run.id} has no step {path!r}. `callboard show --json` gives the paths.")

@@ -8,7 +8,7 @@ import dataclasses
 import logging
 import os
 import threading
-from typing import Any, Self
+from typing import Any
 
 from callboard.agents.model_call import prompt_of
 from callboard.agents.thread import load_message
@@ -18,6 +18,7 @@ from callboard.core.extras import require
 from callboard.core.records import Entry
 from callboard.core.values import as_text, digest, dumps
 from callboard.models import Message
+from callboard.trace import node_name
 
 require("otel", "opentelemetry.sdk")
 
@@ -33,16 +34,8 @@ __all__ = ["Telemetry"]
 log = logging.getLogger("callboard.telemetry")
 _CONTENT_SWITCH = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _OPERATIONS = {"model": "chat", "agent": "invoke_agent", "tool": "execute_tool", "transfer": "execute_tool"}
-_PLAIN = (
-    "ask",
-    "sleep",
-    "check",
-    "parallel",
-    "finish",
-    "page",
-    "move",
-    "wait",
-)  # the conventions have no name for these
+# The conventions have no name for these.
+_PLAIN = ("ask", "sleep", "check", "parallel", "finish", "page", "move", "wait")
 _PROVIDERS = {"openai-chat": "openai", "google": "gcp.gemini"}
 
 
@@ -71,12 +64,6 @@ class Telemetry:
         self._provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=32_768))
         self._tracer = self._provider.get_tracer("callboard")
 
-    @classmethod
-    def from_environment(cls) -> Self:
-        return cls(
-            content=os.environ.get(_CONTENT_SWITCH, "").lower() in ("true", "span_only", "span_and_event")
-        )
-
     def flush(self) -> None:
         """Send what is queued. That also happens every few seconds, and when the process exits."""
         self._provider.force_flush()
@@ -85,6 +72,11 @@ class Telemetry:
         spans = _Spans(self, execution)
         execution.on_replay.append(spans.recall)
         execution.on_commit.append(spans.report)
+
+
+def telemetry_for_commands() -> Telemetry:
+    switch = os.environ.get(_CONTENT_SWITCH, "").lower()
+    return Telemetry(content=switch in ("true", "span_only", "span_and_event"))
 
 
 class _GivenIds(IdGenerator, threading.local):
@@ -156,10 +148,8 @@ class _Spans:
 
     def _send(self, began: Entry, ended: Entry, outcome: dict[str, Any]) -> None:
         run, ids, kind = self._run, self._telemetry._ids, began.data["type"]
-        ids.trace_id, ids.span_id = (
-            int(digest(run.id, length=32), 16),
-            self._attempt_id(began.path, began.seq),
-        )
+        ids.trace_id = int(digest(run.id, length=32), 16)
+        ids.span_id = self._attempt_id(began.path, began.seq)
         context = Context()
         if began.path != run.root:
             parent = trace.SpanContext(ids.trace_id, self._span_id(began.scope or run.root), is_remote=False)
@@ -204,7 +194,7 @@ class _Spans:
 
 
 def _describe(began: Entry, outcome: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    kind, name = began.data["type"], began.name.rpartition("/")[2].partition("#")[0]
+    kind, name = began.data["type"], node_name(began.name)
     if kind in _PLAIN:
         return f"{kind} {name}" if name != kind else kind, {}
     operation = _OPERATIONS.get(kind, "invoke_workflow")

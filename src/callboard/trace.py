@@ -10,6 +10,10 @@ from callboard.core.store import Store
 from callboard.models import Prompt
 
 _LONGEST_NAME = 4  # a step's own name may have slashes, as `turn:1/model` does
+_BOOKKEEPING = {  # the keys of an entry that only the runtime needs
+    *("type", "fingerprint", "call", "steps", "system", "tools", "output_schema", "in_session"),
+    *("messages", "clip", "withheld", "inner", "repeatable"),
+}
 
 
 @dataclass
@@ -28,8 +32,13 @@ class Span:
     children: list["Span"] = field(default_factory=list)
 
 
+def node_name(step: str) -> str:
+    """From a step's name or path: `pay` for `desk/turn:2/pay#2`."""
+    return step.rpartition("/")[2].partition("#")[0]
+
+
 async def trace(store: Store, run: Run) -> list[Span]:
-    conversation = seen_by(run, await store.conversation(run.app, run.session, run.horizon))
+    conversation = await _conversation(store, run)
     entries = await store.entries(run.id)
     top = Span("", "", "run", run.created_at)
     for name in entries[0].data.get("rewritten_by", []):
@@ -65,15 +74,17 @@ async def span_at(store: Store, run: Run, path: str) -> Span | None:
     for cut in reversed(range(max(0, len(parts) - _LONGEST_NAME), len(parts))):
         entries = await store.entries(run.id, "/".join(parts[:cut]))
         own = [entry for entry in entries if entry.path == path]
-        for _, span in flat_spans(own):
-            started = [entry for entry in own if entry.kind == "started"]
+        if found := flat_spans(own):
+            span, started = found[0][1], [entry for entry in own if entry.kind == "started"]
             if started and span.type == "model":
-                conversation = await store.conversation(run.app, run.session, run.horizon)
-                span.prompt = prompt_of(
-                    started[-1], list(filter(_is_step, entries)), seen_by(run, conversation)
-                )
+                steps = list(filter(_is_step, entries))
+                span.prompt = prompt_of(started[-1], steps, await _conversation(store, run))
             return span
     return None
+
+
+async def _conversation(store: Store, run: Run) -> list[Entry]:
+    return seen_by(run, await store.conversation(run.app, run.session, run.horizon))
 
 
 def _is_step(entry: Entry) -> bool:
@@ -97,20 +108,3 @@ def _absorb(span: Span, entry: Entry) -> None:
     else:
         span.status, span.seconds = "finished" if entry.kind == "note" else entry.kind, entry.at - span.began
         span.data |= data
-
-
-_BOOKKEEPING = {
-    "type",
-    "fingerprint",
-    "call",
-    "steps",
-    "system",
-    "tools",
-    "output_schema",
-    "in_session",
-    "messages",
-    "clip",
-    "withheld",
-    "inner",
-    "repeatable",
-}

@@ -81,9 +81,9 @@ def open_runner(app: str | App, *, store: Location, model: str | None = None, **
     own: dict[str, Any] = {"deps": app.deps, "budget": app.budget, "notify": app.notify}
     own["temporal"] = os.environ.get("CALLBOARD_TEMPORAL") or None
     if os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"):
-        from callboard.telemetry import Telemetry
+        from callboard.telemetry import telemetry_for_commands
 
-        own["telemetry"] = Telemetry.from_environment()
+        own["telemetry"] = telemetry_for_commands()
     given = {name: value for name, value in options.items() if value is not None}
     return Runner(app.root, store=store, model=model, **own | given)
 
