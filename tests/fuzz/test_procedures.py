@@ -46,16 +46,16 @@ def test_any_file_gives_a_procedure_or_an_error_that_names_it(tmp_path, text):
 
 
 OVERSIZED = {
-    "aliases": (SMALL + alias_bomb(), "too large or deep"),
-    "aliases of a long text": (SMALL + long_aliases(), "too large or deep"),
-    "merges": (SMALL + "a: &a {<<: [*a, *a]}", "too large or deep"),
-    "nesting": (SMALL + f"a: {nested(41)}", "too large or deep"),
-    "endless nesting": (SMALL + "a:\n" + "- " * 100_000, "nested too deeply"),
+    "aliases": (SMALL + alias_bomb(), "too large with its aliases written out"),
+    "aliases of a long text": (SMALL + long_aliases(), "too large with its aliases written out"),
+    "merges": (SMALL + "a: &a {<<: [*a, *a]}", "more than 40 levels deep"),
+    "nesting": (SMALL + f"a: {nested(41)}", "more than 40 levels deep"),
+    "endless nesting": (SMALL + "a:\n" + "- " * 100_000, "more than 40 levels deep"),
     "size": (SMALL + "#" * 1_000_000, "larger than 1 MB"),
     "a long faulty line": ("a: b: " + "{" * 900_000, "not valid YAML"),
     "a deep type": (SMALL + f"case:\n  a: {'list[' * 2000}int{']' * 2000}", "too long to be a type"),
     "a deep default": (SMALL + f"case:\n  a: int = {nested(2000)}", "is no int"),
-    "an escape": (SMALL + r'description: "\UFFFFFFFF"', "escape that is no character"),
+    "an escape": (SMALL + r'description: "\UFFFFFFFF"', r"write \\ as \\\\"),
 }
 
 

@@ -56,6 +56,8 @@ CLOSING = "    events: {confirmed: {to: CLOSED}}\n    after: {72h: {to: CLOSED}}
         ("initial: NEW", "initial： NEW", 3, "ASCII punctuation"),
         ("initial: NEW", "initial: !!python/object/apply:os.getcwd []", 2, "tag"),
         ("initial: NEW", "initial: NEW\nx-a: &a [*a]", 3, "alias"),
+        ("initial: NEW", "initial: NEW\nx-a: {<<: 5}", 3, "merges what is no mapping"),
+        ("initial: NEW", "initial: NEW\ndescription: 退款退款退款退款\x01", 3, "control character"),
     ],
 )
 def test_a_fault_is_reported_with_its_line_and_a_fix(tickets, old, new, line, said):
@@ -91,7 +93,7 @@ def test_a_guard_may_read_what_an_action_returns(tickets):
     [
         (b"", "is empty"),
         (b"- a\n- b", "Expected keys such as name"),
-        (b"a: 1\n---\nb: 2", "second document at line 3"),
+        (b"a: 1\n---\nb: 2", "line 3: The file holds a second document"),
         (b"#" * 2_000_000, "larger than 1 MB"),
         (b"[" * 5000, "too deeply"),
         (b"name: \x01", "control character"),
