@@ -4,6 +4,7 @@ import pytest
 from pydantic import BaseModel
 
 from callboard import SOP, Agent, Artifact, CallboardError, Context, Workflow, node, tool
+from callboard.people import Assign
 from callboard.stores import open_store
 from callboard.testing import ScriptedModel, call
 from tests.helpers import calls_then_reports, eventually
@@ -344,6 +345,18 @@ async def test_an_event_waits_for_a_recurring_action_that_has_begun(tickets, run
     assert result.state == "ASSIGNED"
     assert (await runner.answer(result.requests[0].id, True)).state == "RESOLVED"
     assert tickets.done[-2:] == ["remind_lead", "send_survey"]
+
+
+async def test_a_deadline_keeps_a_timers_approval_from_holding_up_the_state(runner_for, clock):
+    remind = tool(lambda: None, name="remind", approval=Assign(deadline="2d"))
+    timers = {"every": {"2d": {"do": remind, "on_error": "ignore"}}, "after": {"3d": "LAPSED"}}
+    runner = runner_for(SOP("s", initial="A", states={"A": timers, "LAPSED": {"final": True}}), clock=clock)
+    case, states = (await runner.run()).run_id, []
+    for days in (2, 1, 1):
+        clock.advance(days=days)
+        await runner.run_due()
+        states.append((await runner.get(case)).state)
+    assert states == ["A", "A", "LAPSED"]
 
 
 async def test_a_fork_of_a_case_goes_on_from_an_earlier_move(tickets, runner_for):

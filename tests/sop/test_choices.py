@@ -124,6 +124,31 @@ async def test_a_changed_case_is_put_to_the_person_again(runner_for):
     assert done == [90]
 
 
+@pytest.mark.parametrize(
+    ("event", "amount", "assignee", "hours", "state"),
+    [
+        ("amend", 90, "director", 7, "PAID"),
+        ("amend", 5000, "director", 7, "REVIEW"),  # silence may no longer approve
+        ("reopen", 90, "finance", 10, "REVIEW"),
+    ],
+)
+async def test_only_entering_the_state_again_restarts_a_deadline(
+    runner_for, clock, event, amount, assignee, hours, state
+):
+    events = {"amend": {"fields": ["amount"]}, "reopen": {"fields": ["amount"], "to": "REVIEW"}}
+    then = {"assignee": "director", "deadline": "2h", "then": {"default": "approve"}}
+    sop = refunds([], "decide", {"events": events}, assignee="finance", deadline="4h", then=then)
+    runner = runner_for(sop, clock=clock)
+    (first,) = (await runner.run({"amount": 40})).requests
+    for passed, name in ((3, "amend"), (2, "amend"), (1, event)):  # the second finds it due for escalation
+        clock.advance(hours=passed)
+        (request,) = (await runner.send(first.run_id, name, {"amount": amount})).requests
+    assert (request.assignee, request.deadline) == (assignee, first.deadline + (hours - 4) * 3600)
+    clock.advance(hours=1)
+    await runner.run_due()
+    assert (await runner.get(first.run_id)).state == state
+
+
 async def test_a_decision_after_the_states_timer_was_due_comes_too_late(runner_for, clock):
     runner = runner_for(refunds(done := [], "decide", {"after": {"1d": "REJECTED"}}), clock=clock)
     (request,) = (await runner.run({"amount": 40})).requests

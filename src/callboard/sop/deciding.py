@@ -3,17 +3,23 @@
 import itertools
 from typing import Any
 
-from callboard.core.assignment import Assign, Default
+from callboard.core.assignment import Assign, Default, terms_of
 from callboard.core.errors import Rejected
-from callboard.core.people import consult, latest
+from callboard.core.people import consult
+from callboard.core.records import Entry
 from callboard.core.step import Step
 from callboard.sop.judging import seen
 from callboard.sop.reading import Json
 from callboard.sop.snapshot import Snapshot
 
 
-async def decision(step: Step, rule: Json, legal: list[str], at: Snapshot) -> tuple[Json, float]:
-    """The person's choice as a message for the case's gate, and its time. Until they choose, it parks."""
+async def decision(
+    step: Step, rule: Json, legal: list[str], at: Snapshot, withdrawn: list[Entry]
+) -> tuple[Json, float]:
+    """The person's choice as a message for the case's gate, and its time. Until they choose, it parks.
+
+    `withdrawn` holds the entries of a decision that an event has just interrupted.
+    """
     is_approval = set(rule["choices"]) == set(legal) == {"approve", "reject"}
     values: dict[str, Any] = {label: label == "approve" if is_approval else label for label in legal}
     kind, schema = ("approval", {"type": "boolean"}) if is_approval else ("question", {"enum": legal})
@@ -22,15 +28,15 @@ async def decision(step: Step, rule: Json, legal: list[str], at: Snapshot) -> tu
         payload["choices"] = {label: described.get(label, "") for label in legal}
     assign = _assign(rule["assign"], values, at.scale) if rule["assign"] else None
     # A timer's action can change the case. An answer must be about what was shown, so that asks anew.
-    asked = [entry.data for entry in step.entries if entry.kind == "request"]
-    shown = [data["payload"]["case"] for data in asked] + [payload["case"]]
-    changes = sum(before != after for before, after in itertools.pairwise(shown))
-    key = _key(legal, changes)
-    if asked and shown[-2] != shown[-1]:
-        last = latest(step, step.request_id(kind, _key(legal, changes - 1)))
-        if "terms" in last:  # it stays with the same person, whose time does not start again
-            request = (step.request_id(kind, key), kind, rule["title"], schema, payload)
-            step.open("request", *request, False, last["terms"], last["deadline"])
+    shown = [entry.data["payload"]["case"] for entry in step.entries if entry.kind == "request"]
+    changes = sum(one != other for one, other in itertools.pairwise([*shown, payload["case"]]))
+    key = [legal, changes] if changes else legal
+    held = [entry.data for entry in (*withdrawn, *step.entries) if "terms" in entry.data]
+    if assign and held and not step.history(kind, key):
+        # Asked anew, it stays with the same person, whose time does not start again.
+        request = (step.request_id(kind, key), kind, rule["title"], schema, payload)
+        terms = _escalated_like(terms_of(assign), held[-1]["terms"])
+        step.open("request", *request, False, terms, held[-1]["deadline"])
     try:
         answer = await consult(step, kind, rule["title"], schema, payload, key=key, assign=assign)
     except Rejected as late:
@@ -41,8 +47,14 @@ async def decision(step: Step, rule: Json, legal: list[str], at: Snapshot) -> tu
     return {"choice": choice, "actor": actor, "reason": answer.reason}, answer.at
 
 
-def _key(legal: list[str], changes: int) -> Any:
-    return [legal, changes] if changes else legal
+def _escalated_like(terms: Json, old: Json) -> Json:
+    """The old terms cannot simply be kept, since the guards may now refuse their default."""
+    return _escalations(terms)[-len(_escalations(old))]
+
+
+def _escalations(terms: Json) -> list[Json]:
+    then = terms["then"]
+    return [terms, *(_escalations(then["escalate"]) if isinstance(then, dict) and "escalate" in then else [])]
 
 
 def _assign(given: Json, values: dict[str, Any], scale: float) -> Assign:

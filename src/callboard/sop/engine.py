@@ -189,7 +189,19 @@ class Engine:
                 raise CallboardError(f"No choice is legal in {self.at.state}: every guard refuses this case.")
             return None
         scope = Scope(self._execution, gate.path, await self._entries(gate.path), gate.inherited)
-        return await decision(scope.step("decision", "ask"), rule, legal, self.at)
+        step = scope.step("decision", "ask")
+        withdrawn = await self._withdrawn() if rule["assign"] and not step.entries else []
+        return await decision(step, rule, legal, self.at, withdrawn)
+
+    async def _withdrawn(self) -> list[Entry]:
+        """What the last gate holds, if the last move was an event that left the case in its state."""
+        # A gate ends with the last entry before the move that it begins.
+        entries = await self._entries(self._step.path, after=max(self.at.seq - 1, 0))
+        ended = {entry.data["type"]: entry for entry in entries if entry.kind == "finished"}
+        row = ended[Move.kind].data["output"] if ended.keys() >= {"wait", Move.kind} else {}
+        if row.get("stays") and row["rule"].startswith("event "):
+            return await self._entries(f"{self._step.path}/{ended['wait'].name}")
+        return []
 
     def _next_time(self, rule: str) -> float | None:
         """After downtime a recurring timer starts afresh, and does not make up for what it missed."""
