@@ -55,8 +55,9 @@ def bounds(tasks):
     ends, levels, slowest = {}, {}, {}
     for one in tasks:
         seconds = float(one.brief)
-        ends[one.id] = seconds + max((ends[name] for name in one.dependencies), default=0)
-        level = levels[one.id] = 1 + max((levels[name] for name in one.dependencies), default=0)
+        before = [*one.needs, one.each] if one.each else one.needs
+        ends[one.id] = seconds + max((ends[name] for name in before), default=0)
+        level = levels[one.id] = 1 + max((levels[name] for name in before), default=0)
         slowest[level] = max(slowest.get(level, 0), seconds)
     return max(ends.values()), sum(slowest.values())
 

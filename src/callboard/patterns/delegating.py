@@ -46,10 +46,10 @@ class Crew:
 
     def worker(self, task: Task, plan: Plan) -> Node:
         node = self.workers[task.worker]
-        if task.source is None:  # an agent that would write prose is asked for what later tasks need
-            if _refer_to(task, [other.source for other in plan.tasks]):
+        if task._source is None:  # an agent that would write prose is asked for what later tasks need
+            if _refer_to(task, [other._source for other in plan.tasks]):
                 node = answering(node, list[str])
-            elif _refer_to(task, [other.condition for other in plan.tasks]):
+            elif _refer_to(task, [other._condition for other in plan.tasks]):
                 node = answering(node, bool)
         critic = self.critics.get(task.worker)
         return node if critic is None else _checked(node, critic, self._repairs)

@@ -40,7 +40,7 @@ class Board:
         wanted = set(self.finished) - named
         for task in reversed(self._in_order(self.plan)):  # a finished task may rest on a skipped one
             if task.id in wanted:
-                wanted |= set(task.dependencies) - named
+                wanted |= set(task._dependencies) - named
         return [*(task for task in self.plan.tasks if task.id in wanted), *tasks]
 
     def adopt(self, plan: Plan) -> None:
@@ -48,7 +48,7 @@ class Board:
         before = {task.id: task.model_dump() for task in self.plan.tasks}
         same: set[str] = set()
         for task in self._in_order(plan):
-            if before.get(task.id) == task.model_dump() and same.issuperset(task.dependencies):
+            if before.get(task.id) == task.model_dump() and same.issuperset(task._dependencies):
                 same.add(task.id)
         self.plan = plan
         self.finished = {name: result for name, result in self.finished.items() if name in same}
@@ -65,5 +65,5 @@ class Board:
     @staticmethod
     def _in_order(plan: Plan) -> list[Task]:
         tasks = {task.id: task for task in plan.tasks}
-        order = graphlib.TopologicalSorter({task.id: task.dependencies for task in plan.tasks})
+        order = graphlib.TopologicalSorter({task.id: task._dependencies for task in plan.tasks})
         return [tasks[name] for name in order.static_order()]

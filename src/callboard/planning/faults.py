@@ -30,18 +30,18 @@ def faults(plan: Plan, workers: Mapping[str, Node]) -> Iterator[str]:
             yield f"{task.id} has the unknown worker {task.worker!r}. Choose from {', '.join(workers)}."
         if not task.brief.strip():
             yield f"{task.id} has no brief."
-        for name in task.dependencies:
+        for name in task._dependencies:
             if name not in tasks:
                 yield f"{task.id} depends on {name!r}, which is no task. The ids are {', '.join(tasks)}."
-        if task.source and task.source.negated:
+        if task._source and task._source.negated:
             yield f"{task.id} cannot run for each of {task.each!r}. Leave out the not."
-        for reference, as_list in ((task.source, True), (task.condition, False)):
+        for reference, as_list in ((task._source, True), (task._condition, False)):
             origin = tasks.get(reference.task) if reference else None
             worker = workers.get(origin.worker) if origin else None
             if reference and origin and worker and (problem := _misfit(reference, origin, worker, as_list)):
                 yield f"{task.id} cannot use {task.each if as_list else task.when}: {problem}."
     try:
-        graphlib.TopologicalSorter({task.id: task.dependencies for task in plan.tasks}).prepare()
+        graphlib.TopologicalSorter({task.id: task._dependencies for task in plan.tasks}).prepare()
     except graphlib.CycleError as error:
         yield f"These tasks wait for each other: {' → '.join(error.args[1])}."
 
@@ -49,7 +49,7 @@ def faults(plan: Plan, workers: Mapping[str, Node]) -> Iterator[str]:
 def _misfit(reference: Reference, origin: Task, worker: Node, as_list: bool) -> str | None:
     """Only what the worker's type rules out. The rest shows when the result is there."""
     is_prose = isinstance(worker, Agent) and worker.output_schema is None
-    if origin.source or is_prose:  # the first gives a list, and the second is asked for what is needed
+    if origin._source or is_prose:  # the first gives a list, and the second is asked for what is needed
         return f"the result of {origin.id} has no fields" if reference.field else None
     kind, *others = members(worker.output_type)
     is_model = not others and isinstance(kind, type) and issubclass(kind, BaseModel)

@@ -39,16 +39,16 @@ class Task(BaseModel):
     confirm: bool = Field(default=False, description="A person confirms the result")
 
     @property
-    def source(self) -> Reference | None:
+    def _source(self) -> Reference | None:
         return Reference.parse(self.each)
 
     @property
-    def condition(self) -> Reference | None:
+    def _condition(self) -> Reference | None:
         return Reference.parse(self.when)
 
     @property
-    def dependencies(self) -> list[str]:
-        referred = [reference.task for reference in (self.source, self.condition) if reference]
+    def _dependencies(self) -> list[str]:
+        referred = [reference.task for reference in (self._source, self._condition) if reference]
         return list(dict.fromkeys([*self.needs, *referred]))
 
 

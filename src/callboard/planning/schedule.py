@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
 
 from callboard.core import artifacts, failures, orchestration, recovery
+from callboard.core.assignment import Assign
 from callboard.core.concurrency import Branch, Group
 from callboard.core.context import Context
 from callboard.core.errors import RunFault
@@ -22,6 +23,7 @@ from callboard.core.step import Scope, Step
 from callboard.core.values import as_text, clip, decode, jsonable
 from callboard.planning.board import Board, Finished, Progress
 from callboard.planning.plan import Brief, Plan, Reference, Task
+from callboard.workflow.attempts import has_failed
 from callboard.workflow.types import list_of
 
 _PREVIEW = 200
@@ -41,7 +43,7 @@ class Terms:
     max_items: int
     inline_size: int
     replan_on_edit: bool
-    assign: Any
+    assign: Assign | None
 
 
 async def read(execution: Execution, result: Finished) -> Any:
@@ -109,8 +111,8 @@ class _Schedule:
 
     def _release(self) -> None:
         ended = (self._finished.keys() | self._skipped) - self._news.keys()
-        ready = [task for task in self._waiting if ended.issuperset(task.dependencies)]
-        self._waiting = [task for task in self._waiting if not ended.issuperset(task.dependencies)]
+        ready = [task for task in self._waiting if ended.issuperset(task._dependencies)]
+        self._waiting = [task for task in self._waiting if not ended.issuperset(task._dependencies)]
         for task in ready:
             self._add(self._opening(task))
 
@@ -144,7 +146,7 @@ class _Schedule:
 
     async def _items_of(self, task: Task) -> list[Any] | None:
         """What to run the task for, or None if it is skipped."""
-        source, condition = task.source, task.condition
+        source, condition = task._source, task._condition
         if any(reference and reference.task in self._skipped for reference in (source, condition)):
             return None
         if task.needs and self._skipped.issuperset(task.needs) and not (source or condition):
@@ -168,10 +170,10 @@ class _Schedule:
 
     def _part(self, task: Task, number: int, count: int, brief: Brief) -> Branch:
         node = self._terms.crew.worker(task, self._plan)
-        step = self._scope.step(f"{task.id}:{number}" if task.source else task.id, node.kind)
+        step = self._scope.step(f"{task.id}:{number}" if task._source else task.id, node.kind)
 
         async def run() -> None:
-            what = f"{task.id} for {clip(as_text(brief.item), 60)}" if task.source else task.id
+            what = f"{task.id} for {clip(as_text(brief.item), 60)}" if task._source else task.id
             result = await self._take(node, step, self._terms.crew.input(node, deepcopy(brief)))
             if isinstance(result, Exception):
                 return self._tell(task, f"{what} failed: {failures.describe(result)}", number)
@@ -188,7 +190,7 @@ class _Schedule:
 
         async def run() -> None:
             parts = self._items[task.id]
-            result = [parts[number] for number in sorted(parts)] if task.source else parts[1]
+            result = [parts[number] for number in sorted(parts)] if task._source else parts[1]
             if step is not None:
                 draft, result = result, await self._take(self._checkpoint(task), step, {"draft": result})
                 if isinstance(result, Exception):
@@ -204,7 +206,7 @@ class _Schedule:
 
     def _checkpoint(self, task: Task) -> Node:
         kind, assign = self._terms.crew.worker(task, self._plan).output_type, self._terms.assign
-        kind = list_of(kind) if task.source else kind
+        kind = list_of(kind) if task._source else kind
 
         async def confirm(draft: Any, ctx: Context) -> Any:
             title = f"Confirm or correct the result of {task.id}: {clip(task.brief, 200)}"
@@ -221,7 +223,7 @@ class _Schedule:
         try:
             return jsonable(await perform(node, step, input), f"The result of {node.name}")
         except Exception as error:
-            if isinstance(error, RunFault) or not (step.outcome and step.outcome.kind == "failed"):
+            if isinstance(error, RunFault) or not has_failed(step):
                 raise
             return error
 
