@@ -74,6 +74,21 @@ def test_check_graph_and_migrate(cli, tickets):
     )
 
 
+def test_graph_keeps_names_from_being_read_as_mermaids_commands(cli, tickets):
+    renamed = {
+        "CLASSIFIED": "root",
+        "RESOLVED": "TBD",
+        "resolved": "'order:paid'",
+        "confirmed": "direction LR",
+    }
+    tickets.sop(*renamed.items())
+    drawn = cli("graph", "ticket.yaml").out
+    assert 'state "root" as s2\n  state "TBD" as s4' in drawn
+    assert "s4: order#58;paid / send_survey" in drawn
+    assert "s4 --> CLOSED: direction#32;LR" in drawn
+    assert "NEW --> s2: [len(description) ≥ 20] / classify_issue" in drawn
+
+
 def test_run_stays_with_a_case_and_fires_its_timers(cli, tmp_path):
     process = cli.start("run", "ticket.yaml", "--time-scale", "400000")
     try:

@@ -8,6 +8,7 @@ from callboard.cli.apps import load_app
 from callboard.cli.terminal import count, json_option, print_json, say
 from callboard.core.errors import CallboardError
 from callboard.core.function import as_node
+from callboard.sop import SOP
 from callboard.workflow.checks import CheckError
 
 
@@ -45,8 +46,9 @@ def check(app: str, as_json: bool) -> None:
 @click.argument("app")
 def graph(app: str) -> None:
     """Draw an app as a Mermaid diagram."""
-    from callboard.sop import diagram  # noqa: F401  (it registers the state diagram)
-    from callboard.workflow.mermaid import draw
+    from callboard.sop.diagram import state_diagram
+    from callboard.workflow.mermaid import flowchart
 
-    text = draw(as_node(load_app(app).root))
+    root = as_node(load_app(app).root)
+    text = state_diagram(root) if isinstance(root, SOP) else flowchart(root)
     click.echo(text if sys.stdout.isatty() else text.encode())  # a pipe always gets UTF-8

@@ -4,18 +4,21 @@ import re
 
 from callboard.sop.checks import Arrow, arrows
 from callboard.sop.procedure import SOP
-from callboard.workflow.mermaid import draw, escape
+from callboard.workflow.mermaid import escape
 
-_PLAIN = re.compile(
-    r"(?!(s\d+|state|note|class|classdef|style|direction|scale|hide|as|end|click|default)$)[a-z]\w*"
+# Names that Mermaid or JavaScript has a use for. After a label that ends in "direction", so is one like TBD.
+_RESERVED = re.compile(
+    r"s\d+|as|class(def)?|click|default|direction|end|hide|href|note|scale|state(diagram)?|style"
+    r"|acc(title|descr)|root(_start|_end)?|constructor|tostring|valueof|(tb|bt|rl|lr).*",
+    re.IGNORECASE,
 )
 _SIGNS = {">=": "≥", "<=": "≤", "!=": "≠", "==": "="}
+_HARMLESS = re.compile("|".join(f"#{ord(sign)};" for sign in "'()=≠≤≥"))
 
 
-@draw.register
-def _(sop: SOP) -> str:
+def state_diagram(sop: SOP) -> str:
     states = sop._definition["states"]
-    ids = {n: n if n.isascii() and _PLAIN.fullmatch(n.lower()) else f"s{i}" for i, n in enumerate(states)}
+    ids = {name: name if _is_plain(name) else f"s{number}" for number, name in enumerate(states)}
     lines = [f'state "{escape(name)}" as {own}' for name, own in ids.items() if own != name]
     lines.append(f"[*] --> {ids[sop._definition['initial']]}")
     for name, state in states.items():
@@ -27,13 +30,15 @@ def _(sop: SOP) -> str:
     return "\n  ".join(["stateDiagram-v2", *lines])
 
 
+def _is_plain(name: str) -> bool:
+    return bool(re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)) and not _RESERVED.fullmatch(name)
+
+
 def _label(arrow: Arrow) -> str:
     guard = re.sub("|".join(_SIGNS), lambda sign: _SIGNS[sign[0]], arrow.way.get("when", ""))
-    parts = [escape(arrow.trigger.replace(":", "")).strip()]
+    parts = [escape(arrow.trigger.replace(": ", " ")).strip()]
     if guard:
-        parts.append(
-            f"[{re.sub(r'#(39|40|41|61|8800|8804|8805);', lambda m: chr(int(m[1])), escape(guard))}]"
-        )
+        parts.append(f"[{_HARMLESS.sub(lambda code: chr(int(code[0][1:-1])), escape(guard))}]")
     if "do" in arrow.way:
         parts.append(f"/ {escape(arrow.way['do'])}")
     return " ".join(filter(None, parts))

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from functools import singledispatch
 
 from callboard.core.node import Node
 from callboard.workflow.composite import END, ITSELF, START
@@ -10,12 +9,11 @@ from callboard.workflow.survey import outline_of
 
 _SHAPES = {"agent": '(["{}"])', "tool": '["{}"]'}
 # Mermaid reads HTML, Markdown, icons and formulas even inside quotes, so only harmless signs are kept.
-_SIGNS = re.compile(r"(?<![^\W_])[_.-]|[_.-](?![^\W_])|[^\w ,_.-]")
+# It also takes any line that holds "direction LR" for a command.
+_SIGNS = re.compile(r"(?<![^\W_])[_.-]|[_.-](?![^\W_])|[^\w ,_.-]|(?i:(?<=direction) (?=TB|TD|BT|RL|LR))")
 
 
-@singledispatch
-def draw(node: Node) -> str:
-    """A kind of node that needs another kind of diagram registers here."""
+def flowchart(node: Node) -> str:
     chart = _Chart()
     chart.add(node, "", ())
     return "\n".join(["flowchart TD", *chart.lines])

@@ -1,12 +1,8 @@
-"""Looking through any node: what it is made of, and what is doubtful in it.
-
-A new kind of node takes part by being a `Composite`, or by registering with `outline_of`.
-"""
+"""Looking through any node: what it is made of, and what is doubtful in it."""
 
 import itertools
 import re
 from collections.abc import Iterator
-from functools import singledispatch
 
 from callboard.agents.agent import Agent
 from callboard.core.node import Node
@@ -18,24 +14,17 @@ _FILLER = frozenset("a all an and any about for of on or the to with 的 和 与
 _WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+")  # a Chinese character counts as a word
 
 
-@singledispatch
 def outline_of(node: Node) -> Outline:
-    return Outline()
-
-
-@outline_of.register
-def _(node: Composite) -> Outline:
-    return node.outline()
-
-
-@outline_of.register
-def _(node: Orchestration) -> Outline:
-    parts = {f"{number}": called for number, called in enumerate(nodes_called(node))}
+    if isinstance(node, Composite):
+        return node.outline()
+    if isinstance(node, Agent):
+        return _team_outline(node)
+    called = nodes_called(node) if isinstance(node, Orchestration) else []
+    parts = {f"{number}": part for number, part in enumerate(called)}
     return Outline(parts, [(ITSELF, key, "calls") for key in parts])
 
 
-@outline_of.register
-def _(agent: Agent) -> Outline:
+def _team_outline(agent: Agent) -> Outline:
     outline = Outline(warnings=list(_description_warnings(agent)))
     tools = [(tool, "tool") for tool in agent.tools if isinstance(tool, Node)]
     members = [(member, getattr(member, "mode", "delegates")) for member in agent.sub_agents]
