@@ -196,6 +196,15 @@ def test_a_spreadsheets_export_is_read(data, encoding):
     assert (order.item, order.amount, order.delivered_on) == ("台灯", Decimal("1299.50"), date(2026, 9, 6))
 
 
+@pytest.mark.parametrize("category", ["Home.", "ｈｏｍｅ"])
+def test_a_loosely_typed_row_still_finds_its_policy(data, category):
+    edit(data / "orders.csv", "towel set,毛巾套装,home", f"towel\xa0set\0,毛巾套装,{category}")
+    edit(data / "policies.csv", ",15,", ",１５,")
+    with open_shop() as shop:
+        case = shop.assess(SMALL)
+    assert (case.order.item, case.policy.days, case.verdict) == ("towel set", 15, "allowed")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -208,7 +217,10 @@ def test_a_spreadsheets_export_is_read(data, encoding):
         ("preparing", "lost", r"line 3: status is 'lost'.*'shipped'"),
         ("ORD-20260901-002", "ORD-20260901-001", r"line 3: ORD-20260901-001 is listed twice"),
         ("today-3,intact", "today-3,", r"line 5: .*needs delivered_on and condition"),
-        (",amount,", ",price,", r"no header line with the columns .*amount"),
+        (",amount,", ",price,", r"has no column 'amount'"),
+        ("399.00", "", r"line 2: amount is empty"),
+        ("ORD-20260907-007", "TOTAL", r"line 8: order_id is 'TOTAL': .* like ORD-51"),
+        ("desk lamp", '"desk lamp', r"double quote that is not closed .* line 3"),
     ],
 )
 def test_a_faulty_file_is_refused_with_its_line_and_cause(data, old, new, message):

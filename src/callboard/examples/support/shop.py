@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from callboard import CallboardError
 
-from .tables import Order, ParcelEvent, Policy, read_table
+from .tables import Order, ParcelEvent, Policy, read_rows
 
 APPROVAL_ABOVE = Decimal(500)  # yuan
 
@@ -122,7 +122,7 @@ def _follow_csv(db: sqlite3.Connection, folder: Path) -> None:
     if db.execute("PRAGMA user_version").fetchone()[0] == version:
         return
     for table, (kind, unique) in _FROM_CSV.items():
-        rows = [row.model_dump(mode="json") for row in read_table(folder / f"{table}.csv", kind, unique)]
+        rows = [row.model_dump(mode="json") for row in read_rows(folder / f"{table}.csv", kind, unique)]
         columns = list(kind.model_fields)
         db.execute(f"DROP TABLE IF EXISTS {table}")
         db.execute(f"CREATE TABLE {table} ({', '.join(columns)})")

@@ -1,8 +1,6 @@
-"""The shop's CSV files: what each row holds, and how to read them as spreadsheets save them."""
+"""The shop's CSV files: what each row holds, in the spellings that people and spreadsheets use."""
 
-import codecs
-import csv
-import io
+import logging
 import re
 import unicodedata
 from datetime import date, timedelta
@@ -13,6 +11,7 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
 
 from callboard import CallboardError
+from callboard.tables import read_table
 
 NUMBER = r"[A-Za-z_-]*[0-9][A-Za-z0-9_-]*"  # of an order or a parcel
 
@@ -20,12 +19,24 @@ _CHINESE = {"待发货": "preparing", "已发货": "shipped", "已签收": "deli
 _CHINESE |= {"未拆封": "unopened", "完好": "intact", "破损": "damaged"}
 
 
-def _word(text: str) -> str:
-    return _CHINESE.get(text, text.lower())
+def _narrow(text: str) -> str:
+    """A Chinese keyboard may type letters and digits at full width."""
+    return unicodedata.normalize("NFKC", text)
+
+
+def _keyword(text: str) -> str:
+    word = _narrow(text).lower().rstrip(".。")
+    return _CHINESE.get(word, word)
+
+
+def _number(text: str) -> str:
+    if not re.fullmatch(NUMBER, number := _narrow(text).upper()):
+        raise ValueError("write letters, - or _, and at least one digit, like ORD-51")
+    return number
 
 
 def _money(text: str) -> str:
-    figure = re.sub(r"[\s'¥元]|CNY|RMB", "", unicodedata.normalize("NFKC", text))
+    figure = re.sub(r"[\s'¥元]|CNY|RMB", "", _narrow(text))
     if re.fullmatch(r"\d{1,3}(\.\d{3})+,\d\d?|\d+,\d\d?", figure):  # a decimal comma
         return figure.replace(".", "").replace(",", ".")
     if re.fullmatch(r"(\d{1,3}(,\d{3})+|\d+)(\.\d\d?)?", figure):
@@ -34,6 +45,7 @@ def _money(text: str) -> str:
 
 
 def _day(text: str) -> date:
+    text = _narrow(text)
     if ago := re.fullmatch(r"today-(\d{1,4})", text.lower()):  # keeps sample orders fresh
         return date.today() - timedelta(days=int(ago[1]))
     if parts := re.fullmatch(r"(\d{4})[-/.年](\d\d?)[-/.月](\d\d?)日?([ T]\d.*)?", text):
@@ -41,9 +53,9 @@ def _day(text: str) -> date:
     raise ValueError("write a date with the year first, like 2026-09-06")
 
 
-Number = Annotated[str, Field(pattern=f"^{NUMBER}$"), BeforeValidator(str.upper)]
-Category = Annotated[str, BeforeValidator(str.lower)]
-Condition = Annotated[Literal["unopened", "intact", "damaged"], BeforeValidator(_word)]
+Number = Annotated[str, BeforeValidator(_number)]
+Category = Annotated[str, BeforeValidator(_keyword)]
+Condition = Annotated[Literal["unopened", "intact", "damaged"], BeforeValidator(_keyword)]
 
 
 class Order(BaseModel):
@@ -52,7 +64,7 @@ class Order(BaseModel):
     item_zh: str = ""
     category: Category
     amount: Annotated[Decimal, BeforeValidator(_money)]
-    status: Annotated[Literal["preparing", "shipped", "delivered"], BeforeValidator(_word)]
+    status: Annotated[Literal["preparing", "shipped", "delivered"], BeforeValidator(_keyword)]
     carrier: str = ""
     carrier_zh: str = ""
     tracking_no: Number | None = None
@@ -78,8 +90,8 @@ class Policy(BaseModel):
     category: Category
     name: str
     name_zh: str = ""
-    days: Annotated[int, Field(ge=0)]
-    condition: Annotated[Literal["unopened", "intact"], BeforeValidator(_word)]
+    days: Annotated[int, Field(ge=0), BeforeValidator(lambda days: _narrow(str(days)))]
+    condition: Annotated[Literal["unopened", "intact"], BeforeValidator(_keyword)]
     examples: str = ""
 
     def is_named_in(self, message: str) -> bool:
@@ -90,52 +102,34 @@ class Policy(BaseModel):
 Row = TypeVar("Row", bound=BaseModel)
 
 
-def read_table(path: Path, kind: type[Row], unique: str = "") -> list[Row]:
+def read_rows(path: Path, kind: type[Row], unique: str = "") -> list[Row]:
     """The rows of a file, or an error that names the line and the cause."""
-    header, lines = _find_table(path, [name for name, f in kind.model_fields.items() if f.is_required()])
+    table = read_table(path, *(name for name, field in kind.model_fields.items() if field.is_required()))
+    for note in table.notes:
+        logging.getLogger(__name__).warning("%s: %s", path, note)
     rows: dict[object, Row] = {}
-    for number, cells in lines:
-        place = f"{path}, line {number}"
-        if any(cells[len(header) :]):
-            raise CallboardError(f"{place}: more cells than columns. Put quotes around a cell with a comma.")
+    for line in table:
+        place = f"{path}, line {line.number}"
+        cells = {name: _tidy(str(line[name])) for name in kind.model_fields if line.get(name)}
         try:
-            row = kind.model_validate({name: cell for name, cell in zip(header, cells, strict=False) if cell})
+            row = kind.model_validate(cells)
         except ValidationError as error:
-            problem = error.errors()[0]
-            cell = f" is {problem['input']!r}" if isinstance(problem["input"], str) else ""
-            cause = problem["msg"].removeprefix("Value error, ")
-            raise CallboardError(f"{place}: {(problem['loc'] or ['row'])[0]}{cell}: {cause}.") from None
-        key = getattr(row, unique, number)
+            raise CallboardError(f"{place}: {_fault(error, cells)}.") from None
+        key = getattr(row, unique, line.number)
         if rows.setdefault(key, row) != row:
             raise CallboardError(f"{place}: {key} is listed twice, with different details. Keep one row.")
     return list(rows.values())
 
 
-def _find_table(path: Path, required: list[str]) -> tuple[list[str], list[tuple[int, list[str]]]]:
-    """The header is the first line that names every required column, whichever delimiter it uses."""
-    text = _decode(path)
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-        try:
-            lines = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error as error:
-            raise CallboardError(f"{path}, line {reader.line_num}: {error}.") from None
-        for index, (_, cells) in enumerate(lines):
-            header = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in cells]
-            if set(required) <= set(header):
-                return header, [line for line in lines[index + 1 :] if any(line[1]) and line[1] != cells]
-    raise CallboardError(f"{path} has no header line with the columns {', '.join(required)}.")
+def _tidy(cell: str) -> str:
+    """Exports leave no-break spaces and NULs in text, which would end up in replies."""
+    return " ".join(unicodedata.normalize("NFC", cell).replace("\0", "").split())
 
 
-def _decode(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise CallboardError(f"Cannot read {path}: {error.strerror}.") from None
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if is_utf16 else ["utf-8-sig", "gb18030"]:
-        try:
-            return unicodedata.normalize("NFC", data.decode(encoding))
-        except UnicodeDecodeError:
-            continue
-    raise CallboardError(f"{path} is neither UTF-8 nor GBK text. Save it as CSV UTF-8.")
+def _fault(error: ValidationError, cells: dict[str, str]) -> str:
+    problem = error.errors()[0]
+    cause = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return cause
+    column = str(problem["loc"][0])
+    return f"{column} is {cells[column]!r}: {cause}" if column in cells else f"{column} is empty"
