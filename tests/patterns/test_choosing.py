@@ -161,6 +161,13 @@ async def test_majority_score_or_judge_decides(runner_for, options, output, agre
     assert (voted.output, voted.agreement) == (output, agreement)
 
 
+def test_options_that_could_only_fail_later_are_refused_at_once():
+    with pytest.raises(CallboardError, match="Give that node as fallback="):
+        route(str, {"bug": bug, "DEFAULT": billing})
+    with pytest.raises(CallboardError, match="plain function as the key, not 'text'"):
+        vote(bug, key="text")
+
+
 async def test_each_tie_policy(runner_for):
     def tied(policy):
         return runner_for(vote(saying("甲", "乙"), tie=policy))

@@ -122,6 +122,8 @@ async def test_bad_options_and_inputs_are_refused(runner_for):
     for options in ({"concurrency": 0}, {"batch_size": 0}, {"on_error": "skip"}):
         with pytest.raises(CallboardError, match=next(iter(options))):
             fan_out(double, **options)
+    with pytest.raises(CallboardError, match="A batch_size gives list, but double takes Row"):
+        fan_out(double, batch_size=2)
     runner = runner_for(fan_out(lambda text: text))
     for input, message in (("abc", "valid list"), ({"a", "b"}, "sorted")):
         with pytest.raises(CallboardError, match=message):

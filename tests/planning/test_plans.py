@@ -41,13 +41,14 @@ def rivals(brief: str) -> Rivals:
         (plan(task("a", "rivals"), task("b", each="a.firms")), "the fields of a are names, count"),
         (plan(task("a", "rivals"), task("b", each="a.count")), "it is int, not a list"),
         (plan(task("secret")), "No secrets."),
+        (plan(task("wrong")), "The plan breaks a rule."),
     ],
 )
 async def test_faults_go_back_to_the_manager_before_any_work(runner_for, faulty, fault):
     calls, (manager, model) = [], manager_saying(faulty, GOOD)
 
     def rules(plan):
-        return "No secrets." if plan.tasks[0].id == "secret" else None
+        return {"secret": "No secrets.", "wrong": False, "a": True}[plan.tasks[0].id]
 
     team = orchestrate(manager, [recording(calls), rivals], writer=results, max_tasks=3, rules=rules)
     result = await runner_for(team, store="memory").run("goal")
@@ -167,6 +168,15 @@ def test_a_faulty_team_is_refused_when_it_is_built():
         orchestrate(manager, [])
     with pytest.raises(CallboardError, match="replans"):
         orchestrate(manager, [rivals], replans=-1)
+    with pytest.raises(CallboardError, match="assigned with Assign"):
+        orchestrate(manager, [rivals], assign="li")
+    with pytest.raises(CallboardError, match="plain function as the rules"):
+        orchestrate(manager, [rivals], rules="No secrets.")
+
+
+async def test_approval_may_name_who_approves_as_it_does_for_a_tool(runner_for):
+    team = orchestrate(manager_saying(GOOD)[0], [recording([])], approval=Assign("li"), assign=Assign("wu"))
+    assert [request.assignee for request in (await runner_for(team).run("goal")).requests] == ["li"]
 
 
 def test_check_and_graph_see_the_whole_team():

@@ -30,6 +30,7 @@ CLOSING = "    events: {confirmed: {to: CLOSED}}\n    after: {72h: {to: CLOSED}}
         (">= 20", "=> 20", 7, "not an expression"),
         ("    every:", "    evrey:", 15, "Unknown key `evrey`. Did you mean every?"),
         ("    events: {confirmed", "    on: {confirmed", 19, "Did you mean events?"),
+        ("{confirmed:", '{"":', 19, "Expected a name"),
         ("72h", "72", 20, "72 is not a duration"),
         ("72h", "3 weeks", 20, "s, m, h or d"),
         ("{do: remind_lead}", "{do: remind_lead, to: NEW}", 15, "To leave it, use `after`"),

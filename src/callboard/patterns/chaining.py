@@ -26,6 +26,9 @@ class Gate:
     critic: Critic
     repairs: int | None
 
+    def __repr__(self) -> str:
+        return f"<gate {self.critic.node.name}, for a chain>"
+
 
 @dataclass
 class _Stage:

@@ -11,8 +11,10 @@ from callboard.core.function import as_node
 from callboard.core.node import Node
 from callboard.core.parallel import OnError, check_count, collects
 from callboard.patterns.pattern import Pattern, failure_of
+from callboard.workflow.checks import refuse
 from callboard.workflow.composite import END, START, Outline
 from callboard.workflow.event import Failure
+from callboard.workflow.fitting import misfit
 from callboard.workflow.types import item_of, list_of, one_of, shared_input
 
 
@@ -33,11 +35,13 @@ def fan_out(
         on_error: "stop" fails at the first failure. "collect" puts a `Failure` in that item's place.
     """
     worker = as_node(node)
+    name = name or f"fan_out_{worker.name}"
     check_count(concurrency, "the concurrency")
     item, result = shared_input([worker]), worker.output_type
     each = worker
     if batch_size is not None:
         check_count(batch_size, "the batch_size")
+        refuse(name, [misfit("A batch_size", list, worker)])
         item, result, each = item_of(item), item_of(result), _counted(worker)
     if collects(on_error):
         result = one_of([result, Failure])
@@ -64,7 +68,7 @@ def fan_out(
     return Pattern(
         "fan_out",
         body,
-        name=name or f"fan_out_{worker.name}",
+        name=name,
         description=description,
         takes=Annotated[list_of(item), BeforeValidator(_ordered)],
         gives=list_of(result),

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from pydantic import ValidationError
 
 from callboard.agents.agent import Agent
+from callboard.core.assignment import Assign
 from callboard.core.context import Context
 from callboard.core.node import Node
 from callboard.core.step import Step
@@ -19,7 +20,7 @@ from callboard.planning.faults import faults
 from callboard.planning.plan import Plan, plan_type
 from callboard.tools.tool import tool
 
-Rules = Callable[[Plan], str | Iterable[str] | None]
+Rules = Callable[[Plan], bool | str | Iterable[str] | None]
 _GLIMPSE = 200
 _PAGE = 4000
 
@@ -31,7 +32,7 @@ class Charter:
     manager: Node
     crew: Crew
     approval: bool
-    assign: Any
+    assign: Assign | None
     rules: Rules | None
     max_tasks: int
     repairs: int
@@ -126,8 +127,7 @@ class Management:
         if (size := sum(task.id not in self.board.finished for task in plan.tasks)) > charter.max_tasks:
             found.append(f"The plan has {size} tasks to do, and the limit is {charter.max_tasks}.")
         if not found and charter.rules:
-            said = charter.rules(plan.model_copy(deep=True)) or []
-            found = [said] if isinstance(said, str) else list(said)
+            found = _objections(charter.rules(plan.model_copy(deep=True)))
         return " ".join(found)
 
     async def _record(self, plan: Plan, why: str, found: str) -> None:
@@ -178,6 +178,13 @@ class Management:
         request = [*results, f"The work is done. From these results, write the answer to: {self.goal}"]
         writing = dataclasses.replace(manager, output_schema=None, tools=tools)
         return await self._ctx.call(writing, "\n\n".join(request))
+
+
+def _objections(said: bool | str | Iterable[str] | None) -> list[str]:
+    """As at a gate, True and None pass, and False does not."""
+    if said is None or isinstance(said, bool):
+        return ["The plan breaks a rule."] if said is False else []
+    return [said] if isinstance(said, str) else list(said)
 
 
 def _brief(plan: Plan) -> str:

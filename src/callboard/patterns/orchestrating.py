@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from callboard.agents.agent import Agent
-from callboard.core.assignment import Assign
+from callboard.core.assignment import Assign, terms_of
 from callboard.core.context import Context, Target
 from callboard.core.function import as_node
 from callboard.core.node import Node
@@ -15,7 +15,7 @@ from callboard.core.values import clip
 from callboard.patterns.delegating import Checks, Crew, as_taken, cannot_be_briefed
 from callboard.patterns.feedback import text_of
 from callboard.patterns.managing import Charter, Management, Rules
-from callboard.patterns.pattern import Pattern, named
+from callboard.patterns.pattern import Pattern, check_function, named
 from callboard.planning.board import Progress
 from callboard.planning.plan import Brief
 from callboard.planning.schedule import Terms, Work, read
@@ -29,7 +29,7 @@ def orchestrate(
     workers: Sequence[Target] | Mapping[str, Target],
     *,
     writer: Target | None = None,
-    approval: bool = False,
+    approval: bool | Assign = False,
     assign: Assign | None = None,
     rules: Rules | None = None,
     check: Checks = None,
@@ -47,7 +47,8 @@ def orchestrate(
 
     Args:
         writer: Sums up, in place of the manager. It gets the goal and every result in full.
-        approval: A person approves, edits or rejects each plan before work on it begins.
+        approval: A person approves, edits or rejects each plan before work on it begins. An `Assign`
+            says who, in place of `assign`.
         assign: Who approves plans and confirms results, and by when.
         rules: A pure function from a `Plan` to what else is wrong with it, if anything.
         check: Judges each result before others build on it, as a gate does. A dict gives one by worker.
@@ -62,7 +63,12 @@ def orchestrate(
     name = name or f"orchestrate_{lead.name}"
     crew = Crew(named(workers, "The workers"), check, check_count(repairs, "repairs", least=0))
     check_count(replans, "replans", least=0)
-    charter = Charter(lead, crew, approval, assign, rules, check_count(max_tasks, "max_tasks"), repairs)
+    check_count(max_tasks, "max_tasks")
+    check_function(rules, "the rules")
+    if assign is not None:
+        terms_of(assign)  # so that a wrong one is refused now, and not at the first request
+    approver = approval if isinstance(approval, Assign) else assign
+    charter = Charter(lead, crew, bool(approval), approver, rules, max_tasks, repairs)
     terms = Terms(
         crew,
         check_count(concurrency, "the concurrency"),

@@ -57,6 +57,11 @@ def failure_of(node: Node, error: Exception, input: Any) -> Failure:
     return Failure(node.name, failures.describe(error), canonical(input))
 
 
+def check_function(value: Any, option: str) -> None:
+    if value is not None and (isinstance(value, Node) or not callable(value)):
+        raise CallboardError(f"Give a plain function as {option}, not {value!r}.")
+
+
 def check_number(value: Any, option: str, least: float = -math.inf, most: float = math.inf) -> None:
     if value is not None and not (isinstance(value, int | float) and least <= value <= most):
         span = f" from {least:g} to {most:g}" if math.isfinite(most) else ""

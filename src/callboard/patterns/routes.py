@@ -18,6 +18,7 @@ from callboard.patterns.feedback import answering, text_of
 from callboard.patterns.pattern import Pattern, check_number, named
 from callboard.workflow.checks import known_routes, refuse, route_mismatches
 from callboard.workflow.composite import END, START, Outline
+from callboard.workflow.edges import DEFAULT
 from callboard.workflow.event import UNCHANGED, Event, Label, as_label, match_label
 from callboard.workflow.fitting import declared_routes
 from callboard.workflow.types import KnownTypes, one_of, shared_input
@@ -49,6 +50,8 @@ def route(
         fallback: For a choice that is unsure or unknown: a node, or "ask" to let a person choose.
     """
     given = {as_label(label): node for label, node in named(branches, "The branches of route").items()}
+    if DEFAULT in given:
+        raise CallboardError(f'route has no "{DEFAULT}" branch. Give that node as fallback=.')
     check_number(threshold, "the threshold", 0, 1)
     if isinstance(fallback, str) and fallback != ASK:
         raise CallboardError(f'The fallback of route must be a node or "ask", not {fallback!r}.')

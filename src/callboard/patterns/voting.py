@@ -16,7 +16,7 @@ from callboard.core.parallel import check_count
 from callboard.core.values import canonical, clip, digest, jsonable
 from callboard.models import Model
 from callboard.patterns.feedback import Critic, Review, answering, consult, reads_text, text_of
-from callboard.patterns.pattern import Pattern
+from callboard.patterns.pattern import Pattern, check_function
 from callboard.workflow.composite import END, START, Outline
 from callboard.workflow.types import KnownTypes, one_of, shared_input
 
@@ -60,6 +60,7 @@ def vote(
     """
     given = _voters(voters, models)
     total = (3 if len(given) == 1 else len(given)) if n is None else check_count(n, "n", least=len(given))
+    check_function(key, "the key")
     if score is not None and judge is not None:
         raise CallboardError("A vote is decided by score or by judge, not both. Give the judge as tie=.")
     if isinstance(tie, str) and tie not in _TIES:

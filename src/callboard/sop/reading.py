@@ -89,6 +89,7 @@ class Reader:
     def _event(self, given: Any, at: Place) -> Json:
         listed: dict[str, Json] = {}
         required: list[str] = []
+        self._text(at[-1], at)  # or nobody could send it
         for place, way in _each(given, at):
             wanted = way.get("fields") if isinstance(way, Mapping) else None
             if isinstance(wanted, Mapping):

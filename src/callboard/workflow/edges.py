@@ -120,6 +120,8 @@ class Edges:
         if isinstance(element, Join):
             self._claim(element.name, element)
             return self.joins.setdefault(element.name, element).name
+        if element is Join:
+            raise self._fault('a Join needs a name, as in Join("ready")')
         if isinstance(element, Placed):
             return self._place(element)
         if not isinstance(element, Node) and not callable(element):

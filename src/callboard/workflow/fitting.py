@@ -66,7 +66,8 @@ def misfit(giver: str, given: Any, taker: Node, taker_name: str | None = None) -
     if fits(given, wanted):
         return None
     hint = " Give the agent before it an output_schema." if given is str and _fields(wanted) else ""
-    return f"{giver} gives {type_name(given)}, but {name} takes {type_name(wanted)}.{hint}"
+    shown = f"a dict of {', '.join(given.__annotations__)}" if is_typeddict(given) else type_name(given)
+    return f"{giver} gives {shown}, but {name} takes {type_name(wanted)}.{hint}"
 
 
 def fits(given: Any, wanted: Any) -> bool:
