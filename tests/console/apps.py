@@ -7,7 +7,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from callboard import Agent, Context, node
+from callboard import Agent, Context, node, tool
 from callboard.people import Assign
 
 HOSTILE = (
@@ -50,6 +50,11 @@ def double(number: int) -> int:
     return 2 * number
 
 
+@tool(repeatable=True)
+def count_stock() -> str:
+    return Path("stock.txt").read_text(encoding="utf-8")
+
+
 @node
 async def desk(ctx: Context, job: str):
     if job == "ship":
@@ -67,6 +72,8 @@ async def desk(ctx: Context, job: str):
     if job in ("pay", "pay a changing amount"):
         paid = await ctx.call(pay, 5 if job == "pay" else int(os.environ.get("AMOUNT", "5")))
         return f"{paid}, {await ctx.ask('What should the receipt say?', str)}"
+    if job == "查库存":
+        return await ctx.call(count_stock)
     if job == "many":
         return sum(await ctx.map(double, range(int(os.environ.get("STEPS", "2000")))))
     raise ValueError(f"There is no job called {job}.")

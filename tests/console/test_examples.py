@@ -178,14 +178,15 @@ def mounted(root, prefix):
 
 def test_under_a_prefix_a_case_past_its_timer_is_marked_overdue(page):
     waiting = {"events": {"完成": {"to": "已关闭"}}, "after": {"1s": {"set": {"late": True}}}}
-    sop = SOP(
-        "工单", initial="处理中", states={"处理中": waiting, "已关闭": {"final": True}}, case={"title": "str"}
-    )
+    states = {"处理中": waiting, "已关闭": {"final": True}}
+    sop = SOP("工单", initial="处理中", states=states, case={"title": "str", "owner": "str"})
     with mounted(sop, "/ops/console") as url:
         page.goto(url)
         press(page, "New case")
         page.get_by_label("title").fill("打印机坏了")
+        page.get_by_label("owner").fill("user-1024")
         press(page, "Start")
+        expect(page.get_by_role("heading", level=1)).to_have_text("打印机坏了")
         expect(page.locator(".standing")).to_contain_text("Overdue")
         page.get_by_role("link", name="Back").click()
         page.get_by_role("link", name="处理中 1").click()

@@ -1,6 +1,7 @@
 """Each kind of request, and the screens for runs."""
 
 import contextlib
+import re
 
 import httpx2
 import pytest
@@ -159,6 +160,37 @@ def test_runs_are_filtered_and_a_wrong_address_says_so(app, page):
     press(page, "Cancel run")
     press(page.get_by_role("dialog"), "Cancel run")
     expect(page.locator(".run-head")).to_contain_text("Cancelled")
+
+
+def test_a_failed_run_is_resumed_once_its_cause_is_mended(app, page):
+    run = app.run("查库存", "failed")
+    page.goto(f"{app.url}#/run?id={run['id']}&tab=result")
+    expect(page.get_by_role("alert")).to_contain_text("stock.txt")
+    (app.folder / "stock.txt").write_text("还有三件", encoding="utf-8")
+    press(page, "Resume")
+    expect(page.locator(".markdown")).to_have_text("还有三件")
+    expect(page.get_by_role("button", name="Resume")).to_have_count(0)
+
+
+def test_show_more_gives_the_rest_and_the_inbox_still_keeps_up(app, page):
+    """Pages of two, so that a few runs fill several."""
+    page.route(
+        re.compile(r"/api/(inbox|runs|history)(\?|$)"),
+        lambda route: route.continue_(url=str(httpx2.URL(route.request.url).copy_set_param("limit", 2))),
+    )
+    for earlier in app.api("runs?status=waiting")["items"]:
+        app.api(f"runs/{earlier['id']}/cancel", {})
+    runs = [app.reaches(app.api("runs", {"input": "ask", "session": "张三"}), "waiting") for _ in range(3)]
+    places = {"runs?session=张三": "tbody tr", "chat?session=张三": ".message.user", "inbox": ".entry"}
+    for address, rows in places.items():
+        page.goto(f"{app.url}#/{address}")
+        expect(page.locator(rows)).to_have_count(2)
+        press(page.get_by_role("log") if "chat" in address else page, "Show more")
+        expect(page.locator(rows)).to_have_count(3)
+    app.api(f"runs/{runs[0]['id']}/cancel", {})
+    app.run("tie")
+    expect(page.locator(".entry")).to_contain_text(["courier", "courier", "reviewers"])
+    expect(page.locator(".entry")).to_have_count(3)
 
 
 def test_markdown_becomes_the_expected_elements(app, page):

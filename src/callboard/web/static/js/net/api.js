@@ -12,7 +12,7 @@ export const announce = (name) => news.dispatchEvent(new Event(name));
 export const token = () => load("token", "sessionStorage");
 export const keepToken = (secret) => save("token", secret, "sessionStorage");
 
-export class ApiError extends Error {
+class ApiError extends Error {
   /** A status of 0 means that no reply came. */
   constructor(message, status) {
     super(message);

@@ -62,11 +62,12 @@ export function refreshTimes() {
     element.textContent = relative(+element.dataset.at);
 }
 
-/** What to call a run or a case: the longest text among its fields. */
+/** What to call a run or a case: the longest text among its fields, in bytes, or any id would outdo Chinese. */
 export function headline(value) {
   value = structured(value);
   const texts = isObject(value) ? Object.values(value).filter((part) => typeof part === "string") : [];
-  return oneLine(texts.sort((a, b) => b.length - a.length)[0] || value);
+  const bytes = (text) => new TextEncoder().encode(text).length;
+  return oneLine(texts.sort((a, b) => bytes(b) - bytes(a))[0] || value);
 }
 
 export function oneLine(value, length = 160) {

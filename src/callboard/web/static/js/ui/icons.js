@@ -13,7 +13,6 @@ const PATHS = {
   close: "M6 6l12 12M18 6L6 18",
   check: "M5 12.5l4.5 4.5L19 7",
   up: "M12 19V5M6 11l6-6 6 6",
-  down: "M12 5v14M6 13l6 6 6-6",
   back: "M15 5l-7 7 7 7",
   next: "M9 5l7 7-7 7",
   arrow: "M5 12h14M13 6l6 6-6 6",

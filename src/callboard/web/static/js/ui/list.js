@@ -4,7 +4,7 @@ import { moreButton, show } from "./widgets.js";
 /** The list at the side of a split screen. It can be reloaded without losing the focus or its later pages. */
 export function sideList({ label, fetchPage, entry, whenEmpty }) {
   const element = h("nav.list", { "aria-label": label });
-  let [items, chosen, firstPage, pages] = [[], null, null, 1];
+  let [items, chosen, drawn, pages] = [[], null, null, 1];
 
   function link(item) {
     const made = entry(item);
@@ -14,19 +14,21 @@ export function sideList({ label, fetchPage, entry, whenEmpty }) {
   }
 
   function content(page) {
-    [items, firstPage, pages] = [page.items, JSON.stringify(page.items), 1];
+    [items, drawn] = [page.items, JSON.stringify(page)];
     const more = moreButton(page.next, fetchPage, (added) => {
-      [items, pages] = [[...items, ...added], pages + 1];
+      [items, drawn, pages] = [[...items, ...added], null, pages + 1];
       more.before(...added.map(link));
     });
     return items.length || more ? [items.map(link), more] : whenEmpty();
   }
 
   async function reload() {
-    if (pages > 1) return;
-    const page = await fetchPage();
-    if (JSON.stringify(page.items) === firstPage) return;
-    redraw(element, content(page));
+    let page = await fetchPage();
+    for (let count = 1; count < pages && page.next; count++) {
+      const later = await fetchPage(page.next);
+      page = { items: [...page.items, ...later.items], next: later.next };
+    }
+    if (JSON.stringify(page) !== drawn) redraw(element, content(page));
   }
 
   const find = (id) => [...element.children].find((child) => child.dataset.id === id);

@@ -26,7 +26,7 @@ export function alternatives(schema, root) {
 
 export const choicesOf = (schema) => schema.enum ?? ("const" in schema ? [schema.const] : null);
 
-export function typeOf(value) {
+function typeOf(value) {
   if (value === null) return "null";
   if (Array.isArray(value)) return "array";
   return JSON.isRawJSON?.(value) ? "number" : typeof value;

@@ -31,7 +31,7 @@ export function statusBadge(status) {
 
 export const spinner = () => h("span.spinner", { "aria-hidden": true });
 
-export const loading = () => h("div.empty.loading", { role: "status" }, spinner(), t("Loading…"));
+const loading = () => h("div.empty.loading", { role: "status" }, spinner(), t("Loading…"));
 
 export const empty = (picture, title, ...rest) =>
   h(
@@ -54,18 +54,13 @@ export const iconButton = (name, label, onclick) =>
 
 export const backLink = (href) => h("a.icon-button.back", { href, "aria-label": t("Back") }, icon("back"));
 
-export function toast(text, tone = "good") {
-  const element = h(
-    "div.toast",
-    { class: tone },
-    icon(tone === "good" ? "check" : "warning"),
-    h("span", text),
-  );
-  document.getElementById("toasts").append(element);
-  setTimeout(() => element.remove(), tone === "good" ? 4000 : 8000);
+/** Shows an error for a while in a corner, where no form can hold it. */
+export function complain(error) {
+  if (error.name === "AbortError") return;
+  const toast = h("div.toast.bad", icon("warning"), h("span", error.message));
+  document.getElementById("toasts").append(toast);
+  setTimeout(() => toast.remove(), 8000);
 }
-
-export const complain = (error) => error.name !== "AbortError" && toast(error.message, "bad");
 
 const latest = new WeakMap();
 
