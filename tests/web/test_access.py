@@ -228,3 +228,11 @@ def test_a_token_file_is_read_as_windows_saves_it(tmp_path, encoding):
     )
     (token,) = load_tokens(tmp_path / "t.json")
     assert token == Token("李敏", "0123456789abcdef") and "0123" not in repr(token)
+
+
+@pytest.mark.parametrize(
+    "options", [{"tokens": Token("李敏", "0123456789abcdef")}, {"hosts": None}, {"requests_per_minute": "60"}]
+)
+async def test_a_wrong_option_is_named(runner_for, options):
+    with pytest.raises(CallboardError, match=next(iter(options))):
+        create_app(runner_for(abs), **options)

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from callboard.core.errors import CallboardError, StoreError
+from callboard.core.parallel import check_count
 from callboard.runner import Runner
 from callboard.web.access import Callers, Refused, Token
 from callboard.web.files import console_file
@@ -55,10 +56,11 @@ def create_app(
     """
     if not isinstance(runner, Runner):
         raise CallboardError("create_app takes a Runner, as in create_app(Runner(root_agent)).")
-    if isinstance(hosts, str) or isinstance(origins, str):
-        raise CallboardError("Give hosts and origins as lists.")
-    if min(max_body_bytes, requests_per_minute) < 1:
-        raise CallboardError("max_body_bytes and requests_per_minute must be 1 or more.")
+    for name, given in {"tokens": tokens, "hosts": hosts, "origins": origins}.items():
+        if isinstance(given, str) or not isinstance(given, Iterable):
+            raise CallboardError(f"create_app takes its {name} as a list.")
+    check_count(max_body_bytes, "max_body_bytes")
+    check_count(requests_per_minute, "requests_per_minute")
     callers, origins = Callers(tokens), [origin.lower().rstrip("/") for origin in origins]
     service = Service(runner, serve, bool(callers), max_body_bytes)
 

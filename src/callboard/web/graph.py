@@ -8,18 +8,20 @@ from callboard.core.records import Run
 from callboard.core.store import Store
 from callboard.sop import SOP
 from callboard.sop.checks import arrows
-from callboard.trace import Span, flat_spans
+from callboard.trace import Span, flat_spans, node_name
 from callboard.web.shapes import Graph, GraphEdge, GraphNode
 from callboard.workflow.composite import END, ITSELF, START, Outline
 from callboard.workflow.survey import outline_of
 
 _MOST_PATHS = 20
+_FIRST = -1  # a time before any step's
 
 
 async def graph_of(root: Node, store: Store, run: Run | None) -> Graph:
     spans = flat_spans(await store.entries(run.id)) if run else []
     drawing = _Drawing(spans)
-    drawing.add(root, root.name, "", None, [span for _, span in spans if run and span.path == run.root], ())
+    visits = [span for _, span in spans if run and span.path == run.root]
+    drawing.add(root, root.name, "", None, visits, scopes=visits, above=())
     return Graph(nodes=drawing.nodes, edges=drawing.edges)
 
 
@@ -40,33 +42,37 @@ class _Drawing:
         note: str,
         frame: str | None,
         visits: list[Span],
+        scopes: list[Span],
         above: tuple[Node, ...],
-        scopes: list[Span] | None = None,
     ) -> str:
-        """`scopes` hold the node's steps, if its visits do not: a chat sub-agent works in its leader's."""
+        """`scopes` hold the node's steps: its visits, except that a chat sub-agent works in its leader's."""
         if isinstance(node, SOP):
-            return self._add_states(node, self._box(name, node.kind, frame, note, visits, True), visits)
+            return self._add_states(
+                node, self._box(name, node.kind, frame, note, visits, is_frame=True), visits
+            )
         outline = Outline() if node in above else outline_of(node)  # or else it calls itself
         is_frame = any(source == START for source, _, _ in outline.arrows)
         note = ", ".join(filter(None, [outline.caption, note]))
         ids = {ITSELF: self._box(name, node.kind, frame, note, visits, is_frame)}
-        frame, scopes = ids[ITSELF] if is_frame else frame, visits if scopes is None else scopes
+        frame = ids[ITSELF] if is_frame else frame
         names = {key: outline.names.get(key, part.name) for key, part in outline.parts.items()}
         wanted = {*names.values(), *(part.name for part in outline.parts.values())}
         steps = [step for scope in scopes for step in self._steps_in(scope, wanted)]
         members = getattr(node, "sub_agents", ())
-        times = {ITSELF: [-1] * bool(visits), START: [-1] * bool(visits)}
+        # When each end of an arrow was visited, as places in the order of the run's steps.
+        times = {end: [_FIRST] if visits else [] for end in (ITSELF, START)}
         for key, part in outline.parts.items():
             speaks = getattr(part, "mode", "") == "chat" and part in members
-            own = [step for step in steps if self._is_visit(step, names[key], speaks)]
-            if not own and list(names.values()).count(names[key]) == 1 and part.name not in names.values():
-                own = [
-                    step for step in steps if self._is_visit(step, part.name, speaks)
-                ]  # drawn under a label
+            own = self._visits_among(steps, names[key], speaks)
+            has_label = list(names.values()).count(names[key]) == 1 and part.name not in names.values()
+            if has_label and not own:  # it is drawn under a label, and its steps go by its own name
+                own = self._visits_among(steps, part.name, speaks)
             times[key] = [self._order[step.path] for step in own]
-            note, within = outline.notes.get(key, ""), (scopes if own else []) if speaks else None
-            ids[key] = self.add(part, names[key], note, frame, own, (*above, node), within)
-        times[END] = [len(self._order)] * any(visit.status == "finished" for visit in visits)
+            within = scopes if speaks and own else own
+            ids[key] = self.add(
+                part, names[key], outline.notes.get(key, ""), frame, own, within, (*above, node)
+            )
+        times[END] = [len(self._order)] if any(visit.status == "finished" for visit in visits) else []
         self._connect(outline, ids, times, frame)
         return ids[ITSELF]
 
@@ -82,7 +88,7 @@ class _Drawing:
             times[end] = [time for source in sources[end] for time in times.get(source, [])]
         for end in [end for end in sources if end not in ids]:
             kind = {START: "start", END: "end"}.get(end, "junction")
-            ids[end] = self._box(end, kind, frame, "", [], False)
+            ids[end] = self._box(end, kind, frame, "", [])
             self.nodes[-1]["status"] = "finished" if times[end] else None
         for source, target, label in outline.arrows:
             taken = bool(times[source] and times[target])
@@ -97,11 +103,11 @@ class _Drawing:
         moves = [step for visit in visits for step in self._inside.get(visit.path, []) if step.type == "move"]
         done = [(move, move.data["output"]) for move in moves if move.status == "finished"]
         states, ids = sop._definition["states"], {}
-        start = self._box(START, "start", frame, "", visits, False)
+        start = self._box(START, "start", frame, "", visits)
         self.nodes[-1]["status"] = "finished" if visits else None
         for name, state in states.items():
             arrivals = [move for move, row in done if row["to"] == name and not row.get("stays")]
-            ids[name] = self._box(name, "state", frame, "final" * ("final" in state), arrivals, False)
+            ids[name] = self._box(name, "state", frame, "final" if "final" in state else "", arrivals)
             if done and done[-1][1]["to"] == name and visits[-1].status != "finished":
                 self.nodes[-1]["status"] = "failed" if visits[-1].status == "failed" else "waiting"
         first = ids[sop._definition["initial"]]
@@ -121,20 +127,21 @@ class _Drawing:
     def _steps_in(self, scope: Span, wanted: set[str]) -> Iterator[Span]:
         """Looking through the steps that only group others, such as a `parallel`."""
         for step in self._inside.get(scope.path, []):
-            if (
-                self._names[step.path] in wanted and step.type != "parallel"
-            ) or step.path not in self._inside:
+            is_wanted = self._names[step.path] in wanted and step.type != "parallel"
+            if is_wanted or step.path not in self._inside:
                 yield step
             else:
                 yield from self._steps_in(step, wanted)
 
-    def _is_visit(self, step: Span, name: str, speaks: bool) -> bool:
+    def _visits_among(self, steps: list[Span], name: str, speaks: bool) -> list[Span]:
+        """A chat sub-agent, which `speaks`, takes no step of its own, so its model calls count."""
         if speaks:
-            return step.type == "model" and step.data.get("agent") == name
-        return self._names[step.path] == name and step.type not in ("model", "message")
+            return [step for step in steps if step.type == "model" and step.data.get("agent") == name]
+        named = (step for step in steps if self._names[step.path] == name)
+        return [step for step in named if step.type not in ("model", "message")]
 
     def _box(
-        self, name: str, kind: str, frame: str | None, note: str, visits: list[Span], is_frame: bool
+        self, name: str, kind: str, frame: str | None, note: str, visits: list[Span], is_frame: bool = False
     ) -> str:
         box = GraphNode(
             id=f"n{len(self.nodes)}",
@@ -160,7 +167,7 @@ def _node_names(spans: list[tuple[str, Span]]) -> dict[str, str]:
     """By path. A step goes by its node's name, except that a plan's steps go by their tasks."""
     names, workers, at_work = {}, dict[str, dict[str, str]](), dict[str, str]()
     for scope, span in spans:
-        name, output = span.name.rpartition("/")[2].partition("#")[0], span.data.get("output")
+        name, output = node_name(span.name), span.data.get("output")
         if name.startswith("plan:") and isinstance(output, dict) and "tasks" in output:
             workers.setdefault(scope, {}).update({task["id"]: task["worker"] for task in output["tasks"]})
         if span.type == "work":

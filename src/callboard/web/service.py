@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar, cast
 
-from fastapi import Depends, Query, Security
+from fastapi import Depends, Header, Query, Security
 from fastapi import Request as HttpRequest
 from fastapi.security import HTTPBearer
 
@@ -88,6 +88,10 @@ class Service:
         view["requests"] = [request_view(r, caller) for r in requests if r.for_user or caller.can("read")]
         return view
 
+    async def reply(self, run_id: str, caller: Caller, status_code: int = 200) -> shapes.Json:
+        """The run as it stands now."""
+        return shapes.Json(await self.view(await self.find(run_id, caller), caller), status_code)
+
     async def row(self, run: Run, caller: Caller) -> shapes.Run:
         view = self._summary(run, caller)
         text, _ = text_and_files(await self.input_of(run) or "")
@@ -161,4 +165,7 @@ Speaker = Annotated[Caller, Depends(_caller("chat"))]
 Reader = Annotated[Caller, Depends(_caller("read"))]
 Approver = Annotated[Caller, Depends(_caller("approve"))]
 Admin = Annotated[Caller, Depends(_caller("manage"))]
+Key = Annotated[
+    shapes.Name | None, Header(description="Repeating it gives the first call's run, and does nothing.")
+]
 Limit = Annotated[int, Query(ge=1, le=200)]

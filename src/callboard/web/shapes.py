@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 from callboard.core.errors import CallboardError
 from callboard.core.records import Status
 from callboard.core.values import dumps
+from callboard.web.access import Right
 
 T = TypeVar("T")
 Name = Annotated[str, StringConstraints(min_length=1, max_length=2000, pattern=r"^[^\x00]+$")]
@@ -93,7 +94,7 @@ class App(TypedDict):
 class Me(TypedDict):
     name: str
     roles: list[str]
-    can: list[Literal["chat", "read", "approve", "manage"]]
+    can: list[Right]
     tokens: bool
     app: App
     max_body_bytes: int

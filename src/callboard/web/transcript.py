@@ -7,21 +7,13 @@ from callboard.agents.inputs import text_and_files
 from callboard.core.records import Entry, Run
 from callboard.core.store import Store
 from callboard.core.values import as_text, clip, digest
+from callboard.trace import node_name
 from callboard.web.shapes import MessageEvent, StepEvent
 
 Event = MessageEvent | StepEvent
-_UNSHOWN = (
-    "value",
-    "message",
-    "model",
-    "check",
-    "finish",
-    "ask",
-    "sleep",
-    "parallel",
-    "page",
-    "move",
-    "wait",
+_UNSHOWN = (  # the types of step that a chat leaves out
+    *("value", "message", "model", "check", "finish", "ask"),
+    *("sleep", "parallel", "page", "move", "wait"),
 )
 _LONGEST_VALUE = 2000
 
@@ -84,7 +76,7 @@ class Transcript:
             return None
         self._last_said = text.strip()
         scope = entry.scope or self._root
-        speaker = self._speakers.get(scope) or scope.rpartition("/")[2].partition("#")[0]
+        speaker = self._speakers.get(scope) or node_name(scope)
         message = self._message(entry, "assistant", speaker, text)
         if not isinstance(value, str):
             message["value"] = value
@@ -109,7 +101,7 @@ class Transcript:
             seq=entry.seq,
             at=entry.at,
             path=entry.path,
-            name=data.get("to") or entry.name.rpartition("/")[2].partition("#")[0],
+            name=data.get("to") or node_name(entry.name),
             type=data["type"],
             status=entry.kind,
         )

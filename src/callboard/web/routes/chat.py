@@ -11,13 +11,12 @@ from callboard.core.records import Run, Status
 from callboard.core.values import dumps
 from callboard.web import shapes
 from callboard.web.access import Caller, Refused
-from callboard.web.service import Anyone, Limit, Service, Shared, Speaker, log, page
+from callboard.web.service import Anyone, Key, Limit, Service, Shared, Speaker, log, page
 from callboard.web.shapes import Json, Name
 from callboard.web.streaming import Stream
 from callboard.web.transcript import Transcript
 
 router = APIRouter()
-Key = Annotated[Name | None, Header(description="Repeating it gives the first call's run, and does nothing.")]
 _LAST_SEQ = 2**31 - 1
 _HARMLESS = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _BYTES = "application/octet-stream"
@@ -35,7 +34,7 @@ async def start_run(
         key=idempotency_key and dumps([caller.name, idempotency_key]),  # callers cannot collide
         files=[file.decoded() for file in body.files],
     )
-    return Json(await service.view(await service.find(run_id, caller), caller), 202)
+    return await service.reply(run_id, caller, 202)
 
 
 async def _user_for(body: shapes.NewRun, service: Service, caller: Caller) -> str | None:
@@ -80,7 +79,7 @@ async def list_runs(
 @router.get("/runs/{run_id}", response_model=shapes.Run)
 async def get_run(run_id: Name, service: Shared, caller: Anyone) -> Json:
     """Where a run stands, and what it waits for."""
-    return Json(await service.view(await service.find(run_id, caller), caller))
+    return await service.reply(run_id, caller)
 
 
 @router.post("/runs/{run_id}/cancel", response_model=shapes.Run)
@@ -90,7 +89,7 @@ async def cancel_run(run_id: Name, service: Shared, caller: Speaker) -> Json:
         caller.need("manage")
     await service.runner.cancel(run_id)
     log.info("%s cancelled %s", caller.name, run_id)
-    return Json(await service.view(await service.find(run_id, caller), caller))
+    return await service.reply(run_id, caller)
 
 
 @router.get(

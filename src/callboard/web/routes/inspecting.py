@@ -66,10 +66,8 @@ def _step(span: Span, parent: int) -> shapes.Step:
         step["agent"], step["model"] = span.data.get("agent", ""), span.data["model"]
     if "usage" in span.data:
         usage = span.data["usage"]
-        step["input_tokens"], step["output_tokens"] = (
-            usage.get("input_tokens", 0),
-            usage.get("output_tokens", 0),
-        )
+        step["input_tokens"] = usage.get("input_tokens", 0)
+        step["output_tokens"] = usage.get("output_tokens", 0)
         step["cost"] = usage.get("cost", 0.0)
     return step
 
@@ -197,4 +195,4 @@ async def resume_run(run_id: Name, service: Shared, caller: Admin) -> Json:
     if run.status != "running":
         await service.runner._driver.make_due(run)
     service.advance(run)
-    return Json(await service.view(await service.find(run_id, caller), caller), 202)
+    return await service.reply(run_id, caller, 202)

@@ -7,8 +7,7 @@ from callboard.core.records import Run
 from callboard.sop import SOP, views
 from callboard.web import shapes
 from callboard.web.access import Refused
-from callboard.web.routes.chat import Key
-from callboard.web.service import Approver, Limit, Reader, Shared, log, page, request_view
+from callboard.web.service import Approver, Key, Limit, Reader, Shared, log, page, request_view
 from callboard.web.shapes import Json, Name
 
 router = APIRouter()
@@ -43,7 +42,7 @@ async def answer_request(request_id: Name, body: shapes.NewAnswer, service: Shar
         raise error if status == "open" else Refused(409, str(error)) from None
     log.info("%s answered %s of %s", caller.name, request_id, run.id)
     service.advance(run)
-    return Json(await service.view(await service.find(run.id, caller), caller), 202)
+    return await service.reply(run.id, caller, 202)
 
 
 @router.get("/states", response_model=shapes.Listing[shapes.StateCount])
@@ -103,7 +102,7 @@ async def send_event(
         run_id, body.event, body.fields, id=idempotency_key, by=caller.name, files=files
     )
     log.info("%s sent %r to %s", caller.name, body.event, run_id)
-    return Json(await service.view(await service.find(run_id, caller), caller))
+    return await service.reply(run_id, caller)
 
 
 def _fields(run: Run) -> dict[str, object]:
