@@ -43,7 +43,7 @@ def documents(text: str, *, deepest: int, most_values: int, most_characters: int
     except yaml.MarkedYAMLError as error:
         raise _explained(error, text) from None
     except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, text.find(chr(error.character))) + 1  # type: ignore[arg-type]
+        line = text.count("\n", 0, text.find(chr(error.character))) + 1
         raise BadYaml(line, "has a control character", "Remove it.") from None
     except (ValueError, OverflowError):  # from the parser in Python, which gives no line for it
         raise BadYaml(1, "has an escape that is no character", "Write \\ as \\\\.") from None

@@ -55,15 +55,16 @@ def route(
     check_number(threshold, "the threshold", 0, 1)
     if isinstance(fallback, str) and fallback != ASK:
         raise CallboardError(f'The fallback of route must be a node or "ask", not {fallback!r}.')
-    spare = [] if fallback is None or isinstance(fallback, str) else [as_node(fallback)]
+    spare = None if fallback is None or isinstance(fallback, str) else as_node(fallback)
+    ends = [*given.values(), spare] if spare else list(given.values())
     picker = _picker(chooser, given, threshold is not None)
-    known = KnownTypes([*given.values(), *spare])
+    known = KnownTypes(ends)
     declared = list(chooser.labels) if _is_example_router(chooser) else declared_routes(picker.output_type)
     name = name or f"route_{picker.name}"
     refuse(name, route_mismatches(picker.name, declared, list(given), fallback is not None))
     pair = tuple[Label | None, float]
-    picker = KnownTypes([picker, *given.values(), *spare], also=[pair]).lend_to(picker)
-    spare = [known.lend_to(node) for node in spare]
+    picker = KnownTypes([picker, *ends], also=[pair]).lend_to(picker)
+    spare = known.lend_to(spare) if spare else None
     ways = {label: known.lend_to(node) for label, node in given.items()}
 
     async def body(input: Any, ctx: Context) -> Any:
@@ -78,7 +79,7 @@ def route(
         label = match_label(choice.label, ways)
         if label is None or (threshold is not None and (choice.confidence or 0) < threshold):
             if spare:
-                return await ctx.call(spare[0], input)
+                return await ctx.call(spare, input)
             if fallback is None:
                 raise CallboardError(_no_way(picker.name, choice, label, list(ways)))
             payload = {"input": canonical(input), "guess": label, "confidence": choice.confidence}
@@ -86,13 +87,6 @@ def route(
             label = await ctx.ask(question, _any_of(list(ways)), payload=payload)
         return await ctx.call(ways[label], input)
 
-    outline = Outline({"chooser": picker}, [(START, "chooser", "")])
-    for number, (label, node) in enumerate([*ways.items(), *(("unsure", node) for node in spare)]):
-        outline.parts[f"{number}"] = node
-        outline.arrows += [("chooser", f"{number}", str(label)), (f"{number}", END, "")]
-    if fallback == ASK:
-        outline.arrows.append(("chooser", "a person", "unsure"))
-        outline.arrows += [("a person", f"{number}", "") for number in range(len(ways))]
     takes = shared_input([picker])
     return Pattern(
         "route",
@@ -100,9 +94,21 @@ def route(
         name=name,
         description=description,
         takes=shared_input([picker, *ways.values()]) if takes is Any and _keeps_input(picker) else takes,
-        gives=one_of(node.output_type for node in (*ways.values(), *spare)),
-        outline=outline,
+        gives=one_of(known.lend_to(node).output_type for node in ends),
+        outline=_outline(picker, ways, spare, fallback == ASK),
     )
+
+
+def _outline(picker: Node, ways: dict[Label, Node], spare: Node | None, asks: bool) -> Outline:
+    outline = Outline({"chooser": picker}, [(START, "chooser", "")])
+    labelled = [*ways.items(), ("unsure", spare)] if spare else list(ways.items())
+    for number, (label, node) in enumerate(labelled):
+        outline.parts[f"{number}"] = node
+        outline.arrows += [("chooser", f"{number}", str(label)), (f"{number}", END, "")]
+    if asks:
+        outline.arrows.append(("chooser", "a person", "unsure"))
+        outline.arrows += [("a person", f"{number}", "") for number in range(len(ways))]
+    return outline
 
 
 def _is_example_router(chooser: Any) -> bool:

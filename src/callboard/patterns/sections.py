@@ -36,12 +36,14 @@ def parallel(
     if not all(isinstance(key, str) for key in given):
         raise CallboardError("The sections of parallel must be named by text.")
     name = name or f"parallel_{next(iter(given.values())).name}"
-    last = [] if aggregator is None else [as_node(aggregator)]
-    known = KnownTypes([*given.values(), *last])
-    nodes, last = {key: known.lend_to(node) for key, node in given.items()}, [*map(known.lend_to, last)]
+    last = None if aggregator is None else as_node(aggregator)
+    known = KnownTypes(filter(None, [*given.values(), last]))
+    nodes = {key: known.lend_to(node) for key, node in given.items()}
     or_else = [Failure] if collects(on_error) else []
     record = record_of(name, {key: one_of([node.output_type, *or_else]) for key, node in nodes.items()})
-    refuse(name, (misfit(name, record, node) for node in last))
+    if last is not None:
+        last = known.lend_to(last)
+        refuse(name, [misfit(name, record, last)])
 
     async def body(input: Any, ctx: Context) -> Any:
         calls = [ctx.call(node, deepcopy(input)) for node in nodes.values()]
@@ -49,13 +51,11 @@ def parallel(
             key: failure_of(nodes[key], result, input) if isinstance(result, Exception) else result
             for key, result in zip(nodes, await ctx.parallel(*calls, on_error=on_error), strict=True)
         }
-        if not last:
+        if last is None:
             return results
-        return await (
-            ctx.call(*last, **results) if takes_by_name(last[0], nodes) else ctx.call(*last, results)
-        )
+        return await (ctx.call(last, **results) if takes_by_name(last, nodes) else ctx.call(last, results))
 
-    outline = Outline({"aggregator": last[0]}, [("aggregator", END, "")]) if last else Outline()
+    outline = Outline({"aggregator": last}, [("aggregator", END, "")]) if last else Outline()
     for number, (key, node) in enumerate(nodes.items()):
         outline.parts[f"{number}"] = node
         outline.arrows += [(START, f"{number}", ""), (f"{number}", "aggregator" if last else END, key)]
@@ -65,6 +65,6 @@ def parallel(
         name=name,
         description=description,
         takes=shared_input(nodes.values()),
-        gives=last[0].output_type if last else record,
+        gives=last.output_type if last else record,
         outline=outline,
     )

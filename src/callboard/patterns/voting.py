@@ -92,6 +92,18 @@ def vote(
         winner = best[0] if len(best) == 1 else await _break_tie(ctx, breaker, best, input)
         return Voted(winner[0], len(winner) / poll.made, poll.answers, len(poll.errors), len(best) > 1)
 
+    return Pattern(
+        "vote",
+        body,
+        name=name,
+        description=description,
+        takes=shared_input(nodes),
+        gives=Voted[one_of(node.output_type for node in nodes)],  # type: ignore[misc]
+        outline=_outline(nodes, total, deciders),
+    )
+
+
+def _outline(nodes: list[Node], total: int, deciders: dict[str, Node]) -> Outline:
     outline, last = Outline(dict(deciders)), "count"
     for number, node in enumerate(nodes):
         outline.parts[f"{number}"] = node
@@ -101,15 +113,7 @@ def vote(
         outline.arrows.append((last, role, role))
         last = role
     outline.arrows.append((last, END, ""))
-    return Pattern(
-        "vote",
-        body,
-        name=name,
-        description=description,
-        takes=shared_input(nodes),
-        gives=Voted[one_of(node.output_type for node in nodes)],  # type: ignore[misc]
-        outline=outline,
-    )
+    return outline
 
 
 class _Poll:

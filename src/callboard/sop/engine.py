@@ -14,7 +14,7 @@ from callboard.core.signals import Parked
 from callboard.core.step import Scope, Step
 from callboard.sop import guards
 from callboard.sop.deciding import decision
-from callboard.sop.judging import judge
+from callboard.sop.judging import chosen, judge
 from callboard.sop.moves import Move, take
 from callboard.sop.reading import Json
 from callboard.sop.snapshot import Snapshot
@@ -102,7 +102,7 @@ class Engine:
         return guards.holds(way.get("when"), self.at.case | (fields or {}), self._definition["unset"])
 
     def _first(self, ways: list[Json], fields: Json | None = None) -> int | None:
-        return next((index for index, way in enumerate(ways) if self._holds(way, fields)), None)
+        return guards.first(ways, self.at.case | (fields or {}), self._definition["unset"])
 
     async def _mended(self) -> Json | None:
         """A case that its own definition failed has no gate, so its migration comes by mail."""
@@ -184,7 +184,7 @@ class Engine:
     async def _decision(self, gate: Step) -> tuple[Json, float] | None:
         rule = self._state.get("decide", {})
         choices = rule.get("choices", {}).items()
-        if not (legal := [label for label, way in choices if self._holds(way, _chosen(rule, label))]):
+        if not (legal := [label for label, way in choices if self._holds(way, chosen(rule, label))]):
             if rule and not (self._state["events"] or self.at.times(self._state)):
                 raise CallboardError(f"No choice is legal in {self.at.state}: every guard refuses this case.")
             return None
@@ -241,7 +241,7 @@ class Engine:
         elif "choice" in doing:
             label = row.pop("choice")
             way = state["decide"]["choices"][label]
-            row |= {"rule": f"choice {label}", "fields": _chosen(state["decide"], label)}
+            row |= {"rule": f"choice {label}", "fields": chosen(state["decide"], label)}
         elif doing["rule"] == "judge":
             way, said = await judge(state["judge"], case, self._holds, actions, move, scope)
             row |= said | {"automatic": True}
@@ -265,7 +265,3 @@ class Engine:
         except guards.GuardError as error:
             problem = str(error)
         return {}, row | {"fields": {}, "error": problem}
-
-
-def _chosen(rule: Json, label: str) -> Json:
-    return {rule["into"]: label} if "into" in rule else {}

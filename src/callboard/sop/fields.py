@@ -4,10 +4,12 @@ import ast
 import copy
 import inspect
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from callboard.core.answers import schema_problem
 from callboard.core.errors import CallboardError
+from callboard.core.records import Artifact
 from callboard.core.values import jsonable
 from callboard.sop.faults import closest, suggest
 
@@ -85,8 +87,8 @@ def _own_schema(schema: Schema) -> Schema:
     return schema
 
 
-def form(fields: dict[str, Schema], *, required: bool = True) -> Schema:
-    needed = [name for name, schema in fields.items() if required and "default" not in schema]
+def form(fields: dict[str, Schema]) -> Schema:
+    needed = [name for name, schema in fields.items() if "default" not in schema]
     return {"type": "object", "properties": fields, "required": needed, "additionalProperties": False}
 
 
@@ -107,14 +109,24 @@ def misfit(values: dict[str, Any], schema: Schema, *, others: bool = False) -> s
     return "; ".join(problems[:8]) or None
 
 
-def without_none(schema: Schema) -> Schema:
-    choices = schema.get("anyOf", [])
-    return choices[0] if choices[1:] == [{"type": "null"}] else schema
-
-
 def holds_files(name: str, schema: Schema) -> type | None:
     """`dict` for a field that takes one file, `list` for one that takes several, or else None."""
-    schema = without_none(schema)
+    choices = schema.get("anyOf", [])
+    if choices[1:] == [{"type": "null"}]:
+        schema = choices[0]
     if schema.get("title") == FILE["title"]:
         return dict
     return list if schema.get("items") == FILE or (name == "files" and not schema) else None
+
+
+def filled_with_files(owner: str, artifacts: Sequence[Artifact], listed: dict[str, Schema]) -> dict[str, Any]:
+    """Files fill the fields of type `file` in order, and one of type `list[file]` takes the rest."""
+    files, values = jsonable(list(artifacts), "The files"), dict[str, Any]()
+    for name, schema in listed.items():
+        if files and (kind := holds_files(name, schema)):
+            values[name], files = (files[0], files[1:]) if kind is dict else (files, [])
+    if files:
+        raise CallboardError(
+            f"{owner} has no field for {files[0]['name']}. It needs one of type file or list[file]."
+        )
+    return values

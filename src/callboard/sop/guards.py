@@ -11,32 +11,10 @@ from callboard.sop.faults import suggest
 from callboard.sop.guard_functions import FUNCTIONS, OPERATORS
 
 _CONSTANTS = {"true": True, "false": False, "null": None}
-_ALLOWED = (
-    *(
-        ast.BoolOp,
-        ast.And,
-        ast.Or,
-        ast.UnaryOp,
-        ast.Not,
-        ast.USub,
-        ast.UAdd,
-        ast.IfExp,
-        ast.Compare,
-        ast.cmpop,
-    ),
-    *(ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod),
-    *(
-        ast.Name,
-        ast.Load,
-        ast.Constant,
-        ast.List,
-        ast.Tuple,
-        ast.Attribute,
-        ast.Subscript,
-        ast.Slice,
-        ast.Call,
-    ),
-)
+_LOGIC = (ast.BoolOp, ast.And, ast.Or, ast.UnaryOp, ast.Not, ast.IfExp, ast.Compare, ast.cmpop)
+_ARITHMETIC = (ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.USub, ast.UAdd)
+_VALUES = (ast.Name, ast.Load, ast.Constant, ast.List, ast.Tuple, ast.Attribute, ast.Subscript, ast.Slice)
+_ALLOWED = (*_LOGIC, *_ARITHMETIC, *_VALUES, ast.Call)
 _LONGEST = 1000
 
 
@@ -74,6 +52,11 @@ def names_in(guard: str) -> list[str]:
     called = {id(part.func) for part in parts if isinstance(part, ast.Call)}
     names = (part.id for part in parts if isinstance(part, ast.Name) and id(part) not in called)
     return [name for name in dict.fromkeys(names) if name not in _CONSTANTS]
+
+
+def first(ways: Iterable[Mapping[str, Any]], case: Mapping[str, Any], unset: Iterable[str]) -> int | None:
+    """The index of the first transition whose guard holds."""
+    return next((index for index, way in enumerate(ways) if holds(way.get("when"), case, unset)), None)
 
 
 def holds(guard: str | None, case: Mapping[str, Any], unset: Iterable[str] = ()) -> bool:

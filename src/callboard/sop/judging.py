@@ -39,7 +39,7 @@ async def judge(
             agent = _agent(base, rule.get("instruction", ""), choices, tools)
             verdict = await attempt(agent, base.name, _question(rule, case), move, scope)
             label, way = verdict.choice, choices.pop(verdict.choice)
-            fields = {rule["into"]: label} if "into" in rule else {}
+            fields = chosen(rule, label)
             if holds(way, fields):
                 reason = " ".join([*refused, verdict.reason])
                 return way, row | {"rule": f"choice {label}", "reason": reason, "fields": fields}
@@ -51,6 +51,11 @@ async def judge(
         if "on_error" not in rule:
             raise
         return {"to": rule["on_error"]}, row | {"error": failures.describe(error)}
+
+
+def chosen(rule: Json, label: str) -> Json:
+    """The field that a choice sets, if any."""
+    return {rule["into"]: label} if "into" in rule else {}
 
 
 def seen(rule: Json, case: Json) -> Json:

@@ -124,9 +124,7 @@ def _problem(definition: Json, state: str, case: Json) -> str | None:
     if definition["case"] and (problem := fields.misfit(case, definition["case"], others=True)):
         return f"It does not fit the new `case`: {problem}. Give a new field a default."
     try:
-        for way in definition["states"][state].get("next", ()):
-            if guards.holds(way.get("when"), case, definition["unset"]):
-                break
+        guards.first(definition["states"][state].get("next", ()), case, definition["unset"])
     except guards.GuardError as error:
         return str(error)
     return None
@@ -136,10 +134,9 @@ def _what_follows(definition: Json, name: str, at: Snapshot, now: float) -> str:
     state = definition["states"][name]
     if state.get("final"):
         return "It ends."
-    for way in state.get("next", ()):
-        if guards.holds(way.get("when"), at.case, definition["unset"]):
-            return f"It goes on to {way['to']} at once."
+    if (index := guards.first(state.get("next", ()), at.case, definition["unset"])) is not None:
+        return f"It goes on to {state['next'][index]['to']} at once."
+    if "judge" in state:
+        return "Its agent judges at once."
     due = [rule for rule, time in at.times(state).items() if time <= now]
-    return (
-        "Its agent judges at once." if "judge" in state else f"Due at once: {', '.join(due)}." if due else ""
-    )
+    return f"Due at once: {', '.join(due)}." if due else ""

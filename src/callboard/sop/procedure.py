@@ -18,7 +18,6 @@ from callboard.core.step import Step
 from callboard.core.values import clip, digest, jsonable
 from callboard.sop import checks, fields
 from callboard.sop.actions import by_name, may_set
-from callboard.sop.attaching import filled
 from callboard.sop.engine import Engine
 from callboard.sop.faults import Faults
 from callboard.sop.reading import Json, Reader
@@ -123,7 +122,7 @@ class SOP(Composite):
         case = self._given(input)
         listed = {name: schema for name, schema in (self._fields or {}).items() if case.get(name) is None}
         if any(fields.holds_files(*field) for field in listed.items()):
-            return case | filled(f"A case of {self.name}", files, listed)
+            return case | fields.filled_with_files(f"A case of {self.name}", files, listed)
         message = self._definition.get("message", "")
         is_text = isinstance(input, str) and case == {message: input}
         return {message: with_mentions(input, files)} if is_text else case

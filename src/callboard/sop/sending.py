@@ -11,9 +11,8 @@ from callboard.core.results import find_run
 from callboard.core.store import Store
 from callboard.core.values import clip, jsonable
 from callboard.sop import guards, views
-from callboard.sop.attaching import filled
 from callboard.sop.faults import closest
-from callboard.sop.fields import misfit
+from callboard.sop.fields import filled_with_files, misfit
 from callboard.sop.reading import Json
 
 
@@ -144,10 +143,10 @@ def _without_note(values: Json, reason: str | None, rule: Json) -> tuple[Json, s
 def _checked(event: str, values: Json, files: list[Artifact], gate: Request, case: Json) -> Json:
     rule = gate.payload["events"][event]
     if files:
-        values = values | filled(f"The event {event}", files, rule["fields"]["properties"])
+        values = values | filled_with_files(f"The event {event}", files, rule["fields"]["properties"])
     if problem := misfit(values, rule["fields"]):
         raise CallboardError(f"The event {event} was refused: {problem}.")
-    if not any(guards.holds(way.get("when"), case | values, gate.payload["unset"]) for way in rule["ways"]):
+    if guards.first(rule["ways"], case | values, gate.payload["unset"]) is None:
         needs = " or ".join(way["when"] for way in rule["ways"])
         others = ", ".join(name for name in gate.payload["events"] if name != event) or "none"
         raise IllegalEvent(
