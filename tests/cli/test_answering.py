@@ -32,3 +32,29 @@ def test_corrections_tie_breaks_and_files(cli):
     exported = cli("artifacts", run_id, "--out", "out", "--json").json
     assert [lines(cli.folder / file["path"]) for file in exported] == [["first"], ["second"]]
     assert exported[1]["path"] == "out/报告.md"
+
+
+TYPED = """
+from callboard import SOP, node, tool
+
+@node
+async def ask(order: dict, ctx) -> str:
+    return await ctx.ask("Order number?", for_user=True)
+
+@tool(approval=True)
+def pay(): ...
+
+paying = SOP("paying", initial="A", states={"A": {"next": [{"do": pay, "to": "B"}]}, "B": {"final": True}})
+"""
+
+
+def test_a_reply_that_looks_like_json_still_answers_the_question(cli):
+    (cli.folder / "typed.py").write_text(TYPED, encoding="utf-8")
+    chat = cli("run", "typed.py:ask", typed='{"item": "lamp"}\n1042\n')
+    assert (chat.code, chat.err) == (0, "")
+    assert [(run["status"], run["output"]) for run in cli("runs", "--json").json] == [("done", "1042")]
+
+
+def test_a_followed_case_takes_the_same_words_for_yes_as_the_inbox(cli):
+    (cli.folder / "typed.py").write_text(TYPED, encoding="utf-8")
+    assert "in B is done" in cli("run", "typed.py:paying", typed="{}\n同意\n").out

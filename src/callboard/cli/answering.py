@@ -9,10 +9,11 @@ from typing import Any
 
 import click
 
+from callboard.cli.desk import Desk, desk_options, exit_for
 from callboard.cli.inspecting import listing
 from callboard.cli.live import describe_request, show_request
-from callboard.cli.running import Desk, advance, app_options, exit_for, opened
-from callboard.cli.terminal import complain, count, json_option, print_json, say, store_option
+from callboard.cli.terminal import complain, count, json_option, model_option, print_json, say, store_option
+from callboard.cli.typed import read_answer
 from callboard.core import answers
 from callboard.core.errors import CallboardError
 from callboard.core.records import Request, Run
@@ -21,33 +22,22 @@ from callboard.core.store import Store
 from callboard.core.sync import wait_for
 from callboard.core.values import as_text
 
-_YES_AND_NO = {
-    **dict.fromkeys(["true", "yes", "y", "approve", "是", "同意", "批准"], True),
-    **dict.fromkeys(["false", "no", "n", "reject", "否", "不同意", "拒绝"], False),
-}
 _PROPOSED = ("arguments", "proposal", "draft")
 
 
 @click.command(context_settings={"ignore_unknown_options": True})  # so that VALUE may be -5
-@app_options
+@desk_options
 @click.argument("request_id", metavar="REQUEST")
 @click.argument("value")
 @click.option("--by", help="Who is answering, for the record.")
 @click.option("--reason", help="Why. An agent is told the reason for a rejection.")
-def answer(
-    app: str,
-    store: str,
-    model: str | None,
-    as_json: bool,
-    request_id: str,
-    value: str,
-    by: str | None,
-    reason: str | None,
-) -> None:
+def answer(request_id: str, value: str, by: str | None, reason: str | None, **options: Any) -> None:
     """Answer a request, and advance its run. VALUE is JSON or plain text."""
-    with opened(app, store, model, as_json) as desk:
+    with Desk(**options) as desk:
         request = wait_for(answers.find_open(desk.store, request_id))
-        result = advance(desk, desk.runner.answer(request_id, _read(value, request), by=by, reason=reason))
+        result = desk.advance(
+            desk.runner.answer(request_id, read_answer(value, request), by=by, reason=reason)
+        )
         desk.report(result)
         exit_for(result)
 
@@ -57,7 +47,7 @@ def answer(
 @click.option("--app", "app_name", metavar="NAME", help="Only this app's.")
 @click.option("--assignee", help="Only those for this person or role.")
 @click.option("--by", help="Who is answering, for the record. The default is your login name.")
-@click.option("--model", metavar="SPEC", help="For agents without one.")
+@model_option
 @store_option
 @json_option
 def inbox(
@@ -71,12 +61,12 @@ def inbox(
 ) -> None:
     """List the requests that wait for a person. With APP, go through them and answer."""
 
-    async def read(opened_store: Store) -> list[tuple[Request, Run]]:
-        requests = [r for r in await opened_store.inbox(app=app_name) if assignee in (None, r.assignee)]
-        return [(request, await find_run(opened_store, request.run_id)) for request in requests]
+    async def read(opened: Store) -> list[tuple[Request, Run]]:
+        requests = [r for r in await opened.inbox(app=app_name) if assignee in (None, r.assignee)]
+        return [(request, await find_run(opened, request.run_id)) for request in requests]
 
     if app is not None:
-        with opened(app, store, model, as_json) as desk:
+        with Desk(app, store, model=model) as desk:
             app_name = desk.runner.app
             if not as_json:
                 return _go_through(desk, assignee, by or getpass.getuser())
@@ -119,13 +109,13 @@ def _settle(desk: Desk, request: Request, by: str) -> bool:
     is_yes_or_no = can_edit or request.schema.get("type") == "boolean"
     menu = "y approves, n rejects" + ", e edits" * can_edit if is_yes_or_no else answers.expected(request)
     while typed := _line(f"Answer ({menu}; Enter skips): "):
-        value = {"edit": _edited(request)} if can_edit and typed == "e" else _read(typed, request)
+        value = {"edit": _edited(request)} if can_edit and typed == "e" else read_answer(typed, request)
         if is_yes_or_no and isinstance(value, str):  # a slip of the finger must not replace a draft
             complain(f"Type one of these: {menu}.")
             continue
         reason = _line("Reason: ") if value is False and is_yes_or_no else ""
         try:
-            result = advance(desk, desk.runner.answer(request.id, value, by=by, reason=reason or None))
+            result = desk.advance(desk.runner.answer(request.id, value, by=by, reason=reason or None))
         except CallboardError as error:
             complain(str(error))
             if request not in wait_for(desk.runner.inbox()):
@@ -165,15 +155,3 @@ def _line(prompt: str) -> str:
     if not sys.stdin.isatty():
         say(typed)
     return typed
-
-
-def _read(text: str, request: Request) -> Any:
-    """Whichever reading fits the request, so that an order number stays text and "yes" approves."""
-    readings: list[Any] = [text]
-    if text.strip().lower() in _YES_AND_NO:
-        readings.insert(0 if request.kind == "correction" else 1, _YES_AND_NO[text.strip().lower()])
-    with contextlib.suppress(ValueError):
-        readings.insert(0, json.loads(text))
-    return next(
-        (value for value in readings if not answers.schema_problem(value, request.schema)), readings[0]
-    )

@@ -26,19 +26,32 @@ _PACKAGE = "callboard_app"
 
 
 @dataclass(frozen=True)
-class App:
+class LoadedApp:
+    """A root, with what its module defines beside it."""
+
     root: Node | Callable[..., Any]
-    deps: Any
-    budget: Budget | None
-    is_bundled: bool
-    notify: Callable[..., Any] | None = None
+    module: ModuleType
+
+    @property
+    def deps(self) -> Any:
+        return getattr(self.module, "deps", None)
+
+    @property
+    def budget(self) -> Budget | None:
+        budget = getattr(self.module, "budget", None)
+        return budget if isinstance(budget, Budget) else None
+
+    def model(self, given: str | None) -> str | None:
+        """A bundled example runs with no model named."""
+        is_bundled = self.module.__name__.startswith("callboard.examples.")
+        return given or ("local:" if is_bundled and not os.environ.get("CALLBOARD_MODEL") else None)
 
 
 def example_names() -> list[str]:
     return sorted(path.parent.name for path in EXAMPLES.glob("*/agent.py"))
 
 
-def load_app(spec: str) -> App:
+def load_app(spec: str) -> LoadedApp:
     target, _, attribute = spec.rpartition(":")
     if not target or not attribute.isidentifier() or os.path.exists(spec):
         target, attribute = spec, ""
@@ -68,24 +81,24 @@ def load_app(spec: str) -> App:
         nodes = [name for name, value in vars(module).items() if isinstance(value, Node)]
         hint = f" To run another of its nodes, write {target}:{nodes[-1]}." if nodes else ""
         raise CallboardError(f"{target} has no agent, node or function named {attribute}.{hint}")
-    budget = getattr(module, "budget", None)
-    budget = budget if isinstance(budget, Budget) else None
-    return App(root, getattr(module, "deps", None), budget, is_bundled, getattr(module, "notifier", None))
+    return LoadedApp(root, module)
 
 
-def open_runner(app: str | App, *, store: Location, model: str | None = None, **options: Any) -> Runner:
+def open_runner(app: str | LoadedApp, *, store: Location, model: str | None = None, **options: Any) -> Runner:
     """A runner with what the app's module and the environment set, unless `options` say otherwise."""
     app = load_app(app) if isinstance(app, str) else app
-    if not model and app.is_bundled and not os.environ.get("CALLBOARD_MODEL"):
-        model = "local:"
-    own: dict[str, Any] = {"deps": app.deps, "budget": app.budget, "notify": app.notify}
-    own["temporal"] = os.environ.get("CALLBOARD_TEMPORAL") or None
+    own: dict[str, Any] = {
+        "deps": app.deps,
+        "budget": app.budget,
+        "notify": getattr(app.module, "notifier", None),
+        "temporal": os.environ.get("CALLBOARD_TEMPORAL") or None,
+    }
     if os.environ.get("OTEL_EXPORTER_OTLP_ENDPOINT") or os.environ.get("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"):
         from callboard.telemetry import telemetry_for_commands
 
         own["telemetry"] = telemetry_for_commands()
     given = {name: value for name, value in options.items() if value is not None}
-    return Runner(app.root, store=store, model=model, **own | given)
+    return Runner(app.root, store=store, model=app.model(model), **own | given)
 
 
 def _file_in(path: Path) -> Path | None:

@@ -8,10 +8,11 @@ from typing import Any
 import click
 from rich.table import Table
 
+from callboard.cli.desk import Desk, desk_options, exit_for
 from callboard.cli.inspecting import listing, using
-from callboard.cli.running import advance, app_options, exit_for, opened
 from callboard.cli.terminal import complain, console, count, json_option, plain, print_json, say, store_option
-from callboard.cli.trail import age, local_time, print_trail, read_fields, report
+from callboard.cli.trail import age, local_time, print_trail
+from callboard.cli.typed import read_fields, read_pairs
 from callboard.core.durations import seconds
 from callboard.core.errors import CallboardError
 from callboard.core.results import find_run
@@ -24,7 +25,7 @@ _COLUMNS = ("time", "from", "to", "rule", "actor", "reason", "result", "action",
 
 
 @click.command()
-@app_options
+@desk_options
 @click.argument("run_id", metavar="RUN")
 @click.argument("event")
 @click.argument("fields", metavar="[JSON]", nargs=-1)
@@ -34,25 +35,26 @@ _COLUMNS = ("time", "from", "to", "rule", "actor", "reason", "result", "action",
 @click.option("--attach", "files", multiple=True, metavar="FILE", help="For a field of type file.")
 @click.option("--path", help="Which case is meant, if several in the run take this event.")
 def send(
-    app: str,
-    store: str,
-    model: str | None,
-    as_json: bool,
     run_id: str,
     event: str,
     fields: tuple[str, ...],
     event_id: str | None,
+    by: str | None,
+    reason: str | None,
+    files: tuple[str, ...],
+    path: str | None,
     **options: Any,
 ) -> None:
     """Send an event to a case, and advance it. Its fields are a JSON object, or NAME=VALUE pairs."""
-    with opened(app, store, model, as_json) as desk:
+    with Desk(**options) as desk:
         run = wait_for(find_run(desk.store, run_id))
         known = wait_for(views.legal_events(desk.store, run)).get(event)
         seen = len(wait_for(views.audit(desk.store, run)))
-        result = advance(
-            desk, desk.runner.send(run_id, event, read_fields(fields, known), id=event_id, **options)
+        given = read_fields(fields, known)
+        result = desk.advance(
+            desk.runner.send(run_id, event, given, id=event_id, by=by, reason=reason, files=files, path=path)
         )
-        report(desk, result, seen)
+        desk.report_case(result, seen)
         exit_for(result)
 
 
@@ -108,9 +110,10 @@ def cases(
         _export(out, ("run_id", *_COLUMNS, "id", "path"), rows, "time")
     elif as_json:
         print_json(rows)
-    for each, trail in () if out or as_json else by_run.items():
-        say(f"Case {each}", "bold")
-        print_trail(trail)
+    else:
+        for each, trail in by_run.items():
+            say(f"Case {each}", "bold")
+            print_trail(trail)
 
 
 def _list(found: list[views.Case], now: float, out: Path | None, as_json: bool) -> None:
@@ -151,29 +154,20 @@ def _export(path: Path, columns: tuple[str, ...], rows: list[dict[str, Any]], ti
 
 
 @click.command()
-@app_options
+@desk_options
 @click.argument("run_ids", metavar="[RUN]...", nargs=-1)
 @click.option("--state", "renamed", multiple=True, metavar="OLD=NEW", help="Where the cases in a state go.")
 @click.option("--dry-run", is_flag=True, help="Only say what would happen.")
 @click.option("--by", help="Who moves them, for the audit trail.")
 def migrate(
-    app: str,
-    store: str,
-    model: str | None,
-    as_json: bool,
-    run_ids: tuple[str, ...],
-    renamed: tuple[str, ...],
-    dry_run: bool,
-    by: str | None,
+    run_ids: tuple[str, ...], renamed: tuple[str, ...], dry_run: bool, by: str | None, **options: Any
 ) -> None:
     """Move open cases to the app's present definition. Exits with 1 if some cannot move."""
-    if wrong := [pair for pair in renamed if "=" not in pair]:
-        raise CallboardError(f"--state takes OLD=NEW, not {wrong[0]!r}.")
-    states = {old: new for old, _, new in (pair.partition("=") for pair in renamed)}
-    with opened(app, store, model, as_json) as desk:
-        done = advance(desk, desk.runner.migrate(run_ids or None, states=states, dry_run=dry_run, by=by))
+    states = read_pairs(renamed, "--state OLD=NEW")
+    with Desk(**options) as desk:
+        done = desk.advance(desk.runner.migrate(run_ids or None, states=states, dry_run=dry_run, by=by))
     blocked = sum(one.outcome == "blocked" for one in done)
-    if as_json:
+    if desk.as_json:
         print_json(done)
     elif not done:
         say("No open case is on an older definition.")

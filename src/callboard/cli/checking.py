@@ -25,14 +25,13 @@ def check(app: str, as_json: bool) -> None:
         if not isinstance(refusal := error.__cause__ or error, CheckError):
             raise
         findings = [("error", refusal.name, fault) for fault in refusal.faults]
-        summary, code = count(len(findings), "error") + ".", 1
+        code = 1
+        summary = f"{count(len(findings), 'error')}."
     else:
         warnings = (("warning", node.name, text) for node, outline in found for text in outline.warnings)
         findings = list(dict.fromkeys(warnings))
-        summary, code = (
-            f"Checked {count(len(found), 'node')}: no errors, {count(len(findings), 'warning')}.",
-            0,
-        )
+        code = 0
+        summary = f"Checked {count(len(found), 'node')}: no errors, {count(len(findings), 'warning')}."
     if as_json:
         print_json([{"level": level, "node": name, "message": text} for level, name, text in findings])
     else:

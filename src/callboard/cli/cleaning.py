@@ -49,6 +49,6 @@ def delete(app: str, session: str | None, user: str | None, store: str, as_json:
 def _report(removed: Removed, verb: str, nothing: str, as_json: bool) -> None:
     if as_json:
         return print_json(removed)
-    memories = f"{removed.memories:,} {'memory' if removed.memories == 1 else 'memories'}"
+    memories = count(removed.memories, "memory", "memories")
     summary = f"{verb} {count(removed.sessions, 'session')}, {count(removed.runs, 'run')} and {memories}."
     say(nothing if removed == Removed() else summary)

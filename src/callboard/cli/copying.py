@@ -22,7 +22,7 @@ def copy(source: str, target: str, as_json: bool) -> None:
     copied = copy_store(source, target)
     if as_json:
         return print_json(copied)
-    memories = f"{copied.memories:,} {'memory' if copied.memories == 1 else 'memories'}"
+    memories = count(copied.memories, "memory", "memories")
     say(
         f"Copied {count(copied.runs, 'run')} ({copied.unfinished:,} unfinished), {memories} "
         f"and {count(copied.artifacts, 'artifact')} to {without_password(target)}."

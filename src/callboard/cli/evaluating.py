@@ -6,16 +6,14 @@ import json
 import os
 import re
 import sys
-import time
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import click
 
 from callboard import evaluation
-from callboard.cli.apps import App, load_app
+from callboard.cli.apps import LoadedApp, load_app
 from callboard.cli.progress import showing
 from callboard.cli.terminal import (
     command_line,
@@ -23,11 +21,13 @@ from callboard.cli.terminal import (
     console,
     count,
     json_option,
+    model_option,
     plain,
     print_json,
     say,
     store_option,
 )
+from callboard.cli.typed import read_pairs
 from callboard.core.budget import Budget
 from callboard.core.errors import CallboardError
 from callboard.core.function import as_node
@@ -37,7 +37,7 @@ from callboard.evaluation.layout import amount, sides
 from callboard.evaluation.running import Evaluation
 from callboard.evaluation.text import renderables
 
-EVALUATION_STORE = os.path.join(".callboard", "eval.db")
+_STORE = os.path.join(".callboard", "eval.db")
 _LIMITS = ("model_calls", "tokens", "cost", "seconds")
 Command = Callable[..., None]
 
@@ -47,7 +47,7 @@ def _options(command: Command) -> Command:
     for add in reversed(
         [
             click.argument("cases"),
-            option("--model", metavar="SPEC", help="For agents without one."),
+            model_option,
             option("--repeats", type=number, default=1, help="Attempts at each case, for pass^k."),
             option("--scorer", "scorers", metavar="FILE.py:NAME", multiple=True, help="Your own check."),
             option("--judge", metavar="SPEC", help="The model that applies rubrics. By default the app's."),
@@ -67,7 +67,7 @@ def _options(command: Command) -> Command:
             option("--column", "columns", metavar="KEY=NAME", multiple=True, help="As in expected=label."),
             option("--sheet", metavar="NAME", help="Of a workbook."),
             option("--encoding", metavar="NAME", help="Of a text file, where it cannot be told."),
-            option("--store", default=EVALUATION_STORE, show_default=True, help="Where its runs are kept."),
+            option("--store", default=_STORE, show_default=True, help="Where its runs are kept."),
             option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Write a report here."),
             json_option,
         ]
@@ -99,7 +99,7 @@ def eval_(app: str, model: str | None, threshold: float | None, live: tuple[str,
     report = _measure([_app(app, model)], live="all" in live or list(map(_name_or_function, live)), **given)
     assert isinstance(report, evaluation.Report)
     threshold = float(report.replayed) if threshold is None else threshold
-    if not report.reaches(threshold):
+    if not report._reaches(threshold):
         if not report.unfinished and not report.replayed:
             complain(f"The pass rate is below the threshold of {threshold * 100:g}%.")
         sys.exit(1)
@@ -136,26 +136,23 @@ def record(run: str, out: str, name: str | None, store: str, as_json: bool) -> N
     calls = sum(step["type"] == "model" for step in case["recording"])
     say(f"Added {case['name']} to {out}: {count(len(case['turns']), 'turn')}, {count(calls, 'model call')}.")
     say("It holds what the user, the models and the tools said, so read it before you share it.", "dim")
-    say(f"To replay it: {os.environ.get('CALLBOARD_COMMAND', 'callboard')} eval APP {out} --replay", "dim")
+    say(f"To replay it: {command_line('eval', 'APP', out, '--replay')}", "dim")
 
 
-def _load(spec: str) -> App:
+def _load(spec: str) -> LoadedApp:
     """A file is run only once, so that a setup or a scorer sees the very objects that the app uses."""
     file, _, name = spec.rpartition(":")
     path = os.path.realpath(file) if file.endswith(".py") else None
     for module in list(sys.modules.values()) if path else ():
         own = getattr(module, "__dict__", {})
         if own.get("__file__") == path and (isinstance(own.get(name), Node) or callable(own.get(name))):
-            budget = own.get("budget")
-            return App(own[name], own.get("deps"), budget if isinstance(budget, Budget) else None, False)
+            return LoadedApp(own[name], module)
     return load_app(spec)
 
 
 def _app(spec: str, model: str | None) -> evaluation.App:
     loaded = _load(spec)
-    if not model and loaded.is_bundled and not os.environ.get("CALLBOARD_MODEL"):
-        model = "local:"
-    return evaluation.App(loaded.root, model=model, deps=loaded.deps, budget=loaded.budget)
+    return evaluation.App(loaded.root, model=loaded.model(model), deps=loaded.deps, budget=loaded.budget)
 
 
 @contextlib.contextmanager
@@ -180,14 +177,6 @@ def _name_or_function(text: str) -> Any:
     return _load(text).root if ".py:" in text else text
 
 
-def _pairs(given: tuple[str, ...], form: str) -> Iterator[tuple[str, str]]:
-    for pair in given:
-        key, equals, value = pair.partition("=")
-        if not equals:
-            raise CallboardError(f"Write {form}, not just {pair!r}.")
-        yield key.strip(), value
-
-
 def _value(text: str) -> Any:
     if re.fullmatch(r"[^\n]+\.py:\w+", text):
         return _load(text).root
@@ -201,14 +190,14 @@ def _measure(
 ) -> evaluation.Report | evaluation.Comparison:
     if html is not None and (not html.parent.is_dir() or html.resolve() == Path(cases).resolve()):
         raise CallboardError(f"--html cannot be {html}. Name a new file, in a folder that exists.")
-    replaced = _pairs(given["replace"], "--replace TOOL=VALUE")
+    replaced = read_pairs(given["replace"], "--replace TOOL=VALUE")
     budget = Budget(**{name: given.pop(name) for name in _LIMITS})
     options: Any = given | {
         "budget": budget,
         "scorers": [_load(spec).root for spec in given["scorers"]],
         "setup": given["setup"] and _load(given["setup"]).root,
-        "replace": {_name_or_function(name): _value(text) for name, text in replaced},
-        "columns": dict(_pairs(given["columns"], "--column KEY=NAME")),
+        "replace": {_name_or_function(name): _value(text) for name, text in replaced.items()},
+        "columns": read_pairs(given["columns"], "--column KEY=NAME"),
     }
     work = Evaluation(apps, cases, options)
     try:
@@ -240,15 +229,10 @@ def _measure(
 
 
 def _showing(work: Evaluation) -> contextlib.AbstractContextManager[None]:
-    started = time.monotonic()
-
     def status() -> str:
         done, cost = list(work.done.values()), work.meter.usage.cost
-        parts = [f"{len(done):,}/{work.total:,} attempts", f"{sum(not one.passed for one in done):,} failed"]
-        parts.append("cost unknown" if cost is None else amount("cost", cost))
-        if made := len(done) - work.resumed:
-            left = (time.monotonic() - started) / made * (work.total - len(done))
-            parts.append(f"{timedelta(seconds=round(left))} left")
-        return ", ".join(parts)
+        failed = sum(not attempt.passed for attempt in done)
+        spent = "cost unknown" if cost is None else amount("cost", cost)
+        return f"{len(done):,}/{work.total:,} attempts, {failed:,} failed, {spent}"
 
-    return showing(lambda: (work.total, len(work.done)), status)
+    return showing(work.total, lambda: len(work.done), status)

@@ -5,26 +5,27 @@ import contextlib
 import shlex
 import sys
 import threading
-from typing import TYPE_CHECKING, Any
+import time
+from collections.abc import Sequence
+from typing import Any
 
-from callboard.cli import trail
-from callboard.cli.terminal import command_line, complain, say
+from callboard.cli.desk import Desk
+from callboard.cli.terminal import complain, say
+from callboard.cli.trail import print_trail, usage
+from callboard.cli.typed import read_answer, read_field, read_fields
 from callboard.core.errors import CallboardError
 from callboard.core.records import Run
 from callboard.core.results import Result, find_run
 from callboard.core.sync import wait_for
 from callboard.sop import SOP, views
 
-if TYPE_CHECKING:
-    from callboard.cli.running import Desk
-
 _POLL_SECONDS = 0.25
 
 
-def run_case(desk: "Desk", message: str | None, session: str | None, user: str | None, files: Any) -> Result:
+def run_case(
+    desk: Desk, sop: SOP, message: str | None, session: str | None, user: str | None, files: Sequence[str]
+) -> Result:
     """With a message, open a case and leave. Without, ask for its fields and stay with it."""
-    sop = desk.runner._root
-    assert isinstance(sop, SOP)
     try:
         given = _ask_for_case(sop, desk.as_json) if message is None else message
     except EOFError:
@@ -35,9 +36,9 @@ def run_case(desk: "Desk", message: str | None, session: str | None, user: str |
         wait_for(follower.follow(stay=message is None and not desk.as_json))
     result = wait_for(desk.runner.get(run_id))
     if result.status == "running":
-        complain(f"Interrupted. To go on: {command_line('resume', desk.app, store=desk.location)}", "yellow")
+        desk.say_interrupted()
     elif follower.told is None or result.status == "waiting":
-        trail.report(desk, result, follower.seen)
+        desk.report_case(result, follower.seen)
     return result
 
 
@@ -51,7 +52,7 @@ def _ask_for_case(sop: SOP, quiet: bool) -> Any:
         if text.startswith("{") and name == next(iter(sop._fields)) and schema.get("type") != "object":
             return text  # the whole case, as JSON
         if text or "default" not in schema:
-            case[name] = trail.read_value(text, schema)
+            case[name] = read_field(text, schema)
     return case
 
 
@@ -72,7 +73,7 @@ def _read_line() -> str | None:
 
 
 class _Follower:
-    def __init__(self, desk: "Desk", run_id: str, user: str | None) -> None:
+    def __init__(self, desk: Desk, run_id: str, user: str | None) -> None:
         self._desk, self._runner, self._run_id, self._user = desk, desk.runner, run_id, user
         self.seen = 0  # rows of the audit trail
         self.told: Any = None  # where the case stood when that was last said
@@ -98,7 +99,7 @@ class _Follower:
 
     async def _catch_up(self) -> None:
         run = await self._run()
-        if run.due_at is not None and run.due_at <= self._runner._services.clock():
+        if run.due_at is not None and run.due_at <= time.time():
             await self._runner._advance(run)
 
     async def _act(self, line: str, result: Result) -> None:
@@ -108,12 +109,9 @@ class _Follower:
         name, _, rest = line.partition(" ")
         if result.requests and name not in events:
             request = result.requests[0]
-            text = {"approve": "true", "reject": "false"} if request.kind == "approval" else {}
-            await self._runner.answer(
-                request.id, trail.read_value(text.get(line, line), request.schema), by=self._user
-            )
+            await self._runner.answer(request.id, read_answer(line, request), by=self._user)
             return
-        fields = trail.read_fields(_words(rest.strip(), events.get(name)), events.get(name))
+        fields = read_fields(_words(rest.strip(), events.get(name)), events.get(name))
         await self._runner.send(self._run_id, name, fields, by=self._user)
 
     async def _during(self, work: Any) -> None:
@@ -127,7 +125,7 @@ class _Follower:
     async def _print_moves(self) -> None:
         if not self._desk.as_json and (run := await self._run()).seq != self._seq:
             rows = await views.audit(self._desk.store, run)
-            trail.print_trail(rows[self.seen :])
+            print_trail(rows[self.seen :])
             self.seen, self._seq = len(rows), run.seq
 
     async def _tell(self) -> Result:
@@ -137,9 +135,9 @@ class _Follower:
         if result.status == run.status != "running" and standing != self.told:
             await self._print_moves()
             self.told = standing
-            trail.say_standing(self._desk, run, result)
+            self._desk.say_standing(run, result)
             for name, schema in (await views.legal_events(self._desk.store, run)).items():
-                say(f"  {name} {trail.usage(schema)}".rstrip(), "cyan")
+                say(f"  {name} {usage(schema)}".rstrip(), "cyan")
         return result
 
     async def _run(self) -> Run:

@@ -11,8 +11,18 @@ from typing import TypeVar, get_args
 import click
 from rich.table import Table
 
-from callboard.cli.live import one_line
-from callboard.cli.terminal import complain, console, count, json_option, plain, print_json, say, store_option
+from callboard.cli.terminal import (
+    complain,
+    console,
+    count,
+    json_option,
+    one_line,
+    plain,
+    print_json,
+    say,
+    store_option,
+)
+from callboard.cli.trail import print_trail
 from callboard.cli.tree import STATUS_STYLES, print_trace
 from callboard.core.artifacts import find as find_artifact
 from callboard.core.errors import CallboardError
@@ -102,8 +112,6 @@ def show(run_id: str | None, brief: bool, store: str, as_json: bool) -> None:
     else:
         print_trace(run, spans, brief)
         if trail:
-            from callboard.cli.trail import print_trail
-
             say("\nAudit trail", "bold")
             print_trail(trail)
 

@@ -5,21 +5,17 @@ import textwrap
 from datetime import datetime
 from typing import Any
 
-from callboard.cli.terminal import command_line, complain, say
+from callboard.cli.terminal import command_line, complain, one_line, say
 from callboard.core.answers import expected
 from callboard.core.records import Request
 from callboard.core.results import Result, RunEvent
-from callboard.core.values import as_text, clip, dumps, jsonable
+from callboard.core.values import as_text, dumps, jsonable
 
 
 def call_text(name: str, arguments: Any) -> str:
     if isinstance(arguments, dict):
         return f"{name}({', '.join(f'{key}={dumps(value)}' for key, value in arguments.items())})"
     return f"{name}({'' if arguments is None else as_text(arguments)})"
-
-
-def one_line(value: Any, length: int = 160) -> str:
-    return clip(" ".join(as_text(value).split()), length)
 
 
 def show_request(request: Request) -> None:

@@ -10,13 +10,13 @@ from collections.abc import Iterator
 import click
 
 from callboard.cli.apps import open_runner
-from callboard.cli.terminal import complain, store_option
+from callboard.cli.terminal import complain, model_option, store_option
 from callboard.toolbox import serve_mcp
 
 
 @click.command()
 @click.argument("app")
-@click.option("--model", metavar="SPEC", help='For agents without one, as in "local:" or "deepseek:NAME".')
+@model_option
 @store_option
 @click.option("--port", type=click.IntRange(1, 65535), help="Serve HTTP on 127.0.0.1, instead of stdio.")
 @click.option("--allow-answers", is_flag=True, help="Let the client answer approvals in a person's place.")

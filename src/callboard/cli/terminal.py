@@ -13,24 +13,26 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from callboard.core.values import jsonable
+from callboard.core.values import as_text, clip, jsonable
 from callboard.stores import DEFAULT_STORE
 from callboard.stores.urls import without_password
 
 console = Console(highlight=False, markup=False, emoji=False)
-_errors = Console(stderr=True, highlight=False, markup=False, emoji=False)
+error_console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 # Control characters, and the marks that reorder text on screen.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 store_option = click.option(
     "--store", default=DEFAULT_STORE, envvar="CALLBOARD_STORE", show_default=True, help="Where runs are kept."
 )
+model_option = click.option(
+    "--model", metavar="SPEC", help='For agents without one, as in "local:" or "deepseek:NAME".'
+)
 temporal_option = click.option(
     "--temporal",
     metavar="HOST:PORT",
-    expose_value=False,
-    help="Leave the work to a cluster's workers. Also CALLBOARD_TEMPORAL.",
-    callback=lambda _context, _option, value: value and os.environ.update(CALLBOARD_TEMPORAL=value),
+    envvar="CALLBOARD_TEMPORAL",
+    help="Run on a cluster, through Temporal. Also CALLBOARD_TEMPORAL.",
 )
 
 
@@ -62,7 +64,7 @@ def say(text: str = "", style: str = "", end: str = "\n") -> None:
 
 
 def complain(text: str, style: str = "red") -> None:
-    _errors.print(plain(text, style), soft_wrap=True)
+    error_console.print(plain(text, style), soft_wrap=True)
 
 
 def print_json(value: Any) -> None:
@@ -72,15 +74,16 @@ def print_json(value: Any) -> None:
     click.echo(text if out.isatty() else text.encode(), out)  # a pipe always gets UTF-8
 
 
-def command_line(*words: str, store: str = DEFAULT_STORE) -> str:
+def command_line(*words: str, store: str | None = None) -> str:
     """A command for the user to copy, spelled the way that they called this one."""
-    extra = (
-        []
-        if store == os.environ.get("CALLBOARD_STORE", DEFAULT_STORE)
-        else ["--store", without_password(store)]
-    )
-    return f"{os.environ.get('CALLBOARD_COMMAND', 'callboard')} {shlex.join([*words, *extra])}"
+    if store is not None and store != os.environ.get("CALLBOARD_STORE", DEFAULT_STORE):
+        words += ("--store", without_password(store))
+    return f"{os.environ.get('CALLBOARD_COMMAND', 'callboard')} {shlex.join(words)}"
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def one_line(value: Any, length: int = 160) -> str:
+    return clip(" ".join(as_text(value).split()), length)

@@ -7,8 +7,8 @@ from rich.text import Text
 from rich.tree import Tree
 
 from callboard.agents.thread import load_message
-from callboard.cli.live import call_text, one_line
-from callboard.cli.terminal import console, count, plain, say
+from callboard.cli.live import call_text
+from callboard.cli.terminal import console, count, one_line, plain, say
 from callboard.core.records import Run
 from callboard.core.usage import Usage
 from callboard.core.values import as_text, dumps

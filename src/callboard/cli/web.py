@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from callboard.cli.apps import open_runner
-from callboard.cli.terminal import say, store_option
+from callboard.cli.terminal import model_option, say, store_option, temporal_option
 from callboard.core.errors import CallboardError
 from callboard.core.extras import require
 from callboard.runner import Runner
@@ -30,8 +30,8 @@ _POSITIVE = click.IntRange(1)
 @click.option(
     "--requests-per-minute", default=1200, type=_POSITIVE, show_default=True, help="For each token."
 )
-@click.option("--model", metavar="SPEC", help="For agents without a model of their own.")
-@click.option("--temporal", metavar="HOST:PORT", envvar="CALLBOARD_TEMPORAL", help="Leave runs to workers.")
+@model_option
+@temporal_option
 @click.option("-v", "--verbose", is_flag=True, help="Log each request.")
 @store_option
 def web(

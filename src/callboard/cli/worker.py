@@ -9,18 +9,16 @@ from datetime import datetime
 import click
 
 from callboard.cli.apps import open_runner
-from callboard.cli.terminal import complain, say, store_option
+from callboard.cli.terminal import complain, model_option, one_line, say, store_option, temporal_option
 from callboard.core.errors import StoreError
 from callboard.runner import Runner
 
 
 @click.command()
 @click.argument("app")
-@click.option("--model", metavar="SPEC", help='For agents without one, as in "local:" or "deepseek:NAME".')
+@model_option
 @store_option
-@click.option(
-    "--temporal", metavar="HOST:PORT", envvar="CALLBOARD_TEMPORAL", help="Join a cluster through Temporal."
-)
+@temporal_option
 @click.option("--concurrency", type=click.IntRange(1), default=64, show_default=True, help="Runs at once.")
 @click.option(
     "--grace",
@@ -75,5 +73,5 @@ async def _report(runner: Runner, run_id: str) -> None:
     with contextlib.suppress(StoreError):
         if run := await runner._store.run(run_id):
             state = f" in {run.state}" if run.state else ""
-            reason = f": {' '.join(run.reason.split())[:200]}" if run.reason else ""
+            reason = f": {one_line(run.reason, 200)}" if run.reason else ""
             say(f"{datetime.now():%Y-%m-%d %H:%M:%S} {run.id} {run.status}{state}{reason}")

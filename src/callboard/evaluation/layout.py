@@ -50,7 +50,7 @@ def blocks(found: Report | Comparison) -> Iterator[Block]:
     first = reports[0]
     yield Line(_summary(found) if isinstance(found, Report) else verdict(found), "verdict")
     if first.unfinished:
-        left = first.cases - len(first.by_case)
+        left = first.cases - len(first._by_case)
         yield Line(f"{first.unfinished} {left:,} of {_count(first.cases, 'case')} did not run.", "warning")
     for report in reports:
         errors = Counter(attempt.error for attempt in report.attempts if attempt.error)
@@ -66,7 +66,7 @@ def blocks(found: Report | Comparison) -> Iterator[Block]:
     if isinstance(found, Comparison) and found.differing:
         yield Listing("Cases that differ", [_item(reports, index) for index in found.differing])
     failed = [
-        index for index in first.by_case if all(_passes(each, index) < each.repeats for each in reports)
+        index for index in first._by_case if all(_passes(each, index) < each.repeats for each in reports)
     ]
     if failed := [index for index in failed if index not in getattr(found, "differing", ())]:
         title = "Cases that both fail" if reports[1:] else "Differences" if first.replayed else "Failed cases"
@@ -89,7 +89,7 @@ def verdict(found: Comparison) -> str:
     (low, high), gain, one, other = found.interval, found.difference, found.b, found.a
     if found.winner == "a":
         low, high, gain, one, other = -high, -low, -gain, other, one
-    span = f"95% interval {points(low)} to {points(high)}, on {_count(len(one.by_case), 'case')}"
+    span = f"95% interval {points(low)} to {points(high)}, on {_count(len(one._by_case), 'case')}"
     if found.winner:
         text = f"{one.name} is better than {other.name}, by {points(gain)[1:]} points ({span})."
     else:
@@ -165,13 +165,13 @@ def _routing(report: Report, where: str) -> Iterator[Block]:
 
 
 def _passes(report: Report, index: int) -> int:
-    return sum(attempt.passed for attempt in report.by_case[index])
+    return sum(attempt.passed for attempt in report._by_case[index])
 
 
 def _item(reports: list[Report], index: int) -> Item:
     lines: list[Line] = []
     for report in reports:
-        attempts, passes = report.by_case[index], _passes(report, index)
+        attempts, passes = report._by_case[index], _passes(report, index)
         who = f"{report.name}: " * (len(reports) > 1)
         if report.repeats > 1 or passes:
             lines.append(Line(f"{who}passed" + f" {passes} of {report.repeats}" * (report.repeats > 1)))

@@ -52,7 +52,7 @@ class Report:
     replayed: bool = False
 
     @cached_property
-    def by_case(self) -> dict[int, list[Attempt]]:
+    def _by_case(self) -> dict[int, list[Attempt]]:
         found: dict[int, list[Attempt]] = {}
         for attempt in self.attempts:
             found.setdefault(attempt.index, []).append(attempt)
@@ -60,7 +60,7 @@ class Report:
 
     @cached_property
     def _scores(self) -> list[float]:
-        return [fmean(attempt.passed for attempt in each) for each in self.by_case.values()]
+        return [fmean(attempt.passed for attempt in each) for each in self._by_case.values()]
 
     @property
     def pass_rate(self) -> float | None:
@@ -74,7 +74,7 @@ class Report:
     @property
     def pass_hat(self) -> dict[int, float]:
         """By k, pass^k: the chance that k attempts at a case all pass."""
-        outcomes = [[attempt.passed for attempt in each] for each in self.by_case.values()]
+        outcomes = [[attempt.passed for attempt in each] for each in self._by_case.values()]
         return {k: pass_hat(outcomes, k) for k in range(1, self.repeats + 1) if outcomes}
 
     @property
@@ -112,13 +112,13 @@ class Report:
             counts.setdefault(wanted, Counter())[got] += 1
         return {wanted: dict(counts[wanted]) for wanted in sorted(counts)}
 
-    def reaches(self, threshold: float) -> bool:
+    def _reaches(self, threshold: float) -> bool:
         return not self.unfinished and (self.pass_rate or 0) >= threshold
 
     def check(self, threshold: float = 1.0) -> None:
         """For a test: fail with the whole report, unless every case ran and this share passed."""
         __tracebackhide__ = True
-        if not self.reaches(threshold):
+        if not self._reaches(threshold):
             raise AssertionError(f"The threshold of {threshold * 100:g}% was not reached.\n{self}")
 
     def to_json(self) -> dict[str, Any]:
@@ -168,7 +168,7 @@ class Comparison:
     @property
     def differing(self) -> list[int]:
         """The indexes of the cases that one app passed more often, widest gap first."""
-        gaps = {index: abs(gain) for index, gain in zip(self.a.by_case, self._gains, strict=True) if gain}
+        gaps = {index: abs(gain) for index, gain in zip(self.a._by_case, self._gains, strict=True) if gain}
         return sorted(gaps, key=lambda index: -gaps[index])
 
     @property

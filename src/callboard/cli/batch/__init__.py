@@ -11,7 +11,7 @@ import click
 
 from callboard.cli.batch.rows import Batch
 from callboard.cli.batch.view import report, show_progress
-from callboard.cli.running import app_options, opened
+from callboard.cli.desk import Desk, desk_options
 from callboard.cli.terminal import complain
 from callboard.core.errors import CallboardError
 from callboard.core.sync import wait_for
@@ -21,7 +21,7 @@ from callboard.tables.writing import check_writable, unused_name, write_table
 
 
 @click.command()
-@app_options
+@desk_options
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option(
     "--column",
@@ -43,10 +43,6 @@ from callboard.tables.writing import check_writable, unused_name, write_table
 @click.option("--sheet", metavar="NAME", help="Of a workbook. The default is the first with the column.")
 @click.option("--encoding", metavar="NAME", help="Of a text file, where it cannot be told, such as big5.")
 def batch(
-    app: str,
-    store: str,
-    model: str | None,
-    as_json: bool,
     file: Path,
     columns: tuple[str, ...],
     out: Path,
@@ -54,6 +50,7 @@ def batch(
     redo_failed: bool,
     sheet: str | None,
     encoding: str | None,
+    **options: Any,
 ) -> None:
     """Run an app on each row of a CSV, TSV, JSONL or xlsx file.
 
@@ -64,9 +61,9 @@ def batch(
     table = read_table(file, *columns, sheet=sheet, encoding=encoding)
     for note in table.notes:
         complain(f"{file}: {note}", "yellow")
-    with opened(app, store, model, as_json, None) as desk:
+    with Desk(**options) as desk:
         check_writable(out)
-        name = [os.path.realpath(app) if os.path.exists(app) else app, os.path.realpath(out)]
+        name = [os.path.realpath(desk.app) if os.path.exists(desk.app) else desk.app, os.path.realpath(out)]
         work = Batch(desk, name, table.rows, columns, concurrency, redo_failed)
         wait_for(work.look_up())
         with show_progress(work):

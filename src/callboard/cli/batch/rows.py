@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
-from callboard.cli.running import Desk
+from callboard.cli.desk import Desk
 from callboard.core.errors import CallboardError
 from callboard.core.records import Request
 from callboard.core.results import Result
@@ -109,7 +109,7 @@ class Batch:
             await self._note(index, await runner.resume(before.run_id), used)
         else:
             try:
-                input = self._desk.runner._intake.fitted(self._value(self.rows[index]))
+                input = runner._intake.fitted(self._value(self.rows[index]))
             except CallboardError as error:
                 self._set(index, Outcome("failed", str(error)))
             else:

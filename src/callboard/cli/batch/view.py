@@ -1,15 +1,13 @@
 """What `batch` shows while it runs, and afterwards."""
 
-import time
 from contextlib import AbstractContextManager
-from datetime import timedelta
 from pathlib import Path
 
 from callboard.cli.batch.rows import Batch
-from callboard.cli.live import describe_request, one_line
+from callboard.cli.desk import Desk
+from callboard.cli.live import describe_request
 from callboard.cli.progress import showing
-from callboard.cli.running import Desk
-from callboard.cli.terminal import command_line, complain, count, print_json, say
+from callboard.cli.terminal import command_line, complain, count, one_line, print_json, say
 from callboard.core.usage import Usage
 
 _SHOWN = 3
@@ -20,17 +18,14 @@ def _cost(usage: Usage) -> str:
 
 
 def show_progress(work: Batch) -> AbstractContextManager[None]:
-    total, to_run, started = len(work.rows), work.left, time.monotonic()
+    total = len(work.rows)
 
     def status() -> str:
         parts = [f"{total - work.left:,}/{total:,} rows"]
         parts += [f"{work.counts[kind]:,} {kind}" for kind in ("failed", "waiting") if work.counts[kind]]
-        parts.append(_cost(work.usage))
-        if ran := to_run - work.left:
-            parts.append(f"{timedelta(seconds=round((time.monotonic() - started) / ran * work.left))} left")
-        return ", ".join(parts)
+        return ", ".join([*parts, _cost(work.usage)])
 
-    return showing(lambda: (total, total - work.left), status)
+    return showing(total, lambda: total - work.left, status)
 
 
 def report(work: Batch, desk: Desk, out: Path, added: list[str]) -> None:

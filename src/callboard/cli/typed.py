@@ -1,0 +1,55 @@
+"""What people type, as the values that it stands for. An order number stays text, and "yes" approves."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from callboard.core.answers import schema_problem
+from callboard.core.errors import CallboardError
+from callboard.core.records import Request
+
+_YES_AND_NO = {
+    **dict.fromkeys(["true", "yes", "y", "approve", "是", "同意", "批准"], True),
+    **dict.fromkeys(["false", "no", "n", "reject", "否", "不同意", "拒绝"], False),
+}
+
+
+def read_answer(text: str, request: Request) -> Any:
+    """Whichever reading fits the request."""
+    readings: list[Any] = [text]
+    if (word := text.strip().lower()) in _YES_AND_NO:
+        readings.insert(0 if request.kind == "correction" else 1, _YES_AND_NO[word])
+    with contextlib.suppress(ValueError):
+        readings.insert(0, json.loads(text))
+    return next((value for value in readings if not schema_problem(value, request.schema)), readings[0])
+
+
+def read_field(text: str, schema: dict[str, Any]) -> Any:
+    """Whichever reading fits a field of a case."""
+    with contextlib.suppress(ValueError):
+        if not schema or schema_problem(text, schema):
+            return json.loads(text)
+    return text
+
+
+def read_fields(words: Sequence[str], schema: dict[str, Any] | None) -> Any:
+    """One JSON object, or NAME=VALUE pairs."""
+    if len(words) == 1 and words[0].lstrip().startswith(("{", "[")):
+        try:
+            return json.loads(words[0])
+        except ValueError as error:
+            raise CallboardError(f"The fields are not valid JSON ({error}). Or write NAME=VALUE.") from None
+    pairs = read_pairs(words, 'fields as NAME=VALUE or as {"name": "value"}')
+    listed = schema["properties"] if schema else {}
+    return {name: read_field(text, listed.get(name, {})) for name, text in pairs.items()}
+
+
+def read_pairs(words: Iterable[str], form: str) -> dict[str, str]:
+    pairs = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not equals:
+            raise CallboardError(f"Write {form}, not {word!r}.")
+        pairs[name.strip()] = value
+    return pairs
