@@ -53,6 +53,8 @@ CLOSING = "    events: {confirmed: {to: CLOSED}}\n    after: {72h: {to: CLOSED}}
         (CLOSING, "    next: [{when: user_id, to: RESOLVED}, {to: CLOSED}]", 18, "automatic loop"),
         (CLOSING, "    decide: {choices: {ok: CLOSED}, deadline: 1h}", 19, "what happens at the deadline"),
         (CLOSING, "    judge: {choices: {ok: CLOSED}, agent: send_survey}", 19, "not an Agent"),
+        ("    events:\n      resolved", "   events:\n      resolved", 16, "Check the indentation"),
+        ("initial: NEW", "initial: NEW\ndescription: Note: this", 3, "Put quotes round"),
         ("    every:", "\tevery:", 15, "not tabs"),
         ("initial: NEW", "initial： NEW", 3, "ASCII punctuation"),
         ("initial: NEW", "initial: !!python/object/apply:os.getcwd []", 2, "tag"),

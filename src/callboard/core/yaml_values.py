@@ -23,7 +23,8 @@ _HINTS = {
     "^```": "Remove the ``` lines: they are Markdown.",
     r"[\[{]{40}": "It is nested too deeply.",
     "[：，｛｝［］“”]": "Quote text that has ': '. Outside quotes, use ASCII punctuation, not full-width.",
-    r"\{.*(\w\[|\?)|: +[^\s\"'\[{].*([\[{]|: )": "Put quotes round text that holds [ ] { } , or :.",
+    r"\{.*: +[^\s\"'\[{][^,}]*[\[?]": "Put quotes round text that holds [ ] or ? inside { }.",
+    r"^[ -]*[^\s:{]+: +[^\s\"'\[{].*: ": "Put quotes round text that holds ': '.",
     r'".*\\': "In double quotes, write \\ as \\\\.",
 }
 
