@@ -2,9 +2,11 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 from typing import Any
+
+from pydantic import BaseModel
 
 from callboard.core.usage import Usage
 from callboard.core.values import as_text, jsonable
@@ -21,15 +23,17 @@ def call(tool: str, /, **arguments: Any) -> ToolCall:
 class ScriptedModel(Model):
     """Gives scripted replies, and keeps the prompts that it was sent in `prompts`.
 
-    The script is a list of replies, or a function (sync or async) from the `Prompt` to a reply. A reply is
-    text, a `call(...)` or a list of them, a value to send as JSON, a `Reply`, an exception to raise, or again
-    a function. Tokens are counted as four characters each.
+    The script is a list of replies, one reply, or a function (sync or async) from the `Prompt` to a reply. A
+    reply is text, a `call(...)` or a list of them, a value to send as JSON, a `Reply`, an exception to raise,
+    or again a function. Tokens are counted as four characters each.
     """
 
     def __init__(self, script: Iterable[Any] | Callable[[Prompt], Any], *, name: str = "scripted") -> None:
         self.name = name
         self.prompts: list[Prompt] = []
-        self._script = script if callable(script) else iter([script] if isinstance(script, str) else script)
+        is_list = isinstance(script, Iterable) and not isinstance(script, str | Mapping | BaseModel)
+        replies: Any = script if is_list else [script]
+        self._script = script if callable(script) else iter(replies)
 
     async def complete(self, prompt: Prompt, on_text: Callable[[str], None] | None = None) -> Reply:
         self.prompts.append(prompt)
