@@ -1,15 +1,17 @@
 """From a goal to a cited report, on the documents in RESEARCH_FOLDER or else on fictional samples."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import BaseModel, Field
 
 from callboard import Agent
-from callboard.core.node import Node
 from callboard.patterns import Task, chain, orchestrate
 
 from .report import writer
 from .workers import analyst, open_folder, researcher, scout
+
+if TYPE_CHECKING:
+    from callboard.core.node import Node
 
 Line = Annotated[str, Field(min_length=3, max_length=160)]
 
@@ -60,7 +62,7 @@ free_manager = Agent(
 )
 
 
-def research(lead: Agent) -> Node:
+def research(lead: Agent) -> "Node":
     team = orchestrate(
         lead,
         [researcher, scout, analyst],

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from typing import Annotated, Any
+from typing import Annotated
 
 from pydantic import BaseModel, Field
 
@@ -10,7 +10,7 @@ from callboard import Agent, Context, node
 from callboard.patterns import Brief
 
 from .evidence import Quote, backing, sentences
-from .workers import Analysis, Findings, analyses_in
+from .workers import Analysis, Findings, analyses_in, findings_in
 
 _WHOLE = re.compile(r"[.!?。！？]\W{0,2}$")
 _ENOUGH = 0.51  # most of a sentence's words must be in the notes that it cites
@@ -61,7 +61,7 @@ class Citations:
 
 @node
 async def writer(brief: Brief, ctx: Context) -> str:
-    findings, analyses = _findings_in(brief.results), analyses_in(brief.results)
+    findings, analyses = findings_in(brief.results), analyses_in(brief.results)
     parts: list[Findings | Analysis] = [*findings, *analyses]
     notes = list(dict.fromkeys(quote for part in parts for quote in part.quotes))
     if not notes:
@@ -135,13 +135,6 @@ def _checked(text: str, numbers: list[int], notes: list[Quote], owners: dict[Quo
         ]
         best = max(pairs, key=fit, default=[])
     return best if fit(best) >= _ENOUGH else []
-
-
-def _findings_in(results: dict[str, Any]) -> list[Findings]:
-    parts = (
-        part for result in results.values() for part in (result if isinstance(result, list) else [result])
-    )
-    return [Findings(**part) for part in parts if isinstance(part, dict) and "question" in part]
 
 
 def _competitors(analyses: list[Analysis], citations: Citations) -> list[str]:

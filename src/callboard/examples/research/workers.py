@@ -147,11 +147,20 @@ def _about(name: str, passage: dict[str, Any]) -> list[Quote]:
     return [quote for quote in quotes_in(passage) if is_subject or name.casefold() in quote.text.casefold()]
 
 
-def analyses_in(results: dict[str, Any]) -> list[Analysis]:
+def _parts_with(key: str, results: dict[str, Any]) -> list[dict[str, Any]]:
+    """A task's result is JSON, and a list if the task ran once for each item."""
     parts = (
         part for result in results.values() for part in (result if isinstance(result, list) else [result])
     )
-    return [Analysis(**part) for part in parts if isinstance(part, dict) and "measure" in part]
+    return [part for part in parts if isinstance(part, dict) and key in part]
+
+
+def findings_in(results: dict[str, Any]) -> list[Findings]:
+    return [Findings(**part) for part in _parts_with("question", results)]
+
+
+def analyses_in(results: dict[str, Any]) -> list[Analysis]:
+    return [Analysis(**part) for part in _parts_with("measure", results)]
 
 
 async def _chart(brief: Brief, ctx: Context) -> Analysis:
