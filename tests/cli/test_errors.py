@@ -122,3 +122,20 @@ root_agent = Agent("a", model=load_model("openai-chat:m", base_url="http://{addr
 """
         (cli.folder / "down.py").write_text(source, encoding="utf-8")
         refused(cli("run", "down.py", "-m", "hi"), address, code=1)
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "words"),
+    [
+        ("--scorer", "app.py", "as FILE.py:NAME"),
+        ("--setup", "fakes.py:reset", "There is no file fakes.py"),
+        ("--column", "inptu=text", "Did you mean 'input'?"),
+    ],
+)
+def test_a_slip_in_an_option_of_eval(cli, option, value, words):
+    refused(cli("eval", "app.py", "cases.csv", option, value), words)
+
+
+def test_a_new_project_runs_whatever_its_folder_is_called(cli):
+    created = cli("new", "shop~1", env={"CALLBOARD_STORE": "s.db"})
+    assert "--store" not in created.out and cli("check", "shop~1").code == 0

@@ -81,7 +81,7 @@ def cases(
     store: str,
     as_json: bool,
 ) -> None:
-    """List cases, longest in their state first; or with RUN, show that case's audit trail."""
+    """List cases, longest in their state first. With RUN, show that case's audit trail."""
     now, least = time.time(), None if older_than is None else seconds(older_than)
     most = limit or (sys.maxsize if out or as_json else 50)
 

@@ -35,7 +35,7 @@ def prune(older_than: str, app: str | None, dry_run: bool, store: str, as_json: 
 @store_option
 @json_option
 def delete(app: str, session: str | None, user: str | None, store: str, as_json: bool) -> None:
-    """Delete a session or a user's data for good, even if it is in use."""
+    """Delete a session or a user's data for good. Runs that are still going are deleted too."""
     if bool(session) == bool(user):
         raise CallboardError("Give either --session or --user.")
     name = session or user or ""

@@ -111,7 +111,7 @@ def eval_(app: str, model: str | None, threshold: float | None, live: tuple[str,
 @_options
 @click.option("--model-b", metavar="SPEC", help="For B, where it is not --model.")
 def compare(a: str, b: str, model: str | None, model_b: str | None, **given: Any) -> None:
-    """Play the same cases to two apps, and say whether one is better, and at what cost."""
+    """Play the same cases to two apps. Says whether one is better, and at what cost."""
     with contextlib.nullcontext() if _folder(a) == _folder(b) else _apart():
         first = _app(a, model)
     apps = [first, _app(b, model_b or model)]
@@ -129,7 +129,7 @@ def compare(a: str, b: str, model: str | None, model_b: str | None, **given: Any
 @store_option
 @json_option
 def record(run: str, out: str, name: str | None, store: str, as_json: bool) -> None:
-    """Turn a run, with the conversation before it, into a case that can be replayed offline."""
+    """Turn a run into a case that can be replayed offline. The conversation before it is included."""
     case = wait_for(evaluation.record(run, store=store, out=out, name=name))
     if as_json:
         return print_json(case)
@@ -173,13 +173,22 @@ def _folder(spec: str) -> Path:
     return path if path.is_dir() else path.parent
 
 
+def _function(spec: str) -> Any:
+    file, _, name = spec.rpartition(":")
+    if not (file and name.isidentifier()):
+        raise CallboardError(f"Name a function as FILE.py:NAME, not {spec!r}.")
+    if file.endswith(".py") and not os.path.isfile(file):
+        raise CallboardError(f"There is no file {file}, for the function {spec}.")
+    return _load(spec).root
+
+
 def _name_or_function(text: str) -> Any:
-    return _load(text).root if ".py:" in text else text
+    return _function(text) if ".py:" in text else text
 
 
 def _value(text: str) -> Any:
     if re.fullmatch(r"[^\n]+\.py:\w+", text):
-        return _load(text).root
+        return _function(text)
     with contextlib.suppress(ValueError):
         return json.loads(text)
     return text
@@ -194,8 +203,8 @@ def _measure(
     budget = Budget(**{name: given.pop(name) for name in _LIMITS})
     options: Any = given | {
         "budget": budget,
-        "scorers": [_load(spec).root for spec in given["scorers"]],
-        "setup": given["setup"] and _load(given["setup"]).root,
+        "scorers": [_function(spec) for spec in given["scorers"]],
+        "setup": given["setup"] and _function(given["setup"]),
         "replace": {_name_or_function(name): _value(text) for name, text in replaced.items()},
         "columns": read_pairs(given["columns"], "--column KEY=NAME"),
     }

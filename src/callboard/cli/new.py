@@ -1,5 +1,6 @@
 """Starting a project."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -54,7 +55,7 @@ def new(folder: Path, example: str | None) -> None:
             shutil.copytree(EXAMPLES / example, folder, ignore=ignored, dirs_exist_ok=True)
         else:
             folder.mkdir(parents=True, exist_ok=True)
-            name = folder.resolve().name.replace("#", "_")
+            name = re.sub("[#~]", "_", folder.resolve().name)  # a node's name cannot have them
             (folder / "agent.py").write_text(_STARTER.replace("NAME", repr(name)), encoding="utf-8")
     except OSError as error:
         raise CallboardError(f"Cannot create {folder}: {error.strerror or error}.") from error

@@ -142,7 +142,7 @@ def _typed_lines(prompt: str) -> Iterator[str]:
 @click.argument("run_id", metavar="[RUN]", required=False)
 @_model_calls_option
 def resume(run_id: str | None, model_calls: int | None, **options: Any) -> None:
-    """Go on with a run; without RUN, with all that crashed or have a timer due."""
+    """Go on with a run. Without RUN, with all that crashed or have a timer due."""
     if run_id is None and model_calls is not None:
         raise CallboardError("--model-calls raises the budget of one run. Name that run.")
     with Desk(**options, model_calls=model_calls) as desk:

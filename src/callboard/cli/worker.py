@@ -31,7 +31,7 @@ from callboard.runner import Runner
 def worker(
     app: str, model: str | None, store: str, temporal: str | None, concurrency: int, grace: float
 ) -> None:
-    """Serve an app's timers, and its queued and crashed runs, until stopped.
+    """Serve an app's timers, and its queued and crashed runs.
 
     On SIGTERM or Ctrl-C it starts nothing new, lets the steps in flight finish, and exits.
     """

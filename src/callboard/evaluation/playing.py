@@ -19,8 +19,8 @@ from callboard.evaluation.stand_ins import NoModel, StandIns
 from callboard.runner import Runner
 
 _YES_AND_NO = {
-    **dict.fromkeys(["true", "yes", "approve", "是", "同意", "批准"], True),
-    **dict.fromkeys(["false", "no", "reject", "否", "不同意", "拒绝"], False),
+    **dict.fromkeys(["true", "yes", "y", "approve", "是", "同意", "批准"], True),
+    **dict.fromkeys(["false", "no", "n", "reject", "否", "不同意", "拒绝"], False),
 }
 _MOST_TIMERS = 1000  # in one turn
 

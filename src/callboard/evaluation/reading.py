@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from callboard.core.errors import CallboardError
 from callboard.core.values import explain, jsonable
+from callboard.evaluation.app import suggestion
 from callboard.evaluation.cases import Case
 from callboard.evaluation.yaml_files import MOST_BYTES, read_yaml
 from callboard.tables import read_table
@@ -32,7 +33,10 @@ def read_cases(
     """`check` raises a ValueError for a case that does not suit the app. `columns` maps keys to headers."""
     columns = columns or {}
     if unknown := columns.keys() - Case.known_keys():
-        raise CallboardError(f"A case has no key {unknown.pop()!r} to take from a column.")
+        key = unknown.pop()
+        raise CallboardError(
+            f"A case has no key {key!r} to take from a column. {suggestion(key, Case.known_keys())}"
+        )
     if isinstance(source, str | os.PathLike):
         title, found = os.fspath(source), list[str]()
         rows = _rows_of(Path(source), columns, sheet, encoding, found)

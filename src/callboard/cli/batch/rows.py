@@ -73,7 +73,7 @@ class Batch:
         """Find what earlier commands did. This only reads."""
         seen: Counter[str] = Counter()
 
-        async def look_up(index: int) -> None:
+        async def look_up_row(index: int) -> None:
             row = self.rows[index]
             if all(is_blank(row[name]) for name in self._columns):
                 return self._set(index, _SKIPPED)
@@ -81,7 +81,7 @@ class Batch:
             seen[content] += 1  # equal rows are run separately, since each may stand for an action
             await self._follow(index, f"batch:{content}:{seen[content]}")
 
-        await self._for_each(range(len(self.rows)), look_up, _LOOKUPS_AT_ONCE)
+        await self._for_each(range(len(self.rows)), look_up_row, _LOOKUPS_AT_ONCE)
         self.done_earlier, self.left = self.counts["done"], len(self._keys)
 
     async def run(self) -> None:
