@@ -23,8 +23,8 @@ class Budget:
     seconds: float | None = None  # of work; time spent waiting for a person or a timer does not count
 
     def __post_init__(self) -> None:
-        for name, limit in dataclasses.asdict(self).items():
-            kinds = (int, float) if name in ("cost", "seconds") else (int,)
+        for name in self.__slots__:
+            limit, kinds = getattr(self, name), (int, float) if name in ("cost", "seconds") else (int,)
             if limit is not None and not (type(limit) in kinds and 0 <= limit < float("inf")):
                 kind = "a number" if float in kinds else "a whole number"
                 raise CallboardError(f"Budget({name}=) must be {kind}, 0 or more, not {limit!r}.")
