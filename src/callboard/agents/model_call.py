@@ -12,6 +12,7 @@ from callboard.core.records import Entry
 from callboard.core.stand_ins import stand_ins
 from callboard.core.step import Step
 from callboard.core.usage import Usage
+from callboard.core.values import fields_of
 from callboard.models import Message, Model, ModelError, Prompt, Reply, ToolSpec
 
 _LEFT_OUT = Message("user", "(Earlier messages are left out.)")
@@ -132,7 +133,7 @@ class ModelCalls:
         news = {key: part for key, part in parts.items() if self._recorded.get(key, ...) != part}
         self._recorded = parts
         if "tools" in news:
-            news["tools"] = [dataclasses.asdict(spec) for spec in call.prompt.tools]
+            news["tools"] = [fields_of(spec) for spec in call.prompt.tools]
         return news
 
 
@@ -157,7 +158,7 @@ def _reserve(step: Step, model: Model) -> None:
 
 
 def _nonzero(usage: Usage) -> dict[str, Any]:
-    return {name: value for name, value in dataclasses.asdict(usage).items() if value != 0}
+    return {name: value for name, value in fields_of(usage).items() if value != 0}
 
 
 def _ranges(indexes: list[int]) -> list[list[int]]:

@@ -1,6 +1,5 @@
 """Limits on what a run, or one part of it, may consume."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from callboard.core.errors import CallboardError
 from callboard.core.signals import Stopped
 from callboard.core.usage import Usage
+from callboard.core.values import fields_of
 
 LOANS = "~loans"  # in a run's meters: by child run, what it was lent of the budget and has spent
 
@@ -23,8 +23,8 @@ class Budget:
     seconds: float | None = None  # of work; time spent waiting for a person or a timer does not count
 
     def __post_init__(self) -> None:
-        for name in self.__slots__:
-            limit, kinds = getattr(self, name), (int, float) if name in ("cost", "seconds") else (int,)
+        for name, limit in fields_of(self).items():
+            kinds = (int, float) if name in ("cost", "seconds") else (int,)
             if limit is not None and not (type(limit) in kinds and 0 <= limit < float("inf")):
                 kind = "a number" if float in kinds else "a whole number"
                 raise CallboardError(f"Budget({name}=) must be {kind}, 0 or more, not {limit!r}.")
@@ -33,7 +33,7 @@ class Budget:
 def tighter(one: Budget | None, other: Budget | None) -> Budget | None:
     if one is None or other is None:
         return one or other
-    pairs = {name: (limit, getattr(other, name)) for name, limit in dataclasses.asdict(one).items()}
+    pairs = {name: (limit, getattr(other, name)) for name, limit in fields_of(one).items()}
     return Budget(
         **{name: min((n for n in pair if n is not None), default=None) for name, pair in pairs.items()}
     )
@@ -111,7 +111,7 @@ class Meter:
         )
 
     def saved(self, now: float) -> dict[str, Any]:
-        return {"usage": dataclasses.asdict(self.usage), "seconds": self.elapsed(now)}
+        return {"usage": fields_of(self.usage), "seconds": self.elapsed(now)}
 
     def _taken(self, kind: str) -> float | None:
         amount = used(self.usage, kind)

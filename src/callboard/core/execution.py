@@ -132,14 +132,14 @@ class Execution:
 
     async def check_inbox(self) -> None:
         """Take in the answers and the cancellation that others have sent since the last look."""
-        stored = await self.store.run(self.run.id)
-        if stored is None or stored.inbox <= self.run.inbox:
+        count, cancelling = await self.store.arrivals(self.run.id)
+        if count <= self.run.inbox:
             return
         await self._read_mail()
         answers = await self.store.answers(self.run.id)
         self.answers |= {key: answer for key, answer in answers.items() if key not in self._taken}
-        self.run.inbox = max(self.run.inbox, stored.inbox)
-        if stored.cancelling and not self.run.cancelling:
+        self.run.inbox = max(self.run.inbox, count)
+        if cancelling and not self.run.cancelling:
             self.run.cancelling = self.closing = True
             if self.work is not None:
                 self.work.cancel()

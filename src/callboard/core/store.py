@@ -141,6 +141,10 @@ class Store(Shelves):
         """Send something to a run and count it in its inbox, unless the run is done or cancelled."""
 
     @abstractmethod
+    async def arrivals(self, run_id: str) -> tuple[int, bool]:
+        """A run's inbox counter, and whether it is being cancelled. Zero and False if it is gone."""
+
+    @abstractmethod
     async def mail(self, run_id: str) -> list[dict[str, Any]]:
         """All that was posted to a run, in order."""
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
-from pydantic_core import to_jsonable_python
+from pydantic_core import from_json, to_jsonable_python
 
 from callboard.core.errors import CallboardError
 from callboard.core.nesting import TOO_DEEP, too_deep
@@ -23,8 +23,21 @@ def dumps(value: Any) -> str:
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 
+def loads(text: str) -> Any:
+    """What `dumps` was given."""
+    try:
+        return from_json(text)  # several times as fast
+    except (ValueError, TypeError):  # a lone surrogate, or deep nesting
+        return json.loads(text)
+
+
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else dumps(value)
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    """Of a dataclass with slots. `dataclasses.asdict` copies each value, which takes ten times as long."""
+    return {name: getattr(record, name) for name in record.__slots__}
 
 
 def clip(text: str, length: int) -> str:

@@ -40,6 +40,9 @@ class SQLiteStore(SQLStore):
     async def _read(self, work: Callable[[Database], T]) -> T:
         return await self._worker.submit(work, "read")  # type: ignore[no-any-return]
 
+    async def _read_briefly(self, work: Callable[[Database], T]) -> T:
+        return await self._worker.read_here(work)  # type: ignore[no-any-return]
+
     def _index(self, db: Database, passage: int, tokens: list[str]) -> None:
         db.execute("INSERT INTO terms (rowid, tokens) VALUES (?, ?)", (passage, " ".join(tokens)))
 

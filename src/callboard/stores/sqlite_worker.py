@@ -1,4 +1,4 @@
-"""The thread that owns a SQLite connection. Writes that arrive together share one sync to disk."""
+"""The thread that writes to a SQLite store. Writes that arrive together share one sync to disk."""
 
 import asyncio
 import contextlib
@@ -52,6 +52,8 @@ class Worker:
         self._create = create
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._db: sqlite3.Connection | None = None
+        self._reader: sqlite3.Connection | None = None  # for other threads; open whenever a file's `_db` is
+        self._reading = threading.Lock()
         self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
 
@@ -63,6 +65,14 @@ class Worker:
         job = _Job(work, mode, asyncio.get_running_loop().create_future())
         self._jobs.put(job)
         return await job.future
+
+    async def read_here(self, work: Work) -> Any:
+        """Do a short read on the caller's thread, which takes less time than handing it over does."""
+        await asyncio.sleep(0)  # a caller that polls must not starve the runs that it waits for
+        with self._reading, contextlib.suppress(Exception):  # the thread waits out a lock, or explains
+            if self._reader is not None:
+                return work(self._reader)
+        return await self.submit(work, "read")
 
     def stop(self) -> None:
         self._jobs.put(None)
@@ -78,9 +88,9 @@ class Worker:
             batch.append(self._jobs.get())
         jobs = [job for job in batch if job is not None]
         # Writes go first, so that a read always sees what was submitted before it.
-        for mode in ("write", "read"):
+        for mode, begin in (("write", "BEGIN IMMEDIATE"), ("read", "BEGIN")):
             if group := [job for job in jobs if job.mode == mode]:
-                self._run(group, mode == "write")
+                self._run(group, begin)
         for job in jobs:
             if job.mode == "alone":
                 self._run_alone(job)
@@ -91,40 +101,36 @@ class Worker:
                 loop.call_soon_threadsafe(_deliver, [job for job in jobs if job.future.get_loop() is loop])
         return len(jobs) == len(batch)
 
-    def _run(self, jobs: list[_Job], writing: bool) -> None:
-        try:
-            db = self._db = self._db or self._connect()
-            db.execute("BEGIN IMMEDIATE" if writing else "BEGIN")
-            with db:
-                if writing and len(jobs) == 1:  # its failure rolls the whole transaction back
-                    jobs[0].result = jobs[0].work(db)
-                    return
-                for job in jobs:
-                    self._run_one(db, job, isolate=writing)
-        except Exception as error:
-            for job in jobs:
-                job.error = self._explain(error)
+    def _run(self, jobs: list[_Job], begin: str) -> None:
+        """In one transaction. If a job fails, all are rolled back, and the others are done again."""
+        while jobs:
+            failing = jobs
+            try:
+                db = self._connection()
+                db.execute(begin)
+                with db:
+                    for job in jobs:
+                        failing = [job]
+                        job.result = job.work(db)
+                    failing = jobs
+                return
+            except Exception as error:
+                for job in failing:
+                    job.error = self._explain(error)
+            jobs = [job for job in jobs if job.error is None]
 
     def _run_alone(self, job: _Job) -> None:
         try:
-            self._db = self._db or self._connect()
-            job.result = job.work(self._db)
+            job.result = job.work(self._connection())
         except Exception as error:
             job.error = self._explain(error)
 
-    def _run_one(self, db: sqlite3.Connection, job: _Job, isolate: bool) -> None:
-        if isolate:
-            db.execute("SAVEPOINT job")
-        try:
-            job.result = job.work(db)
-        except Exception as error:
-            if not db.in_transaction:  # SQLite has rolled everything back, as it does on a full disk
-                raise
-            job.error = self._explain(error)
-            if isolate:
-                db.execute("ROLLBACK TO job")
-        if isolate:
-            db.execute("RELEASE job")
+    def _connection(self) -> sqlite3.Connection:
+        if self._db is None:
+            self._db = self._connect()
+            if self._path is not None:
+                self._reader = sqlite3.connect(self._path, timeout=0, check_same_thread=False)
+        return self._db
 
     def _connect(self) -> sqlite3.Connection:
         if self._path is not None and not os.path.exists(self._path):
@@ -147,9 +153,10 @@ class Worker:
                 time.sleep(0.02)
 
     def _disconnect(self) -> None:
-        if self._db is not None:
-            self._db.close()
-            self._db = None
+        with self._reading:
+            connections, self._reader, self._db = (self._reader, self._db), None, None
+        for db in filter(None, connections):
+            db.close()
 
     def _explain(self, error: Exception) -> Exception:
         if isinstance(error, StoreError):

@@ -1,7 +1,6 @@
 """What a database has to supply, and what the parts of the store share."""
 
 import dataclasses
-import json
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol, TypeVar
@@ -10,7 +9,7 @@ from callboard.core.budget import Budget
 from callboard.core.records import Run
 from callboard.core.store import Store
 from callboard.core.usage import Usage
-from callboard.core.values import dumps
+from callboard.core.values import dumps, fields_of, loads
 
 T = TypeVar("T")
 NO_LIMIT = 2**62
@@ -35,11 +34,16 @@ class Base(Store):
     @abstractmethod
     async def _read(self, work: Callable[[Database], T]) -> T: ...
 
-    async def _select(self, sql: str, *values: Any, make: Callable[..., T]) -> list[T]:
-        return await self._read(lambda db: [make(*row) for row in db.execute(sql, values)])
+    async def _read_briefly(self, work: Callable[[Database], T]) -> T:
+        """For one statement that finds its rows by their key. A database in this process can do it sooner."""
+        return await self._read(work)
+
+    async def _select(self, sql: str, *values: Any, make: Callable[..., T], brief: bool = False) -> list[T]:
+        read = self._read_briefly if brief else self._read
+        return await read(lambda db: [make(*row) for row in db.execute(sql, values).fetchall()])
 
     async def _select_one(self, sql: str, *values: Any, make: Callable[..., T]) -> T | None:
-        return next(iter(await self._select(sql, *values, make=make)), None)
+        return next(iter(await self._select(sql, *values, make=make, brief=True)), None)
 
     async def _execute(self, sql: str, *values: Any) -> None:
         await self._write(lambda db: db.execute(sql, values).rowcount)
@@ -71,10 +75,6 @@ def claim_key(db: Database, app: str, key: str | None, run_id: str) -> str | Non
     return None
 
 
-def fields_of(record: Any) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in record.__slots__}
-
-
 def summary_of(run: Run) -> str:
     """The fields that nothing is looked up by. As JSON, more can be added without a migration."""
     fields = {name: getattr(run, name) for name in _IN_SUMMARY}
@@ -82,6 +82,6 @@ def summary_of(run: Run) -> str:
 
 
 def to_run(*values: Any) -> Run:
-    fields = dict(zip(RUN_COLUMNS, values, strict=False)) | json.loads(values[-1])
+    fields = dict(zip(RUN_COLUMNS, values, strict=False), **loads(values[-1]))
     fields.update(usage=Usage(**fields["usage"]), budget=Budget(**fields["budget"]))
     return Run(**fields | {"cancelling": bool(fields["cancelling"])})

@@ -1,13 +1,11 @@
 """Writing a run, and reading back its entries, state and files."""
 
-import json
+from functools import partial
 from typing import Any
-
-from pydantic_core import from_json
 
 from callboard.core.errors import StoreError
 from callboard.core.records import Artifact, Changes, Entry, Lease, Run
-from callboard.core.values import dumps
+from callboard.core.values import dumps, loads
 from callboard.stores.sql.base import (
     NO_LIMIT,
     RUN,
@@ -66,7 +64,7 @@ class Journals(Base):
             f"{in_scope} AND seq > ? ORDER BY seq LIMIT ?"
         )
         values = [run_id, *([] if scope is None else [scope]), after, NO_LIMIT if limit is None else limit]
-        return await self._select(sql, *values, make=lambda *columns: _entry(run_id, *columns))
+        return await self._select(sql, *values, make=partial(_entry, run_id), brief=scope is not None)
 
     async def conversation(self, app: str, session: str, after: int = 0) -> list[Entry]:
         sql = (
@@ -75,11 +73,11 @@ class Journals(Base):
             "CROSS JOIN runs ON runs.number = c.run "
             "WHERE c.app = ? AND c.session = ? AND c.position > ? ORDER BY c.position"
         )
-        return await self._select(sql, app, session, after, make=_entry)
+        return await self._select(sql, app, session, after, make=_entry, brief=True)
 
     async def state(self, app: str, session: str) -> dict[str, str]:
         sql = "SELECT key, value FROM state WHERE app = ? AND session = ? ORDER BY number"
-        return dict(await self._select(sql, app, session, make=row))
+        return dict(await self._select(sql, app, session, make=row, brief=True))
 
     async def put_artifact(self, run: Run, artifact: Artifact, content: bytes) -> None:
         values: list[Any] = [content, run.id, run.app, run.session, run.user, run.updated_at]
@@ -93,9 +91,8 @@ class Journals(Base):
 
     async def artifact(self, app: str, session: str, artifact_id: str) -> tuple[Artifact, bytes] | None:
         sql = f"SELECT content, {_ARTIFACT} FROM artifacts WHERE app = ? AND session = ? AND id = ? LIMIT 1"
-        return await self._select_one(
-            sql, app, session, artifact_id, make=lambda content, *fields: (Artifact(*fields), content)
-        )
+        found = await self._select(sql, app, session, artifact_id, make=row)
+        return next(((Artifact(*fields), content) for content, *fields in found), None)
 
 
 def _update(db: Database, run: Run) -> list[int]:
@@ -146,8 +143,4 @@ def _write_state(db: Database, run: Run, state: dict[str, str | None]) -> None:
 
 def _entry(run_id: str, *columns: Any) -> Entry:
     seq, scope, name, kind, at, text, position = columns
-    try:
-        data = from_json(text)  # several times as fast
-    except ValueError:  # a lone surrogate, or deep nesting
-        data = json.loads(text)
-    return Entry(run_id, seq, scope, name, kind, at, data, position)
+    return Entry(run_id, seq, scope, name, kind, at, loads(text), position)

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from callboard.core.records import Answer, Changes, Request, Run
-from callboard.core.values import dumps
-from callboard.stores.sql.base import NO_LIMIT, Base, Database, claim_key, column, fields_of, matching
+from callboard.core.values import dumps, fields_of
+from callboard.stores.sql.base import NO_LIMIT, Base, Database, claim_key, column, matching, row
 
 _WAKE = "UPDATE runs SET inbox = inbox + 1, due_at = 0"
 
@@ -71,6 +71,11 @@ class Requests(Base):
             return True
 
         return await self._write(work)
+
+    async def arrivals(self, run_id: str) -> tuple[int, bool]:
+        sql = "SELECT inbox, cancelling FROM runs WHERE id = ?"
+        count, cancelling = await self._select_one(sql, run_id, make=row) or (0, False)
+        return count, bool(cancelling)
 
     async def mail(self, run_id: str) -> list[dict[str, Any]]:
         sql = "SELECT body FROM mail WHERE run_id = ? ORDER BY number"
