@@ -67,7 +67,7 @@ print(slow())
     done = subprocess.run(
         [sys.executable, "-c", program, server.url], capture_output=True, text=True, check=True
     )
-    assert done.stdout.split() == ["[]", "['httpx2']"]
+    assert done.stdout.split() == ["[]", "[]"]
 
 
 @pytest.mark.parametrize(

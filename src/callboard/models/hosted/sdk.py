@@ -9,7 +9,8 @@ import httpx2
 from callboard.models.errors import ModelError
 from callboard.models.hosted.endpoint import Endpoint
 from callboard.models.hosted.failures import Failure, reported
-from callboard.models.hosted.transport import Post, Sink, broken, read, refused
+from callboard.models.hosted.http.proxied import as_failure, as_response
+from callboard.models.hosted.transport import Post, Sink, read, refusal
 
 _SDKS = {"chat": "openai", "responses": "openai", "anthropic": "anthropic", "gemini": "google"}
 
@@ -21,11 +22,11 @@ async def send(endpoint: Endpoint, post: Post, sink: Sink) -> None:
     try:
         await (_send_google if sdk == "google" else _send)(endpoint, post, sink)
     except httpx2.RequestError as error:
-        raise broken(error, options.timeout) from None
+        raise as_failure(error, options.timeout) from None
     except Exception as error:
         if type(error).__module__.partition(".")[0] != sdk:
             raise
-        raise _failure(error, options.timeout) from None
+        raise await _failure(error, options.timeout) from None
 
 
 async def _send(endpoint: Endpoint, post: Post, sink: Sink) -> None:
@@ -34,7 +35,8 @@ async def _send(endpoint: Endpoint, post: Post, sink: Sink) -> None:
     response = await options.client.post(
         post.path, cast_to=httpx2.Response, body=post.body, options=settings, stream=True
     )
-    await read(response, sink)
+    async with aclosing(response):
+        await read(as_response(response), sink)
 
 
 async def _send_google(endpoint: Endpoint, post: Post, sink: Sink) -> None:
@@ -53,12 +55,12 @@ async def _send_google(endpoint: Endpoint, post: Post, sink: Sink) -> None:
             sink(json.loads(event.body), True)
 
 
-def _failure(error: Any, timeout: float) -> Failure:
+async def _failure(error: Any, timeout: float) -> Failure:
     response = getattr(error, "response", None)
     if hasattr(error, "details") and isinstance(getattr(error, "code", None), int):  # Google's
         return reported(error.details, error.code, getattr(response, "headers", None))
     if response is not None:
-        return refused(response, response.content)
+        return await refusal(as_response(response))
     if isinstance(error.__cause__, httpx2.RequestError):
-        return broken(error.__cause__, timeout)
+        return as_failure(error.__cause__, timeout)
     return Failure(ModelError, f"The client failed: {error}")

@@ -70,13 +70,15 @@ class Exchange(ABC):
         return {"authorization": f"Bearer {key}"} if key else {}
 
     async def run(self) -> None:
-        from callboard.models.hosted import sdk, transport  # their HTTP library is slow to import
+        from callboard.models.hosted import transport  # only a process that sends pays for these imports
 
         post = transport.Post(self.path(), merged(self.body(), self.options.extra_body), self.stream)
         try:
             if self.options.client is None:
                 await transport.send(self.endpoint, post, self.headers(self.endpoint.key()), self._take)
             else:
+                from callboard.models.hosted import sdk
+
                 await sdk.send(self.endpoint, post, self._take)
         except Failure as failure:
             if not (self.complete and failure.transient):  # else only the token counts were lost

@@ -27,7 +27,7 @@ _FAILED_FINISHES: dict[str, type[ModelError]] = {
 
 class ChatExchange(Exchange):
     def start(self) -> None:
-        self._reply = ChatReply(self.write, self.options.starts_thinking)
+        self._reply = ChatReply(self._new_text, self.options.starts_thinking)
 
     def path(self) -> str:
         return "/chat/completions"

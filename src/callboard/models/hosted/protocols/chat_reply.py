@@ -1,7 +1,6 @@
 """Puts a Chat Completions message together from its deltas, which servers send in many ways."""
 
 import json
-from collections.abc import Callable
 from typing import Any
 
 from callboard.models.hosted.parts import Json, Part
@@ -10,9 +9,9 @@ from callboard.models.hosted.protocols.think import ThinkSplitter
 
 
 class ChatReply:
-    def __init__(self, write: Callable[[Part, str], None], starts_thinking: bool) -> None:
+    def __init__(self, new_text: list[str], starts_thinking: bool) -> None:
         self.refusal = ""
-        self._write = write
+        self._new_text = new_text
         self._text = Part("text")
         self._think = ThinkSplitter(starts_thinking)
         self._reasoning: dict[str, str] = {}  # by the field that it came in
@@ -39,7 +38,7 @@ class ChatReply:
             self._read_call(call, whole)
 
     def finish(self) -> list[Part]:
-        self._write(self._text, self._think.finish())
+        self._write(self._think.finish())
         native: Json = dict(self._extra)
         if self._details:  # they hold the reasoning too, and its signatures
             native["reasoning_details"] = self._details
@@ -58,9 +57,13 @@ class ChatReply:
         )
         return [Part("block", readable, native), self._text, *self._calls]
 
+    def _write(self, text: str) -> None:
+        self._text.text += text
+        self._new_text.append(text)
+
     def _read_content(self, piece: Any) -> None:
         if not isinstance(piece, dict):
-            self._write(self._text, self._think.feed(string(piece)))
+            self._write(self._think.feed(string(piece)))
         elif piece.get("type") == "thinking":
             inner = piece.get("thinking")
             text = "".join(string(each.get("text")) for each in inner) if isinstance(inner, list) else inner

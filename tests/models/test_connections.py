@@ -1,0 +1,220 @@
+"""Below the protocols: keep-alive, framing, TLS and proxies."""
+
+import asyncio
+import contextlib
+import gzip
+import json
+import os
+import re
+import ssl
+import subprocess
+import sys
+
+import pytest
+
+from callboard.models import ContextLengthError, ModelError, UnavailableError, load_model
+from tests.models.server import ModelServer, chat
+from tests.models.wire import HI
+
+BODY = json.dumps(chat("你好")({}).body, ensure_ascii=False).encode()
+OK = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(BODY), BODY)
+ASK = """
+import asyncio, sys
+from callboard.models import ModelError, load_model
+
+async def main():
+    model = load_model("openai-chat:m", base_url=sys.argv[1])
+    try:
+        print(await model.generate("Hi"), await model.generate("Hi"))
+    except ModelError as error:
+        print(error)
+
+asyncio.run(main())
+"""
+
+
+@contextlib.asynccontextmanager
+async def serving(handle):
+    """A server that speaks in bytes. It gives its URL."""
+
+    async def connected(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError, asyncio.IncompleteReadError):
+            await handle(reader, writer)
+
+    server = await asyncio.start_server(connected, "127.0.0.1", 0)
+    with contextlib.closing(server):
+        yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+
+
+async def request_from(reader):
+    head = await reader.readuntil(b"\r\n\r\n")
+    await reader.readexactly(int(re.search(rb"(?i)content-length: (\d+)", head)[1]))
+    return head
+
+
+def replying(reply):
+    async def handle(reader, writer):
+        await request_from(reader)
+        writer.write(reply)
+
+    return serving(handle)
+
+
+def model_at(url, **options):
+    return load_model("openai-chat:m", base_url=url, retries=0, **options)
+
+
+async def ask_in_new_process(url, **environment):
+    """The proxy and the certificates are read from the environment, once."""
+    clean = {name: value for name, value in os.environ.items() if not re.search(r"(?i)proxy|^SSL_", name)}
+    command = [sys.executable, "-W", "error", "-c", ASK, url]
+    done = await asyncio.to_thread(
+        subprocess.run, command, env=clean | environment, capture_output=True, text=True
+    )
+    assert not done.stderr
+    return done.stdout.strip()
+
+
+async def test_one_connection_serves_request_after_request(server):
+    model = server.model()
+    await model.generate("Hi")
+    await model.complete(HI, lambda text: None)
+    await model.generate("Hi")
+    assert len({request.port for request in server.requests}) == 1
+
+
+@pytest.mark.parametrize("goodbye", [b"", b"HTTP/1.1 408 Request Timeout\r\ncontent-length: 0\r\n\r\n"])
+async def test_a_connection_that_the_server_has_ended_costs_no_retry(goodbye):
+    answered, ended = asyncio.Event(), asyncio.Event()
+
+    async def handle(reader, writer):
+        await request_from(reader)
+        writer.write(OK)
+        await answered.wait()
+        writer.write(goodbye)
+        writer.write_eof()
+        with contextlib.suppress(ConnectionError):
+            await reader.read()
+        ended.set()
+
+    async with serving(handle) as url:
+        assert await model_at(url).generate("Hi") == "你好"
+        answered.set()
+        await ended.wait()
+        assert await model_at(url).generate("Hi") == "你好"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        b"HTTP/1.0 200 OK\r\n\r\n" + BODY,
+        b"HTTP/1.1 100 Continue\r\n\r\n" + OK,
+        b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Encoding: GZIP\r\n\r\n" + gzip.compress(BODY),
+        OK + b"HTTP/1.1 500 Nobody asked\r\n\r\n",
+    ],
+    ids=["until closed", "continue", "gzip", "more than asked"],
+)
+async def test_each_framing_is_read_and_leaves_nothing_for_the_next_request(reply):
+    async with replying(reply) as url:
+        model = load_model("openai-chat:m", base_url=url, retries=1)
+        assert [await model.generate("Hi"), await model.generate("Hi")] == ["你好", "你好"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "cause"),
+    [
+        (b"", "the server hung up"),
+        (OK[:-5], "the server hung up"),
+        (b"SSH-2.0-OpenSSH\r\n\r\n", "illegal status line"),
+        (b"HTTP/1.1 200 OK\r\ncontent-encoding: gzip\r\n\r\n" + BODY, "decompressing"),
+    ],
+    ids=["nothing", "too short", "not HTTP", "not gzip"],
+)
+async def test_a_broken_reply_is_named(reply, cause):
+    async with replying(reply) as url:
+        with pytest.raises(UnavailableError, match=f"The connection broke: .*{cause}"):
+            await model_at(url).generate("Hi")
+
+
+async def test_a_refusal_that_comes_before_the_request_is_all_sent_is_heard():
+    heard = asyncio.Event()
+
+    async def handle(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(b"HTTP/1.1 413 Too Large\r\ncontent-length: 0\r\n\r\n")
+        await heard.wait()
+
+    async with serving(handle) as url:
+        with pytest.raises(ContextLengthError, match="HTTP 413"):
+            await model_at(url).generate("x" * 20_000_000)
+        heard.set()
+
+
+async def test_an_error_page_is_read_in_its_own_charset():
+    page = b"HTTP/1.0 400 Bad\r\nContent-Type: text/html; charset=GBK\r\n\r\n" + "参数错误".encode("gbk")
+    async with replying(page) as url:
+        with pytest.raises(ModelError, match="HTTP 400: 参数错误"):
+            await model_at(url).generate("Hi")
+
+
+async def test_an_address_may_hold_chinese_and_spaces(server):
+    await model_at(f"{server.url}/模型 一/a%2Fb?区=东").generate("Hi")
+    assert (
+        server.requests[0].path
+        == "/%E6%A8%A1%E5%9E%8B%20%E4%B8%80/a%2Fb/chat/completions?%E5%8C%BA=%E4%B8%9C"
+    )
+    assert server.requests[0].headers["host"] == server.url.removeprefix("http://")
+
+
+async def test_a_header_that_http_does_not_allow_is_not_tried_again(server):
+    with pytest.raises(ModelError, match="cannot be sent: Illegal header name"):
+        await server.model(headers={"two words": "x"}).generate("Hi")
+    assert not server.requests
+
+
+@pytest.fixture
+def secure(tmp_path):
+    """A model server with a certificate of its own, for localhost."""
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    make = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=test"
+    files = ["-addext", "subjectAltName=DNS:localhost", "-keyout", key, "-out", certificate]
+    subprocess.run([*make.split(), *files], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    server = ModelServer(chat("Hello"))
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+    server.url, server.trust = f"https://localhost:{server.server_port}", {"SSL_CERT_FILE": str(certificate)}
+    with server:
+        yield server
+
+
+async def test_tls_needs_a_trusted_certificate_for_the_very_name(secure):
+    assert "Cannot connect: [SSL: CERTIFICATE_VERIFY_FAILED]" in await ask_in_new_process(secure.url)
+    by_number = secure.url.replace("localhost", "127.0.0.1")
+    assert "mismatch" in await ask_in_new_process(by_number, **secure.trust)
+    assert "SSL_CERT_FILE" in await ask_in_new_process(secure.url, SSL_CERT_FILE="missing.pem")
+    assert not secure.requests
+    assert await ask_in_new_process(secure.url, **secure.trust) == "Hello Hello"
+    assert len({request.port for request in secure.requests}) == 1
+
+
+async def test_the_environments_proxy_is_used_except_for_the_hosts_in_no_proxy(secure):
+    asked = []
+
+    async def pipe(reader, writer):
+        with contextlib.closing(writer):
+            while data := await reader.read(2**16):
+                writer.write(data)
+
+    async def tunnel(reader, writer):
+        asked.append((await reader.readuntil(b"\r\n\r\n")).split()[:2])
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", secure.server_port)
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        await asyncio.gather(pipe(reader, far_writer), pipe(far_reader, writer))
+
+    async with serving(tunnel) as proxy:
+        environment = secure.trust | {"HTTPS_PROXY": proxy}
+        assert await ask_in_new_process(secure.url, **environment, NO_PROXY="localhost") == "Hello Hello"
+        assert not asked
+        assert await ask_in_new_process(secure.url, **environment) == "Hello Hello"
+    assert asked == [[b"CONNECT", b"localhost:%d" % secure.server_port]]
