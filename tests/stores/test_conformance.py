@@ -181,6 +181,24 @@ async def test_mail_is_counted_and_kept_in_order_until_the_run_is_over(opened):
     assert await opened.mail("r1") == [{"n": "一"}, {"n": "二"}]
 
 
+async def test_arrivals_count_mail_and_a_cancellation(opened):
+    await new_run(opened)
+    assert await opened.arrivals("r1") == await opened.arrivals("gone") == (0, False)
+    await opened.post("r1", {})
+    assert await opened.arrivals("r1") == (1, False)
+    await opened.cancel("r1")
+    assert await opened.arrivals("r1") == (2, True)
+
+
+async def test_a_reader_that_never_pauses_lets_other_tasks_run(opened):
+    await new_run(opened)
+    cancelling = asyncio.create_task(opened.cancel("r1"))
+    while not (await opened.run("r1")).cancelling:
+        pass
+    await cancelling
+    assert await opened.due("app", 0) == {"s": ["r1"]}
+
+
 async def test_a_closed_store_opens_again(opened):
     run = await new_run(opened)
     await opened.close()
