@@ -1,4 +1,4 @@
-"""Checking a person's answer before it is stored, so that a wrong one changes nothing."""
+"""Which answers a request takes. Each is checked before it is stored, so a wrong one changes nothing."""
 
 from typing import Any
 
@@ -22,6 +22,22 @@ def schema_problem(value: Any, schema: dict[str, Any]) -> str | None:
         return None
     place = ".".join(map(str, error.absolute_path))
     return clip(f"{place}: {error.message}" if place else error.message, 300)
+
+
+def with_edit(schema: dict[str, Any], *, bare: bool = False) -> dict[str, Any]:
+    """The answers to a proposal: true, false, or {"edit": another}. With `bare`, also just another."""
+    schema = dict(schema)
+    shared = {"$defs": schema.pop("$defs")} if "$defs" in schema else {}
+    edit = {"type": "object", "properties": {"edit": schema}, "required": ["edit"]}
+    return {
+        **shared,
+        "anyOf": [{"type": "boolean"}, {**edit, "additionalProperties": False}, *([schema] if bare else [])],
+    }
+
+
+def asked_again(title: str, problem: str) -> str:
+    """A validator can refuse what the schema allowed; asking again keeps the run from wedging."""
+    return f"{title} (The last answer was refused: {problem})"
 
 
 async def find_open(store: Store, request_id: str) -> Request:

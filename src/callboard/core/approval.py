@@ -1,12 +1,15 @@
 """Holding a call until a person has approved, edited or rejected it."""
 
+import itertools
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pydantic import PydanticUserError, ValidationError
 
+from callboard.core.answers import asked_again, with_edit
+from callboard.core.asking import Asking, Expired, history
 from callboard.core.assignment import Assign
 from callboard.core.errors import CallboardError, Rejected
-from callboard.core.people import Expired, asked_again, consult, latest, with_edit
 from callboard.core.step import Step
 from callboard.core.values import canonical, explain
 
@@ -16,66 +19,71 @@ if TYPE_CHECKING:
 Gate = bool | Assign
 
 
+@dataclass(frozen=True)
+class _Edit:
+    arguments: Any  # as the person wrote them
+    input: Any  # as the node takes them
+    asked: list[str | None]  # all whom the request was for
+
+
 async def gate_of(node: "Node", step: Step, input: Any) -> Gate:
     """Whether the call needs approval. Once a person has been asked, a change of code cannot undo that."""
-    return step.was_gated or (step.started is None and await node.needs_approval(step, input))
+    return step.was_gated or await _by_rule(node, step, input)
 
 
 async def approved(node: "Node", step: Step, input: Any, gate: Gate) -> Any:
     """The input that a person has approved, which may be their own. Otherwise it parks or raises."""
     key: Any = step.fingerprint
-    while True:
-        edit = await _decided(node, step, input, gate, key)
-        if edit is None:
-            return input
-        step.extra["edited"], input, asked = edit
-        input = await node.admit(step, input)  # a person may not do what the rules forbid
+    while edit := await _decision(node, step, input, gate, key):
+        step.extra["edited"] = edit.arguments
+        input = await node.admit(step, edit.input)  # a person may not do what the rules forbid
         # Nor may an edit take a call past the person whom the rule names for such a call.
         key = ["edited", key]
-        gate = True
-        if not step.history("approval", key):
-            gate = step.started is None and await node.needs_approval(step, input)
-            if not isinstance(gate, Assign) or gate.assignee in (None, *asked):
-                return input
+        if history(step, "approval", key):
+            gate = True
+            continue
+        gate = await _by_rule(node, step, input)
+        if not isinstance(gate, Assign) or gate.assignee in (None, *edit.asked):
+            break
+    return input
 
 
-async def _decided(
-    node: "Node", step: Step, input: Any, gate: Gate, key: Any
-) -> tuple[Any, Any, list[str | None]] | None:
-    """None if approved as it is. Else the edit, the input that it gives, and whom the request was for."""
+async def _by_rule(node: "Node", step: Step, input: Any) -> Gate:
+    """A call that may have happened is past approving."""
+    return step.started is None and await node.needs_approval(step, input)
+
+
+async def _decision(node: "Node", step: Step, input: Any, gate: Gate, key: Any) -> _Edit | None:
+    """None if the call is approved as it is. An edit that the node refuses is asked for again."""
     arguments, parameters = canonical(input), _editable(node)
     if parameters and not isinstance(arguments, dict):
         arguments = dict.fromkeys(parameters["properties"], arguments)
     schema = with_edit(parameters) if parameters else {"type": "boolean"}
     title = question = node.approval_title(arguments)
     payload = {"tool": node.name, "arguments": arguments}
-    refused = 0
-    while True:
-        turn = [key, refused] if refused else key
-        is_new = not latest(step, step.request_id("approval", turn))
-        if is_new and step.was_gated and step.started is None and not isinstance(gate, Assign):
+    for refused in itertools.count():
+        asking = Asking(step, "approval", title, schema, payload, [key, refused] if refused else key)
+        if step.was_gated and not isinstance(gate, Assign) and not history(step, "approval", asking.key):
             # The journal says that it is gated, but only the rule says whom a further request is for.
-            gate = await node.needs_approval(step, input)
-        assign = gate if isinstance(gate, Assign) else None
+            gate = await _by_rule(node, step, input)
         try:
-            answer = await consult(step, "approval", title, schema, payload, key=turn, assign=assign)
+            answer = await asking.answer_in_time(gate if isinstance(gate, Assign) else None)
         except Expired:
             raise Expired(f"Nobody approved this call to {node.name} in time, so it was not made.") from None
         if answer.value is True:
-            return None
+            break
         if answer.value is False:
             reason = f" Their reason: {answer.reason}" if answer.reason else ""
             raise Rejected(f"A person rejected this call to {node.name}, so it was not made.{reason}")
         try:
             edited = node.parse(answer.value["edit"], None)
         except ValueError as error:
-            refused += 1
-            title = asked_again(
-                question, explain(error) if isinstance(error, ValidationError) else str(error)
-            )
+            problem = explain(error) if isinstance(error, ValidationError) else str(error)
+            title = asked_again(question, problem)
         else:
-            asked = [data.get("assignee") for data in step.history("approval", turn)]
-            return answer.value["edit"], edited, asked
+            asked = [data.get("assignee") for data in history(step, "approval", asking.key)]
+            return _Edit(answer.value["edit"], edited, asked)
+    return None
 
 
 def _editable(node: "Node") -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 from typing import Any, NoReturn
 
+from callboard.core.asking import Asking
 from callboard.core.errors import CallboardError, RunFault, StepError
 from callboard.core.signals import Stopped
 from callboard.core.step import Scope, Step
@@ -19,14 +20,15 @@ def unknown_outcome(step: Step, name: str, arguments: Any, result_schema: dict[s
         "additionalProperties": False,
     }
     schema["anyOf"] = [{"enum": ["retry", "fail"]}, {"type": "object", **supplied}]
-    answer = step.ask(
+    answer = Asking(
+        step,
         "unknown_outcome",
         f"{name} was interrupted, and may or may not have taken effect. "
         'Answer "retry" to run it again, {"result": ...} if it did finish, or "fail".',
         schema,
         {"tool": name, "arguments": arguments, "idempotency_key": step.idempotency_key},
         key=step.count("retry"),
-    )
+    ).answer()
     if answer.value == "fail":
         raise StepError(
             f"{name} was interrupted, and a person marked it as failed. {answer.reason or ''}".strip()
@@ -40,13 +42,14 @@ def diverged(step: Step, problem: str, choices: dict[str, str], payload: Any, ke
     # The request is about the old arguments as much as the new, so it must not record the new as the step's.
     fingerprint, step.fingerprint = step.fingerprint, None
     try:
-        answer = step.ask(
+        answer = Asking(
+            step,
             "diverged",
             f'{problem} Put the old code back and resume, or answer {options}, or "fail".',
             {"enum": [*choices, "fail"]},
             payload,
             key=[key, step.count("retry")],
-        )
+        ).answer()
     finally:
         step.fingerprint = fingerprint
     if answer.value == "fail":

@@ -2,15 +2,13 @@
 
 import asyncio
 import contextlib
-import dataclasses
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from callboard.core.execution import Execution
 from callboard.core.inherited import Inherited
-from callboard.core.records import Answer, Entry, Request
-from callboard.core.signals import Parked
+from callboard.core.records import Entry
 from callboard.core.usage import Usage
 from callboard.core.values import digest
 
@@ -167,79 +165,3 @@ class Step:
             self.start(**data)
         self.inner = Scope(self.execution, self.path, entries, self.inherited)
         return self.inner
-
-    def request_id(self, kind: str, key: Any = None, run_id: str | None = None) -> str:
-        """`key` tells a step's requests of one kind apart."""
-        return "req_" + digest(run_id or self.execution.run.id, self.path, kind, key, length=14)
-
-    def history(self, kind: str, key: Any = None) -> list[dict[str, Any]]:
-        """Each time that a request was opened, reminded or escalated, here or before a fork."""
-        ids = [self.request_id(kind, key, run_id) for run_id in (None, *self.execution.run.forked_from)]
-        events = (entry for entry in self.entries if entry.kind in ("request", "reminded", "escalated"))
-        return [entry.data for entry in events if entry.data["id"] in ids]
-
-    def ask(
-        self,
-        kind: str,
-        title: str,
-        schema: dict[str, Any],
-        payload: Any = None,
-        *,
-        key: Any = None,
-        for_user: bool = False,
-        terms: dict[str, Any] | None = None,
-    ) -> Answer:
-        """The answer to a request, or else park on it."""
-        request_id = self.request_id(kind, key)
-        copied = [self.request_id(kind, key, run_id) for run_id in self.execution.run.forked_from]
-        for entry in self.entries:
-            if entry.kind == "answer" and entry.data["id"] in (request_id, *copied):
-                return Answer(*(entry.data.get(field.name) for field in dataclasses.fields(Answer)))  # type: ignore[arg-type]
-        if answer := self.execution.take_answer(request_id):
-            self.write("answer", id=request_id, **dataclasses.asdict(answer))
-            return answer
-        if request_id not in self.execution.open_requests:
-            self.open("request", request_id, kind, title, schema, payload, for_user, terms)
-        raise Parked([request_id])
-
-    def open(
-        self,
-        event: str,
-        request_id: str,
-        kind: str,
-        title: str,
-        schema: dict[str, Any],
-        payload: Any,
-        for_user: bool,
-        terms: dict[str, Any] | None,
-        deadline: float | None = None,
-    ) -> Request:
-        """Put a request in the inbox; or put it there again, "reminded" or "escalated"."""
-        execution = self.execution
-        data: dict[str, Any] = (
-            {"kind": kind, "title": title, "payload": payload} if event == "request" else {}
-        )
-        if terms is not None:
-            deadline = deadline or (terms["period"] and execution.now() + terms["period"])
-            data |= {"assignee": terms["assignee"], "deadline": deadline, "terms": terms}
-        entry = self.write(event, id=request_id, **data)
-        since = next(e.at for e in self.entries if e.kind == "request" and e.data["id"] == request_id)
-        request = Request(
-            *(request_id, kind, title, payload, schema, entry.run_id, self.path, since, for_user),
-            deadline=data.get("deadline"),
-            assignee=data.get("assignee"),
-        )
-        execution.open_requests.add(request_id)
-        execution.journal.changes.opened.append(request)
-        if kind != "event" and not (for_user and event == "request"):
-            execution.outbox.add("opened" if event == "request" else event, request_id, entry.seq)
-        return request
-
-    async def settle(
-        self, request_id: str, value: Any, by: str | None = None, *, expired: str | None = None
-    ) -> None:
-        """Answer a request of this step's, unless someone got there first. `ask` then gives the winner."""
-        execution = self.execution
-        await execution.journal.committed()
-        await execution.store.answer(request_id, Answer(value, execution.now(), by, expired=expired))
-        await execution.check_inbox()

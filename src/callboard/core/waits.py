@@ -8,10 +8,11 @@ from typing import Any, Generic, Literal
 from pydantic import ValidationError
 from typing_extensions import TypeVar
 
+from callboard.core.answers import asked_again, with_edit
+from callboard.core.asking import Asking, Expired
 from callboard.core.assignment import Assign
 from callboard.core.errors import Rejected
 from callboard.core.node import Node
-from callboard.core.people import Expired, asked_again, consult, with_edit
 from callboard.core.records import Answer
 from callboard.core.signals import Parked
 from callboard.core.step import Step
@@ -54,10 +55,8 @@ class Ask(Node):
         guardrails = step.inherited.guardrails if self.for_user and self.screens else ()
         if not guardrails:
             return await self._ask(step, self.title, input)
-        from callboard.core.screening import (
-            screen_or_stop,
-            screen_sent,
-        )  # they need a Context, which needs us
+        # Guardrails need a Context, which needs this module.
+        from callboard.core.screening import screen_or_stop, screen_sent
 
         title = await screen_or_stop(guardrails, "output", step, self.title)
         return await screen_sent(guardrails, step, await self._ask(step, title, input))
@@ -66,10 +65,9 @@ class Ask(Node):
         (kind, schema), title = self._form(input), question
         for refused in itertools.count():
             key = [step.fingerprint, step.count("retry"), refused]
+            asking = Asking(step, kind, title, schema, input, key, self.for_user)
             try:
-                answer = await consult(
-                    step, kind, title, schema, input, key=key, assign=self.assign, for_user=self.for_user
-                )
+                answer = await asking.answer_in_time(self.assign)
             except Expired as silence:
                 if kind != "approval":
                     raise

@@ -3,9 +3,9 @@
 import itertools
 from typing import Any
 
+from callboard.core.asking import Asking, history
 from callboard.core.assignment import Assign, Default, terms_of
 from callboard.core.errors import Rejected
-from callboard.core.people import consult
 from callboard.core.records import Entry
 from callboard.core.step import Step
 from callboard.sop.judging import seen
@@ -32,13 +32,12 @@ async def decision(
     changes = sum(one != other for one, other in itertools.pairwise([*shown, payload["case"]]))
     key = [legal, changes] if changes else legal
     held = [entry.data for entry in (*withdrawn, *step.entries) if "terms" in entry.data]
-    if assign and held and not step.history(kind, key):
+    asking = Asking(step, kind, rule["title"], schema, payload, key)
+    if assign and held and not history(step, kind, key):
         # Asked anew, it stays with the same person, whose time does not start again.
-        request = (step.request_id(kind, key), kind, rule["title"], schema, payload)
-        terms = _escalated_like(terms_of(assign), held[-1]["terms"])
-        step.open("request", *request, False, terms, held[-1]["deadline"])
+        asking.open("request", _escalated_like(terms_of(assign), held[-1]["terms"]), held[-1]["deadline"])
     try:
-        answer = await consult(step, kind, rule["title"], schema, payload, key=key, assign=assign)
+        answer = await asking.answer_in_time(assign)
     except Rejected as late:
         message = {"choice": "reject", "actor": "deadline", "reason": str(late)}
         return message, step.entries[-1].at

@@ -7,6 +7,7 @@ request, by compare-and-set, so whatever races, exactly one of them moves the ca
 import contextlib
 from typing import TYPE_CHECKING, Any
 
+from callboard.core.asking import Asking
 from callboard.core.errors import CallboardError
 from callboard.core.node import perform
 from callboard.core.records import Entry
@@ -137,14 +138,14 @@ class Engine:
         self._save(deadline=self._deadline())
         gate = self._gate()
         payload = {"state": self.at.state, "events": state["events"], "unset": self._definition["unset"]}
+        asking = Asking(gate, GATE, f"{self.at.sop} waits in {self.at.state}", _NO_ANSWER, payload)
         while True:
             times = self.at.times(state)
             try:
-                answer = gate.ask(GATE, f"{self.at.sop} waits in {self.at.state}", _NO_ANSWER, payload)
-            except Parked as parked:
-                (request,) = parked.requests
-                waits = [Parked([request], min(times.values(), default=None))]
-                self._save(request=request, due=waits[0].wake_at)
+                answer = asking.answer()
+            except Parked:
+                waits = [Parked([asking.id], min(times.values(), default=None))]
+                self._save(request=asking.id, due=waits[0].wake_at)
             else:
                 gate.end("finished", output=None)
                 return self._heard({"actor": answer.by, "reason": answer.reason} | answer.value)
@@ -167,7 +168,7 @@ class Engine:
                 together = Parked.together(waits)
                 self._save(due=together.wake_at)
                 raise together
-            await gate.settle(request, message)
+            await asking.settle(message)
 
     def _deadline(self) -> float | None:
         """When the first of the state's timers that applies to this case falls."""

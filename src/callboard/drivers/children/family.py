@@ -5,6 +5,7 @@ import contextlib
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from callboard.core import failures
+from callboard.core.asking import Asking
 from callboard.core.errors import CallboardError
 from callboard.core.parallel import unpack
 from callboard.core.records import Entry, Run
@@ -136,7 +137,7 @@ class Family:
         waiting = self._step.aside("children")
         title = f"{self._step.path} waits for its child runs."
         try:
-            waiting.ask("event", title, {}, WAKE, key=waiting.count("answer"))
+            Asking(waiting, "event", title, {}, WAKE, key=waiting.count("answer")).answer()
         except Parked:
             before = [child.seq for child in self._children.values()]
             await self._parent.journal.committed()
