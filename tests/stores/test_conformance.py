@@ -147,6 +147,15 @@ async def test_a_run_cannot_park_past_an_answer_that_it_has_not_seen(opened):
     assert await park(opened, lease, await opened.run("r1"), "later")
 
 
+async def test_a_last_commit_gives_up_the_lease_only_if_it_is_written(opened):
+    run, lease = await leased_run(opened)
+    await opened.post("r1", {})
+    assert not await opened.commit(lease, dataclasses.replace(run, status="waiting"), Changes(is_last=True))
+    assert not await opened.acquire("app", "s", "other", 30, alive)
+    assert await opened.commit(lease, dataclasses.replace(run, status="done"), Changes(is_last=True))
+    assert await opened.acquire("app", "s", "other", 30, alive)
+
+
 async def test_requests_that_a_run_no_longer_waits_for_are_withdrawn_and_can_reopen(opened):
     run, lease = await leased_run(opened)
     await park(opened, lease, run, "q1")

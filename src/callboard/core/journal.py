@@ -61,14 +61,15 @@ class Journal:
             raise Interrupted
 
     async def rest(self, run: Run, waits_for: frozenset[str]) -> bool:
-        """Commit the run as waiting or ended. False if it may not wait, because something has arrived."""
+        """Commit the run as waiting or ended, and let go of it. False if something has arrived meanwhile."""
         if self._changes is None or run.status == "waiting":
             await self.committed()
         # An ending rides with the last entries when the writer has not picked them up yet.
         changes, self._changes = self._changes or Changes(), None
         await self.committed()
-        changes.waits_for = waits_for
-        return await self._commit(run, changes)
+        changes.waits_for, changes.is_last = waits_for, True
+        self._lease.is_given_up = await self._commit(run, changes)
+        return self._lease.is_given_up
 
     async def _write_all(self) -> None:
         try:

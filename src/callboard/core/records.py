@@ -96,13 +96,14 @@ class Answer:
     expired: str | None = None  # "reject" or "default", if the deadline answered and not a person
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Lease:
     """The right to write to one session and its runs, until someone takes a later epoch."""
 
     app: str
     session: str
     epoch: int
+    is_given_up: bool = False  # by a commit, so that there is nothing left to release
 
 
 @dataclass(slots=True)
@@ -114,3 +115,4 @@ class Changes:
     opened: list[Request] = field(default_factory=list)
     taken: list[str] = field(default_factory=list)  # requests whose answers are now in the journal
     waits_for: frozenset[str] | None = None  # when the run comes to rest: withdraw its other requests
+    is_last: bool = False  # give up the lease too

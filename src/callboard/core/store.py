@@ -91,7 +91,8 @@ class Store(Shelves):
 
         A run may not go to `waiting` if the stored inbox counter has passed `run.inbox`: then nothing is
         written, and the result is False. A request that is opened again replaces the stored one, unless
-        that has been answered. Repeating the latest commit does no harm.
+        that has been answered. Repeating the latest commit does no harm: once it has given up the lease,
+        that raises `LeaseLost`.
         """
 
     @abstractmethod

@@ -140,7 +140,7 @@ class Driver(ABC):
                     yield lease
                 finally:
                     with contextlib.suppress(StoreError):  # then it lapses with its owner
-                        if lease is not None:
+                        if lease is not None and not lease.is_given_up:
                             await self._store.release(lease)
 
     def _track(self, run_id: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

@@ -84,4 +84,5 @@ def summary_of(run: Run) -> str:
 def to_run(*values: Any) -> Run:
     fields: dict[str, Any] = dict(zip(RUN_COLUMNS, values, strict=False)) | loads(values[-1])
     fields.update(usage=Usage(**fields["usage"]), budget=Budget(**fields["budget"]))
-    return Run(**fields | {"cancelling": bool(fields["cancelling"])})
+    fields["cancelling"] = bool(fields["cancelling"])
+    return Run(**fields)

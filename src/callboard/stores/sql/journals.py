@@ -18,7 +18,7 @@ from callboard.stores.sql.base import (
     row,
     summary_of,
 )
-from callboard.stores.sql.leases import check_lease, deleted
+from callboard.stores.sql.leases import check_lease, deleted, give_up
 from callboard.stores.sql.requests import write_requests
 
 _ENTRY = "entries.seq, scope, name, kind, at, data, entries.position"
@@ -49,6 +49,8 @@ class Journals(Base):
                 _append(db, run, updated[0], changes.entries)
                 _write_state(db, run, changes.state)
                 write_requests(db, run, changes)
+                if changes.is_last:
+                    give_up(db, lease)
             elif not column(db, "SELECT 1 FROM runs WHERE id = ?", run.id):
                 raise deleted(lease)
             return bool(updated)

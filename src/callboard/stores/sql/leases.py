@@ -40,7 +40,11 @@ class Leases(Base):
         await self._write(work)
 
     async def release(self, lease: Lease) -> None:
-        await self._execute("DELETE FROM leases WHERE epoch = ?", lease.epoch)
+        await self._write(lambda db: give_up(db, lease))
+
+
+def give_up(db: Database, lease: Lease) -> None:
+    db.execute("DELETE FROM leases WHERE epoch = ?", (lease.epoch,))
 
 
 def check_lease(db: Database, lease: Lease) -> None:
