@@ -141,5 +141,5 @@ class ReadResult(Node):
 def _pass_conversation(step: Step, name: str) -> str:
     step.extra["to"] = name
     if step.shared:
-        step.save_state = lambda: step.execution.write_state({SPEAKER: dumps(name)})
+        step.state_to_save = lambda: step.execution.write_state({SPEAKER: dumps(name)})
     return f"{name} now has the conversation."

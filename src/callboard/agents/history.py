@@ -69,11 +69,10 @@ class Policy:
 
 
 class History:
-    def __init__(self, policy: Policy, scope: Scope, thread: Thread, summarise: Summarise) -> None:
+    def __init__(self, policy: Policy, scope: Scope, thread: Thread) -> None:
         self._policy = policy
         self._scope = scope
         self._thread = thread
-        self._summarise = summarise
         execution = scope.execution
         notes = [entries[0] for name, entries in scope.unvisited.items() if name.startswith("trimmed:")]
         stored = dumps(notes[-1].data["output"]) if notes else None
@@ -92,7 +91,7 @@ class History:
         return "\n\n".join(f"{title}:\n{text}" for title, text in parts.items() if text)
 
     async def choose(
-        self, groups: list[Group], limit: int | None, fixed: int, may_summarise: bool
+        self, groups: list[Group], limit: int | None, fixed: int, summarise: Summarise | None
     ) -> list[int]:
         """The indexes of the groups to send. `fixed` is the size of the rest of the prompt, in tokens."""
         current = max((index for index, group in enumerate(groups) if group.opens_turn), default=0)
@@ -108,8 +107,8 @@ class History:
                 out = self._down_to(
                     groups, live, out, current, (limit - fixed - reserved) * _SHARE_AFTER_TRIMMING
                 )
-        if out and may_summarise:  # otherwise they are only left out of this one prompt
-            await self._cut(groups, live[:out], essential, limit)
+        if out and summarise:  # otherwise they are only left out of this one prompt
+            await self._cut(groups, live[:out], essential, limit, summarise)
         kept = essential.union(live[out:])
         room = (
             None
@@ -144,7 +143,12 @@ class History:
         return out
 
     async def _cut(
-        self, groups: list[Group], dropped: list[int], essential: set[int], limit: int | None
+        self,
+        groups: list[Group],
+        dropped: list[int],
+        essential: set[int],
+        limit: int | None,
+        summarise: Summarise,
     ) -> None:
         trimmed, summary = self._trimmed, self._policy.summary
         cut = groups[dropped[-1]].place
@@ -157,9 +161,7 @@ class History:
             for number, page in enumerate(pages(text, limit * 2 // 3), 1):
                 request = f"Summary so far:\n{trimmed.summary or '(none)'}\n\nNew messages:\n{page}"
                 instruction = _INSTRUCTION.format(words=limit // 10)
-                written = await self._summarise(
-                    f"summary:{cut}:{number}", instruction, request, summary.model
-                )
+                written = await summarise(f"summary:{cut}:{number}", instruction, request, summary.model)
                 trimmed.summary = pages(written.strip(), limit // 5)[0]
         trimmed.cut = cut
         # A call that ends late moves down to its result, so its own entry has to stay within reach.

@@ -41,7 +41,7 @@ class Prompter:
         self._scope = scope
         self._thread = thread
         self._calls = ModelCalls(thread)
-        self._history = History(leader._history, scope, thread, self._summarise)
+        self._history = History(leader._history, scope, thread)
         self._recalled: dict[str, list[str]] = {}
         self._instructions_heard = 0
 
@@ -86,10 +86,12 @@ class Prompter:
             groups = self._thread.groups(result_limit)
         tools = () if last else member.tools.specs
         fixed = estimate(system) + (0 if last else member.tools.tokens) + estimate(dumps(schema))
-        chosen = await self._history.choose(groups, policy.limit(model), fixed, may_summarise=not last)
+        chosen = await self._history.choose(
+            groups, policy.limit(model), fixed, None if last else self._summarise
+        )
         if squeezes:
             size = fixed + sum(groups[index].tokens for index in chosen)
-            chosen = await self._history.choose(groups, size - 1, fixed, may_summarise=True)
+            chosen = await self._history.choose(groups, size - 1, fixed, self._summarise)
         if not last and any(groups[index].is_clipped for index in chosen):
             tools += (member.tools.reader,)
         prompt = Prompt(_joined(system, self._history.notes), messages_in(groups, chosen), tools, schema)

@@ -68,11 +68,8 @@ class Context(BaseContext, Generic[Deps]):
         self._task = asyncio.current_task()
         self._unused: set[Call[Any]] = set()
         self._unwinding: BaseException | None = None
-        live = self._execution.state
-        self._state = State(
-            lambda key: self._note(f"state:{key}", lambda: live.get(key)),
-            lambda: self._note("state keys", lambda: list(live)),
-        )
+        self._note: Callable[[str, Callable[[], Any]], Any] = scope.note if scope else _unrecorded
+        self._state = State(self._execution.state, self._note)
 
     @property
     def state(self) -> State:
@@ -240,9 +237,6 @@ class Context(BaseContext, Generic[Deps]):
             raise _foreign_task(f"ctx.{method}")
         return self._scope
 
-    def _note(self, name: str, read: Callable[[], T]) -> T:
-        return read() if self._scope is None else self._scope.note(name, read)
-
     def _use(self, call: Call[Any]) -> None:
         if call not in self._unused:
             raise CallboardError(f"This call to {call.node.name} was already made. Make a new ctx.call.")
@@ -270,9 +264,7 @@ class Context(BaseContext, Generic[Deps]):
 
     def _save_state(self) -> None:
         if self._state._is_dirty():
-            self._note(
-                "state write", lambda: self._execution.write_state(self._state._merge(self._execution.state))
-            )
+            self._note("state write", lambda: self._execution.write_state(self._state._merge()))
         self._state._mark_saved()
 
     def _close(self) -> None:
@@ -284,6 +276,11 @@ class Context(BaseContext, Generic[Deps]):
             )
         recovery.check_skipped(self._orchestrating("call"), remaining=set())
         self._save_state()
+
+
+def _unrecorded(name: str, read: Callable[[], Any]) -> Any:
+    """A plain function is never replayed, so what it reads needs no note."""
+    return read()
 
 
 def _as_node(target: Target) -> Node:

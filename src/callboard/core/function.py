@@ -140,7 +140,7 @@ class Function(FromFunction):
         return await self._conclude(step, input, result, context)
 
     async def _conclude(self, step: Step, input: dict[str, Any], result: Any, context: Context[Any]) -> Any:
-        step.save_state = context._save_state
+        step.state_to_save = context._save_state
         return result
 
     def _result_schema(self) -> dict[str, Any]:

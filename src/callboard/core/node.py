@@ -139,8 +139,7 @@ async def attempt(step: Step, work: Callable[[], Awaitable[Any]]) -> Exception |
     """Record what `work` returns or raises as the step's outcome."""
     try:
         output = await work()
-        if step.save_state is not None:
-            step.save_state()
+        step.save_state()
     except Exception as error:
         log.debug("%s failed", step.path, exc_info=True)
         step.end("failed", error=failures.record(error, step.path))

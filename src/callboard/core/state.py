@@ -31,9 +31,10 @@ class _Slot:
 class State(MutableMapping[str, Any]):
     """A dict of JSON values that lasts as long as the session."""
 
-    def __init__(self, read: Callable[[str], str | None], keys: Callable[[], list[str]]) -> None:
-        self._read = read
-        self._keys = keys
+    def __init__(self, live: Mapping[str, str], note: Callable[[str, Callable[[], Any]], Any]) -> None:
+        """`live` is the session's state as JSON text. Reads go through `note`, so a replay sees the same."""
+        self._live = live
+        self._note = note
         self._slots: dict[str, _Slot] = {}
 
     def __getitem__(self, key: str) -> Any:
@@ -57,7 +58,7 @@ class State(MutableMapping[str, Any]):
         self._slots[key].value, self._slots[key].updates = _ABSENT, []
 
     def __iter__(self) -> Iterator[str]:
-        keys = dict.fromkeys([*self._keys(), *self._slots])
+        keys = dict.fromkeys([*self._note("state keys", lambda: list(self._live)), *self._slots])
         return iter([key for key in keys if not key.startswith(RESERVED) and key in self])
 
     def __len__(self) -> int:
@@ -84,22 +85,22 @@ class State(MutableMapping[str, Any]):
     def _slot(self, key: str) -> _Slot:
         slot = self._slots.get(key)
         if slot is None or not (slot.fresh or _text(key, slot.value) != slot.base):
-            text = self._read(key)
+            text = self._note(f"state:{key}", lambda: self._live.get(key))
             slot = self._slots[key] = _Slot(_value(text), text)
         return slot
 
     def _is_dirty(self) -> bool:
         return any(not s.was_read or _text(key, s.value) != s.base for key, s in self._slots.items())
 
-    def _merge(self, current: Mapping[str, str]) -> dict[str, str | None]:
+    def _merge(self) -> dict[str, str | None]:
         """The writes that bring this step's changes into the state as it now stands."""
         changes = {}
         for key, slot in self._slots.items():
             text = _text(key, slot.value)
             if slot.was_read and text == slot.base:
                 continue
-            if slot.was_read and current.get(key) != slot.base:
-                base, theirs = _value(slot.base), _value(current.get(key))
+            if slot.was_read and self._live.get(key) != slot.base:
+                base, theirs = _value(slot.base), _value(self._live.get(key))
                 for update in slot.updates:
                     base, theirs = update(base), update(theirs)
                 text = _text(key, _combine(key, base, slot.value, theirs))

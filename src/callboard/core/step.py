@@ -62,7 +62,7 @@ class Step:
         self.fingerprint: str | None = None
         self.extra: dict[str, Any] = {}  # goes into the outcome's entry
         self.shared = False  # the outcome joins the session's conversation
-        self.save_state: Callable[[], None] | None = None  # called as the step finishes
+        self.state_to_save: Callable[[], None] | None = None
         self.caller: Any = None  # the agent whose model made this call
         self.gated: Any = None  # whether it needs approval, if the caller has found that out
         self.inner: Scope | None = None
@@ -151,6 +151,12 @@ class Step:
             if limit.expired():
                 raise meter.out_of_time() from None
             raise
+
+    def save_state(self) -> None:
+        """Write what the step changed in the session's state, so that it commits with the result."""
+        save, self.state_to_save = self.state_to_save, None
+        if save is not None:
+            save()
 
     def end(self, kind: str, **data: Any) -> Entry:
         return self.write(kind, shared=self.shared, **data, **self.extra)

@@ -151,9 +151,7 @@ class Supervision:
         note = step.aside(f"result:{step.count('retry')}", "value")
         if not note.entries:
             stored = node.store(step, await self._beside_checks(node, step, input, work))
-            if step.save_state is not None:
-                step.save_state()
-            step.save_state = None
+            step.save_state()
             note.write("note", output=stored, reply=step.extra.pop("reply", None))
         stored, reply = note.entries[0].data["output"], note.entries[0].data["reply"]
         output = stored if step.by_model else node.restore(stored, input)

@@ -157,7 +157,7 @@ class SOP(Composite):
         def forget() -> None:
             run.cases = {path: kept for path, kept in run.cases.items() if path != step.path}
 
-        step.save_state = None if step.is_root else forget
+        step.state_to_save = None if step.is_root else forget
         return {"state": at.state, "case": at.case} if step.by_model else at.case
 
 
