@@ -134,7 +134,7 @@ async def test_http_with_a_restart_a_timeout_and_an_outage(shop, use, runner_for
 
 
 async def test_a_server_that_never_answers_is_stopped(shop, runner_for, log):
-    mute = await shop(["sh", "-c", 'echo started $$ > "$0"; exec sleep 100', log], seconds=2)
+    mute = await shop(["sh", "-c", 'echo started $$ > "$0"; exec sleep 100', log], timeout=2)
     assert "did not answer in time" in (await runner_for(buyer(mute)).run("buy")).reason
     assert not any(map(is_alive, pids(log)))
 

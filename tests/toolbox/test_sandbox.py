@@ -19,7 +19,7 @@ SPIN = "open('started', 'w').close()\nwhile True: pass"
 def run(use):
     async def run(code, attach=(), **options):
         ids = [describe(*file)[0].id for file in attach]
-        tool = python_sandbox(**{"seconds": 100, **options})
+        tool = python_sandbox(**{"timeout": 100, **options})
         return await use(tool, "run_python", attach=attach, code=code, files=ids)
 
     return run
@@ -101,8 +101,8 @@ async def test_there_is_no_network(run):
 @pytest.mark.parametrize(
     ("code", "options", "error"),
     [
-        ("while True: pass", {"seconds": 1}, "more than 1 s"),
-        ("import os, time; os.closerange(0, 9); time.sleep(99)", {"seconds": 1}, "more than 1 s"),
+        ("while True: pass", {"timeout": 1}, "more than 1 s"),
+        ("import os, time; os.closerange(0, 9); time.sleep(99)", {"timeout": 1}, "more than 1 s"),
         ("x = [bytearray(10**7) for _ in range(40)]", {"memory_mb": 200}, "limit on memory is 200 MB"),
         ("import sys; sys.x = []\nwhile 1: sys.x = [sys.x, bytes(999)]", {"memory_mb": 64}, "is 64 MB"),
         ("import resource as r; r.setrlimit(r.RLIMIT_AS, (-1, -1))", {}, "not allowed to raise"),
@@ -128,7 +128,7 @@ async def test_each_limit_holds(run, code, options, error):
 @needs_bubblewrap
 async def test_a_limit_that_passes_during_the_start_leaves_nothing_running(run):
     for milliseconds in (1, 2, 4, 8, 16):
-        assert "Stopped" in (await run("while True: pass", seconds=milliseconds / 1000))["error"]
+        assert "Stopped" in (await run("while True: pass", timeout=milliseconds / 1000))["error"]
 
 
 @needs_bubblewrap
@@ -140,7 +140,7 @@ async def test_too_many_files_are_reported(run):
 
 @needs_bubblewrap
 async def test_cancelling_the_run_ends_the_code(runner_for):
-    runner = runner_for(python_sandbox(seconds=100))
+    runner = runner_for(python_sandbox(timeout=100))
     run_id = await runner.start(SPIN)
     (pid,) = await spinning("self")
     await runner.cancel(run_id)
@@ -151,7 +151,7 @@ async def test_cancelling_the_run_ends_the_code(runner_for):
 async def test_killing_the_host_ends_the_code():
     program = (
         "from callboard import Runner; from callboard.toolbox import python_sandbox\n"
-        f"Runner(python_sandbox(seconds=100), store='memory').run_sync({SPIN!r})"
+        f"Runner(python_sandbox(timeout=100), store='memory').run_sync({SPIN!r})"
     )
     with python("-c", program) as host:
         try:
@@ -174,7 +174,7 @@ async def test_without_bubblewrap_the_restricted_interpreter_says_so(run, withou
     [
         ("import pandas", {}, "pandas"),
         (f"open({__file__!r}).read()", {}, "Error"),
-        ("while True: pass", {"seconds": 1}, "more than 1 s"),
+        ("while True: pass", {"timeout": 1}, "more than 1 s"),
         ("x = ['x' * 10**7 + str(n) for n in range(40)]", {"memory_mb": 64}, "MemoryError"),
         ("while True: print('x' * 999)", {}, "printed more than 1 MB"),
     ],

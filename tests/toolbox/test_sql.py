@@ -81,7 +81,7 @@ def test_rows_and_time_are_limited(database):
     found = sql_tools(database, rows=2)[1](ENDLESS.format("i"))
     assert found["rows"] == [[1], [2]] and "first 2 rows" in found["note"]
     with pytest.raises(CallboardError, match=r"stopped after 0\.2 s"):
-        sql_tools(database, seconds=0.2)[1](ENDLESS.format("count(*)"))
+        sql_tools(database, timeout=0.2)[1](ENDLESS.format("count(*)"))
 
 
 def test_sqlite_values_and_table_functions(file):

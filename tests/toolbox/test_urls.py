@@ -127,7 +127,7 @@ async def test_size_and_time_are_limited(site, read):
         with pytest.raises(CallboardError, match="larger than 1 MB"):
             await read(path, size_mb=1)
     with pytest.raises(CallboardError, match=r"more than 0\.3 s"):
-        await read("/slow", seconds=0.3)
+        await read("/slow", timeout=0.3)
 
 
 async def test_each_failure_says_what_happened(site, read):

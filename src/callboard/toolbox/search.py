@@ -31,19 +31,19 @@ def web_search(
     name: str = "search_web",
     limit: int = 5,
     language: str | None = None,
-    seconds: float = 30,
+    timeout: float = 30,
 ) -> Tool:
     """A tool that searches the web through the SearXNG instance at this address."""
     parts = urlsplit(check_url(searxng, "The SearXNG of web_search"))
     url = parts._replace(path=parts.path.rstrip("/").removesuffix("/search") + "/search").geturl()
     check_count(limit, "the limit of web_search")
-    check_seconds(seconds, "The seconds of web_search")
+    check_seconds(timeout, "The timeout of web_search")
 
     async def search_web(query: str) -> list[dict[str, str]]:
         """Search the web. Gives the title, address and an excerpt of each result."""
         parameters = {"q": _asked(query), "format": "json", **({"language": language} if language else {})}
         hint = {403: " Add json to search.formats in its settings.yml."}
-        body = await _get("SearXNG", url, parameters, seconds, hint)
+        body = await _get("SearXNG", url, parameters, timeout, hint)
         try:
             reply = json.loads(body)
             found = [
@@ -66,13 +66,13 @@ def paper_search(
     *,
     name: str = "search_papers",
     limit: int = 5,
-    seconds: float = 30,
+    timeout: float = 30,
     url: str = "https://export.arxiv.org/api/query",
 ) -> Tool:
     """A tool that searches arXiv. Its requests keep three seconds apart, within this process."""
     check_url(url, "The url of paper_search")
     check_count(limit, "the limit of paper_search")
-    check_seconds(seconds, "The seconds of paper_search")
+    check_seconds(timeout, "The timeout of paper_search")
 
     async def search_papers(query: str) -> list[dict[str, Any]]:
         """Search scientific papers on arXiv, by a few English keywords."""
@@ -81,7 +81,7 @@ def paper_search(
             turn = max(time.monotonic(), _next_request.get(url, 0))
             _next_request[url] = turn + _PAUSE
         await asyncio.sleep(turn - time.monotonic())
-        body = await _get("arXiv", url, parameters, seconds, {400: " Try plain keywords."})
+        body = await _get("arXiv", url, parameters, timeout, {400: " Try plain keywords."})
         try:
             feed = ElementTree.fromstring(body)
         except ElementTree.ParseError:
@@ -130,13 +130,13 @@ def _line(value: Any, length: int = 300) -> str:
 
 
 async def _get(
-    who: str, url: str, parameters: dict[str, str], seconds: float, hints: dict[int, str]
+    who: str, url: str, parameters: dict[str, str], timeout: float, hints: dict[int, str]
 ) -> bytes:
     """The application chose this address, so it may be private, and may be reached through a proxy."""
     import httpx2
 
     async with (
-        download.attempt(f"Asking {who}", seconds),
+        download.attempt(f"Asking {who}", timeout),
         httpx2.AsyncClient(verify=download.certificates(), headers=download.HEADERS, timeout=None) as client,
         client.stream("GET", httpx2.URL(url).copy_merge_params(parameters)) as response,
     ):

@@ -23,7 +23,7 @@ _ONLY_SELECT = "Only one SELECT at a time can be run here."
 
 
 def sql_tools(
-    database: str | os.PathLike[str], *, prefix: str = "", rows: int = 100, seconds: float = 10
+    database: str | os.PathLike[str], *, prefix: str = "", rows: int = 100, timeout: float = 10
 ) -> list[Tool]:
     """`list_tables` and `run_sql`, on a SQLite file or a postgresql:// URL.
 
@@ -32,11 +32,11 @@ def sql_tools(
         rows: The most rows that one query gives.
     """
     check_count(rows, "the rows of sql_tools")
-    check_seconds(seconds, "The seconds of sql_tools")
+    check_seconds(timeout, "The timeout of sql_tools")
     if not isinstance(database, str | os.PathLike):
         raise CallboardError("sql_tools takes the path of a SQLite file, or a postgresql:// URL.")
     place = os.fspath(database)
-    source = (_PostgreSQL if place.startswith(("postgresql://", "postgres://")) else _SQLite)(place, seconds)
+    source = (_PostgreSQL if place.startswith(("postgresql://", "postgres://")) else _SQLite)(place, timeout)
 
     def list_tables() -> dict[str, str]:
         """List the database's tables, with their columns."""

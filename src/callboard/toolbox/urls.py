@@ -28,7 +28,7 @@ def url_reader(
     *,
     name: str = "read_url",
     allow_private: bool | Sequence[str] = False,
-    seconds: float = 30,
+    timeout: float = 30,
     size_mb: int = 20,
     page_size: int = PAGE_SIZE,
     approval: Approval = False,
@@ -37,10 +37,10 @@ def url_reader(
 
     Args:
         allow_private: The private host names, addresses and networks that it may read. True allows all.
-        seconds: For all of one call: redirects, the download, and extracting a PDF's text.
+        timeout: Seconds for all of one call: redirects, the download, and extracting a PDF's text.
     """
     reach = Reach(allow_private)
-    check_seconds(seconds, "The seconds of url_reader")
+    check_seconds(timeout, "The timeout of url_reader")
     limit = check_count(size_mb, "the size_mb of url_reader") << 20
     check_page_size(page_size)
     kept: dict[str, tuple[float, str, list[str]]] = {}
@@ -51,11 +51,11 @@ def url_reader(
         found = kept.get(url)
         # Later pages come from the copy that the first was cut from.
         if found is None or page == 1 or began - found[0] > _KEPT_SECONDS:
-            async with download.attempt(f"Reading {clip(url, 200)}", seconds):
+            async with download.attempt(f"Reading {clip(url, 200)}", timeout):
                 source, response, body = await _fetch(url, reach, limit)
                 cut = partial(pages_of, source, body, page_size, charset=response.charset_encoding)
                 is_html = "html" in response.headers.get("content-type", "").lower()
-                pages = await in_thread(partial(cut, is_html=is_html, seconds=seconds))
+                pages = await in_thread(partial(cut, is_html=is_html, seconds=timeout))
             kept.pop(url, None)
             found = kept[url] = began, source, pages
             for old in list(kept)[:-_KEPT]:

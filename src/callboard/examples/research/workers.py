@@ -74,7 +74,7 @@ def open_folder(goal: str, ctx: Context) -> str:
 
 
 search = folder_search(lambda ctx: ctx.state["folder"] or SAMPLES, limit=3, chunk_size=600)
-run_python = python_sandbox(seconds=60)
+run_python = python_sandbox(timeout=60)
 
 pick = Agent(
     "pick", instruction="Copy the sentences of the text that answer the question.", output_schema=Picked

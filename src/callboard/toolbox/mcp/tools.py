@@ -38,7 +38,7 @@ def mcp_tools(
     approval: Names | Rule = False,
     repeatable: Names = False,
     prefix: str = "",
-    seconds: float = 60,
+    timeout: float = 60,
     env: Mapping[str, str] | None = None,
     cwd: str | os.PathLike[str] | None = None,
     headers: Mapping[str, str] | None = None,
@@ -52,7 +52,7 @@ def mcp_tools(
         approval: True, such names, or a function of a tool's name and arguments.
         repeatable: True, or the names of tools that may run again unasked after a crash.
         prefix: Put before each name, for an agent with several servers.
-        seconds: How long to wait for a connection, and for each call.
+        timeout: Seconds to wait for a connection, and for each call.
         env, cwd: For a command. It inherits only PATH, HOME and a few more such variables.
         headers: For a URL.
         name: What traces and errors call the server.
@@ -80,7 +80,7 @@ def mcp_tools(
         _names(repeatable, "repeatable"),
     )
     return McpTools(
-        name, Connection(target, check_seconds(seconds, "The seconds of mcp_tools")), choice, prefix
+        name, Connection(target, check_seconds(timeout, "The timeout of mcp_tools")), choice, prefix
     )
 
 

@@ -42,7 +42,7 @@ _turns: weakref.WeakKeyDictionary[Any, asyncio.Semaphore] = weakref.WeakKeyDicti
 def python_sandbox(
     *,
     name: str = "run_python",
-    seconds: float = 30,
+    timeout: float = 30,
     memory_mb: int = 1024,
     output_size: int = 4000,
     approval: Approval = False,
@@ -50,12 +50,12 @@ def python_sandbox(
     """A tool that runs Python under bubblewrap, or else in a restricted interpreter. Never without either.
 
     Args:
-        seconds: How long one call may run.
+        timeout: Seconds that one call may run.
         memory_mb: The most address space that it may use. pandas with matplotlib needs about 400.
         output_size: How many characters of what it prints come back.
     """
     limits = Limits(
-        check_seconds(seconds, "The seconds of python_sandbox"),
+        check_seconds(timeout, "The timeout of python_sandbox"),
         check_count(memory_mb, "the memory_mb of python_sandbox", least=64) << 20,
     )
     check_count(output_size, "the output_size of python_sandbox", least=100)
