@@ -146,7 +146,7 @@ async def test_a_case_is_listed_moved_audited_and_drawn(api_for):
     assert [n["name"] for n in graph["nodes"] if n["status"] == "waiting"] == ["RESOLVED"]
     assert (await approver.post(route, event="confirmed"))["status"] == "done"
     case = await api.get(f"cases/{new['id']}")
-    moves = [(row["target"], row["actor"]) for row in case["audit"]]
+    moves = [(row["to"], row["actor"]) for row in case["audit"]]
     assert (moves, case["events"]) == ([("OPEN", "root"), ("RESOLVED", "李敏"), ("CLOSED", "李敏")], {})
     counts = [tuple(row.values()) for row in (await api.get("states"))["items"]]
     assert counts == [("OPEN", 1, False), ("RESOLVED", 0, False), ("CLOSED", 1, True)]

@@ -11,6 +11,7 @@ from typing_extensions import TypedDict
 from callboard.core.errors import CallboardError
 from callboard.core.records import Status
 from callboard.core.values import dumps
+from callboard.sop import Transition
 from callboard.web.access import Right
 
 T = TypeVar("T")
@@ -304,19 +305,6 @@ class StateCount(TypedDict):
     state: str
     count: int
     final: bool
-
-
-class Transition(TypedDict):
-    at: float
-    source: str | None
-    target: Annotated[str | None, Field(description="Null for an attempt that failed.")]
-    rule: str
-    actor: str | None
-    reason: str | None
-    action: str | None
-    fields: dict[str, Any]
-    result: Any
-    error: str | None
 
 
 class Case(TypedDict):

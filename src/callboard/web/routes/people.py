@@ -70,24 +70,10 @@ async def list_cases(
 async def read_case(run_id: Name, service: Shared, caller: Reader) -> Json:
     """A case's fields, its audit trail, and the events that it takes now, with their fields' schemas."""
     run = await service.find(run_id, caller)
-    audit = [
-        shapes.Transition(
-            at=row.time,
-            source=row.from_,
-            target=row.to,
-            rule=row.rule,
-            actor=row.actor,
-            reason=row.reason,
-            action=row.action,
-            fields=row.fields,
-            result=row.result,
-            error=row.error,
-        )
-        for row in await views.audit(service.store, run)
-    ]
+    audit = [row.model_dump() for row in await views.audit(service.store, run)]
     events = await views.legal_events(service.store, run)
     return Json(
-        shapes.Case(run=await service.view(run, caller), data=_fields(run), audit=audit, events=events)
+        {"run": await service.view(run, caller), "data": _fields(run), "audit": audit, "events": events}
     )
 
 

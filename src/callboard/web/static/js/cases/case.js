@@ -108,15 +108,15 @@ export async function casePage(me, id, signal) {
   return [bar, h("div.page", body)];
 }
 
-const transition = ({ at, source, target, rule, actor, reason, action, fields: changed, result, error }) =>
+const transition = ({ time, from, to, rule, actor, reason, action, fields: changed, result, error }) =>
   h(
     "li",
     h(
       "div.line",
-      source && source !== target && [h("span.muted", source), icon("arrow")],
-      h("strong", target ?? t("Failed")),
+      from && from !== to && [h("span.muted", from), icon("arrow")],
+      h("strong", to ?? t("Failed")),
     ),
-    h("div.meta", h("span", dateTime(at)), actor && h("span", icon("person"), actor), h("span.mono", rule)),
+    h("div.meta", h("span", dateTime(time)), actor && h("span", icon("person"), actor), h("span.mono", rule)),
     reason && h("p.text", reason),
     error && notice("bad", error),
     Object.keys(changed ?? {}).length > 0 && h("details.folded", h("summary", t("Fields")), fields(changed)),
