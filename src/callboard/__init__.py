@@ -7,6 +7,7 @@ from callboard.agents.agent import Agent
 from callboard.core.budget import Budget
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError, Rejected
+from callboard.core.node import Node
 from callboard.core.orchestration import node
 from callboard.core.records import Artifact, Request
 from callboard.core.results import Result, RunEvent
@@ -27,6 +28,7 @@ __all__ = [
     "Context",
     "Event",
     "Join",
+    "Node",
     "Quoted",
     "Rejected",
     "Request",

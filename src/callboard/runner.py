@@ -69,7 +69,7 @@ class Runner:
             self._store, deps, None if model is None else load_model(model), clock, self._door, notify
         )
         if telemetry is not None:
-            self._services.observers.append(telemetry.observe)
+            self._services.observers.append(telemetry._observe)
         self._driver = open_driver(self._services, self._root, temporal)
         self._intake = Intake(self.app, self._root, self._budget, self._services, self._driver)
 

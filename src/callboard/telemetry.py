@@ -68,7 +68,7 @@ class Telemetry:
         """Send what is queued. That also happens every few seconds, and when the process exits."""
         self._provider.force_flush()
 
-    def observe(self, execution: Execution) -> None:
+    def _observe(self, execution: Execution) -> None:
         spans = _Spans(self, execution)
         execution.on_replay.append(spans.recall)
         execution.on_commit.append(spans.report)

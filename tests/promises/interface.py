@@ -3,15 +3,16 @@
 import dataclasses
 import importlib
 import inspect
-import re
 from functools import cached_property
 from pathlib import Path
+from typing import get_args
 
 import click
 
-from callboard import Agent, Runner
+from callboard import Agent, Node, Runner
 from callboard.cli import cli
-from callboard.core.node import Node
+from callboard.models import load_model
+from callboard.models.hosted.options import Options as ModelOptions
 from callboard.web import create_app
 
 PINNED = Path(__file__).with_name("interface.txt")
@@ -19,10 +20,7 @@ MODULES = [
     *("evaluation", "guardrails", "limits", "memory", "models", "patterns", "people", "routing", "sop"),
     *("tables", "telemetry", "testing", "toolbox", "web"),
 ]
-# Members that the runtime calls on these classes, and users do not.
-HOOKS = re.compile(
-    r"memory\.\w+\.(before|after|choose)|\.give\(|\.observe\(|Task\.(condition|dependencies|source)"
-)
+ONLY_GIVEN = ("Context", "Memories", "Node")  # users never construct these
 
 
 def signature(function):
@@ -55,6 +53,14 @@ def members(name, kind):
                 yield f"{name}.{member}{signature(found)}"
 
 
+def options(value):
+    """The names that its `**options` takes."""
+    if value is load_model:
+        return [field.name for field in dataclasses.fields(ModelOptions)]
+    unpacked = get_args(inspect.get_annotations(value).get("options")) if inspect.isfunction(value) else ()
+    return unpacked[0].__annotations__ if unpacked else ()
+
+
 def names():
     for module in ["callboard", *(f"callboard.{name}" for name in MODULES)]:
         for short in importlib.import_module(module).__all__:
@@ -62,10 +68,11 @@ def names():
             if hasattr(value, "model_rebuild"):  # or its signature would depend on whether it was used yet
                 value.model_rebuild()
             is_error = inspect.isclass(value) and issubclass(value, BaseException)
-            is_made = inspect.isroutine(value) or (inspect.isclass(value) and short != "Context")
+            is_made = inspect.isroutine(value) or (inspect.isclass(value) and short not in ONLY_GIVEN)
             yield name + (signature(value) if is_made and not is_error else "")
             if inspect.isclass(value):
                 yield from members(name, value)
+            yield from (f"{name}(**{option})" for option in options(value))
 
 
 def flags():
@@ -93,7 +100,7 @@ def routes():
 
 
 def interface():
-    return sorted(line for line in {*names(), *flags(), *routes()} if not HOOKS.search(line))
+    return sorted({*names(), *flags(), *routes()})
 
 
 if __name__ == "__main__":

@@ -191,7 +191,7 @@ class History:
             " ".join(message.text for index in turn for message in groups[index].messages) for turn in turns
         ]
         chosen = []
-        for best in self._policy.relevant.choose(groups[current].messages[0].text, texts):
+        for best in self._policy.relevant._choose(groups[current].messages[0].text, texts):
             size = sum(groups[index].tokens for index in turns[best])
             if room is None or size <= room:
                 chosen += turns[best]

@@ -18,7 +18,7 @@ class LastAnswer(WrapUp):
 
     instruction: str = "You must stop now. Answer from what you have so far, and say what is left undone."
 
-    async def give(self, node: Node, step: Step, input: Any, incident: Incident) -> Any:
+    async def _give(self, node: Node, step: Step, input: Any, incident: Incident) -> Any:
         name = f"last:{digest(incident.reason, step.execution.resumed_at, length=6)}"
         if isinstance(node, Agent):
             return await Invocation(node, step, await step.enter(), input).last_answer(name, self.instruction)

@@ -249,7 +249,7 @@ class Invocation:
         elif reply is not None and self._step.is_root:
             await self._tell_user("reply", reply)
         for memory in agent._memories:
-            await memory.after(self._prompter, self._heard, reply or as_text(jsonable(output, "The answer")))
+            await memory._after(self._prompter, self._heard, reply or as_text(jsonable(output, "The answer")))
         return output
 
     async def _screened(self, output: Any) -> Any:

@@ -110,7 +110,7 @@ class Prompter:
         if not isinstance(instruction, str):
             instruction = str(await instruction({}, ctx=Context(step)) or "")
         if agent.name not in self._recalled:
-            self._recalled[agent.name] = [await memory.before(self) for memory in agent._memories]
+            self._recalled[agent.name] = [await memory._before(self) for memory in agent._memories]
         state = {} if step.inherited.is_helper else step.execution.state
         pad: dict[str, Any] = {}
         if any(isinstance(memory, Scratchpad) for memory in agent._memories):

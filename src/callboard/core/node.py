@@ -23,7 +23,10 @@ Work = Callable[["Node", Step, Any], Awaitable[Any]]
 
 
 class Node(ABC):
-    """An immutable definition of something that runs: it takes an input and gives an output."""
+    """An immutable definition of something that runs: it takes an input and gives an output.
+
+    The name is public for annotations. Its methods are not: make one with `Agent`, `@node` or a pattern.
+    """
 
     name: str
     description: str = ""

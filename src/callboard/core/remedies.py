@@ -24,7 +24,7 @@ class WrapUp(ABC):
     """A remedy that makes one model call, which the budget keeps back for it."""
 
     @abstractmethod
-    async def give(self, node: Node, step: Step, input: Any, incident: Incident) -> Any: ...
+    async def _give(self, node: Node, step: Step, input: Any, incident: Incident) -> Any: ...
 
 
 @dataclass(frozen=True)

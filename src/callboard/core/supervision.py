@@ -198,7 +198,7 @@ class Supervision:
         for meter in meters:
             meter.answering = meter.overtime = True
         try:
-            answer = await remedy.give(node, step, input, incident)
+            answer = await remedy._give(node, step, input, incident)
         except (Exception, Stopped) as error:
             log.warning("%s could not give a last answer: %s", step.path, failures.describe(error))
             raise problem from None

@@ -25,9 +25,9 @@ class Memory:
 
     tools: Sequence[Node] = ()
 
-    async def before(self, exchange: Exchange) -> str:
+    async def _before(self, exchange: Exchange) -> str:
         """Text to add to the system message, for the whole invocation."""
         return ""
 
-    async def after(self, exchange: Exchange, said: Sequence[str], answer: str) -> None:
+    async def _after(self, exchange: Exchange, said: Sequence[str], answer: str) -> None:
         """Called when the agent has its answer. `said` is what the user said during the invocation."""

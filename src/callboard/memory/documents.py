@@ -78,7 +78,7 @@ class Documents(Memory):
     async def _search(self, query: str, ctx: Context) -> list[dict[str, Any]]:
         return [cited(passage) for passage in await self.search(ctx, query)]
 
-    async def before(self, exchange: Exchange) -> str:
+    async def _before(self, exchange: Exchange) -> str:
         async def read(ctx: Context) -> list[dict[str, Any]]:
             return await self._search(exchange.input, ctx)
 

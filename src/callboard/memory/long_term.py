@@ -97,13 +97,13 @@ class LongTerm(Memory):
         """Delete a memory."""
         return "Forgotten." if await self.of(ctx).forget(id) else _MISSING
 
-    async def before(self, exchange: Exchange) -> str:
+    async def _before(self, exchange: Exchange) -> str:
         if not self._auto_recall:
             return ""
         known = await self._known(exchange, "memory:recall", exchange.input, self._limit)
         return "\n".join([_HEADING, *map(dumps, known)]) if known else ""
 
-    async def after(self, exchange: Exchange, said: Sequence[str], answer: str) -> None:
+    async def _after(self, exchange: Exchange, said: Sequence[str], answer: str) -> None:
         # The answer is left out: what a model claimed, or a tool returned, is not a fact about the user.
         text = "\n".join(said).strip()
         if not (self._auto_extract and text):

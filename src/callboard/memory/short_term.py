@@ -43,7 +43,7 @@ class Relevant(Memory):
         check_count(self.turns, "the turns of Relevant")
         check_count(self.within, "Relevant's within")
 
-    def choose(self, query: str, turns: Sequence[str]) -> list[int]:
+    def _choose(self, query: str, turns: Sequence[str]) -> list[int]:
         """Indexes, best first. A word counts for more the fewer turns have it."""
         wanted = set(keywords(query))
         shared = [wanted.intersection(words(text)) for text in turns]

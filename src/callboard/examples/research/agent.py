@@ -1,17 +1,14 @@
 """From a goal to a cited report, on the documents in RESEARCH_FOLDER or else on fictional samples."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from callboard import Agent
+from callboard import Agent, Node
 from callboard.patterns import Task, chain, orchestrate
 
 from .report import writer
 from .workers import analyst, open_folder, researcher, scout
-
-if TYPE_CHECKING:
-    from callboard.core.node import Node
 
 Line = Annotated[str, Field(min_length=3, max_length=160)]
 
@@ -62,7 +59,7 @@ free_manager = Agent(
 )
 
 
-def research(lead: Agent) -> "Node":
+def research(lead: Agent) -> Node:
     team = orchestrate(
         lead,
         [researcher, scout, analyst],
