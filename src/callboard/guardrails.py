@@ -8,9 +8,9 @@ from pydantic import BaseModel
 
 from callboard.agents.agent import Agent
 from callboard.agents.inputs import is_file
+from callboard.core.checks import check_count
 from callboard.core.errors import CallboardError
 from callboard.core.guardrail import Block, Blocked, Guardrail, Place, Rewrite
-from callboard.core.parallel import check_count
 from callboard.core.personal_data import HALF_WIDTH, KINDS, redacted
 from callboard.core.values import as_text
 from callboard.models import Model

@@ -1,4 +1,4 @@
-"""Taking in what a user sends: it either answers the session's open question, or becomes a new run."""
+"""Taking in what people send. A message answers the session's open question, or becomes a new run."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 from callboard.agents.agent import Agent
 from callboard.agents.inputs import text_and_files
-from callboard.core import artifacts
+from callboard.core import answers, artifacts
 from callboard.core.budget import Budget
 from callboard.core.errors import CallboardError
 from callboard.core.execution import Services
@@ -96,6 +96,29 @@ class Intake:
         await self._attach(run, attached)
         stored_id = await store.create(run, first, key)
         return run if stored_id == run_id else await find_run(store, stored_id)
+
+    async def answer(self, request_id: str, value: Any, by: str | None, reason: str | None) -> Run:
+        """Store an answer, and give the run that can now go on."""
+        store, clock = self.services.store, self.services.clock
+        request = await answers.find_open(store, request_id)
+        refuse_deep(value, "The answer")
+        run = await self.own(request.run_id)
+        if request.deadline is not None and request.deadline <= clock():
+            await self.driver.advance(run)  # the deadline holds, even if nothing was serving the store
+            request = await answers.find_open(store, request_id)
+        if request.for_user:
+            value, _ = await screen_unstored(self.services.door, jsonable(value, "The answer"))
+        answer = Answer(jsonable(value, "The answer"), clock(), by, reason)
+        answers.check_answer(request, answer.value)
+        while not await store.answer(request_id, answer):
+            await answers.find_open(store, request_id)  # raises, saying who got there first
+        return run
+
+    async def own(self, run_id: str) -> Run:
+        run = await find_run(self.services.store, run_id)
+        if run.app != self.app:
+            raise CallboardError(f"Run {run_id} belongs to the app {run.app!r}, and this is {self.app!r}.")
+        return run
 
     def check_models(self, budget: Budget) -> None:
         """A missing model or price is the caller's mistake, so it is refused before anything is spent."""

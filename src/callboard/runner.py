@@ -9,17 +9,16 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import PydanticUserError, ValidationError
 
 from callboard.agents.agent import Agent
-from callboard.core import answers, artifacts
+from callboard.core import artifacts
 from callboard.core.artifacts import Attachment
 from callboard.core.budget import Budget
 from callboard.core.durations import Duration, seconds
 from callboard.core.errors import CallboardError
 from callboard.core.execution import Services
 from callboard.core.guardrail import Guardrail, screen_unstored
-from callboard.core.nesting import refuse_deep
 from callboard.core.node import Node
 from callboard.core.notices import Notice
-from callboard.core.records import Answer, Artifact, Request, Run
+from callboard.core.records import Artifact, Request, Run
 from callboard.core.results import Result, RunEvent, find_run, result_of
 from callboard.core.store import Removed
 from callboard.core.supervision import Guardrails, Remedies, supervised
@@ -155,22 +154,7 @@ class Runner:
         self, request_id: str, value: Any, *, by: str | None = None, reason: str | None = None
     ) -> Result:
         """Answer an open request, and advance its run. `True` approves and `False` rejects."""
-        return await self._advance(await self._accept_answer(request_id, value, by, reason))
-
-    async def _accept_answer(self, request_id: str, value: Any, by: str | None, reason: str | None) -> Run:
-        request = await answers.find_open(self._store, request_id)
-        refuse_deep(value, "The answer")
-        run = await self._own(request.run_id)
-        if request.deadline is not None and request.deadline <= self._services.clock():
-            await self._driver.advance(run)  # the deadline holds, even if nothing was serving the store
-            request = await answers.find_open(self._store, request_id)
-        if request.for_user:
-            value, _ = await screen_unstored(self._door, jsonable(value, "The answer"))
-        answer = Answer(jsonable(value, "The answer"), self._services.clock(), by, reason)
-        answers.check_answer(request, answer.value)
-        while not await self._store.answer(request_id, answer):
-            await answers.find_open(self._store, request_id)  # raises, saying who got there first
-        return run
+        return await self._advance(await self._intake.answer(request_id, value, by, reason))
 
     async def send(
         self,
@@ -185,32 +169,17 @@ class Runner:
         path: str | None = None,
     ) -> Result:
         """Deliver an event to a procedure's case, and advance it. An `id` that is sent again counts once."""
-        return await self._advance(
-            await self._accept_event(run_id, event, fields, id, by, files, reason, path)
-        )
-
-    async def _accept_event(
-        self,
-        run_id: str,
-        event: str,
-        fields: Mapping[str, Any] | None,
-        id: str | None,
-        by: str | None,
-        files: Iterable[Attachment],
-        reason: str | None = None,
-        path: str | None = None,
-    ) -> Run:
-        run, attached = await self._own(run_id), artifacts.attached(files)
+        run, attached = await self._intake.own(run_id), artifacts.attached(files)
         if fields and self._door:
             fields, _ = await screen_unstored(self._door, jsonable(fields, "The event's fields"))
         await sending.accept(
             self._gateway(), run, event, fields, id=id, by=by, reason=reason, files=attached, path=path
         )
-        return run
+        return await self._advance(run)
 
     async def audit(self, run_id: str) -> list[Transition]:
         """A case's audit trail, oldest move first."""
-        return await views.audit(self._store, await self._own(run_id))
+        return await views.audit(self._store, await self._intake.own(run_id))
 
     async def cases(
         self, state: str | None = None, *, older_than: Duration | None = None, closed: bool = False
@@ -240,20 +209,20 @@ class Runner:
         from callboard.forking import fork
 
         return await self._advance(
-            await fork(self._services, self._root, await self._own(run_id), path, edit)
+            await fork(self._services, self._root, await self._intake.own(run_id), path, edit)
         )
 
     async def repeats(self, run_id: str, path: str, **edit: Any) -> list[dict[str, Any]]:
         """The calls with effects that this fork could make a second time."""
         from callboard.forking import repeats
 
-        return await repeats(self._store, self._root, await self._own(run_id), path, edit)
+        return await repeats(self._store, self._root, await self._intake.own(run_id), path, edit)
 
     async def resume(self, run_id: str, *, budget: Budget | None = None) -> Result:
         """Go on with a run that crashed, stopped, or failed at a step that is safe to repeat."""
         if budget is not None and budget.cost is not None:
             self._intake.check_models(budget)
-        return await self._advance(await self._own(run_id), resume=True, budget=budget)
+        return await self._advance(await self._intake.own(run_id), resume=True, budget=budget)
 
     async def run_due(self) -> list[Result]:
         """Advance, once, each run of this app that crashed or whose timer is due."""
@@ -273,14 +242,14 @@ class Runner:
 
     async def artifacts(self, run_id: str) -> list[Artifact]:
         """The files that were attached to a run, or that it saved."""
-        return await self._store.artifacts((await self._own(run_id)).id)
+        return await self._store.artifacts((await self._intake.own(run_id)).id)
 
     async def read_artifact(self, run_id: str, artifact: Artifact | str) -> bytes:
-        return (await artifacts.find(self._store, await self._own(run_id), artifact))[1]
+        return (await artifacts.find(self._store, await self._intake.own(run_id), artifact))[1]
 
     async def cancel(self, run_id: str) -> Result:
         """End a run, whichever process has it. What it has already done stays done."""
-        await self._driver.cancel(await self._own(run_id))
+        await self._driver.cancel(await self._intake.own(run_id))
         return await self.get(run_id)
 
     async def delete_session(self, session: str, *, compact: bool = True) -> Removed:
@@ -296,7 +265,7 @@ class Runner:
 
     async def instruct(self, run_id: str, text: str) -> None:
         """Add an instruction to an unfinished run. Each of its agents sees it before its next turn."""
-        await self._own(run_id)
+        await self._intake.own(run_id)
         if not isinstance(text, str) or not text.strip():
             raise CallboardError("An instruction must be text that is not empty.")
         text, _ = await screen_unstored(self._door, text)
@@ -305,12 +274,6 @@ class Runner:
 
     def _gateway(self) -> sending.Door:
         return sending.Door(self._store, self._services.clock, self._driver.advance)
-
-    async def _own(self, run_id: str) -> Run:
-        run = await find_run(self._store, run_id)
-        if run.app != self.app:
-            raise CallboardError(f"Run {run_id} belongs to the app {run.app!r}, and this is {self.app!r}.")
-        return run
 
     async def _advance(self, run: Run, *, resume: bool = False, budget: Budget | None = None) -> Result:
         await self._driver.advance(run, resume=resume, budget=budget)

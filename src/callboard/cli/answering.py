@@ -12,7 +12,7 @@ import click
 from callboard.cli.desk import Desk, desk_options, exit_for
 from callboard.cli.inspecting import listing
 from callboard.cli.live import describe_request, show_request
-from callboard.cli.terminal import complain, count, json_option, model_option, print_json, say, store_option
+from callboard.cli.terminal import complain, json_option, model_option, print_json, say, store_option
 from callboard.cli.typed import read_answer
 from callboard.core import answers
 from callboard.core.errors import CallboardError
@@ -20,7 +20,7 @@ from callboard.core.records import Request, Run
 from callboard.core.results import find_run
 from callboard.core.store import Store
 from callboard.core.sync import wait_for
-from callboard.core.values import as_text
+from callboard.core.values import as_text, count
 
 _PROPOSED = ("arguments", "proposal", "draft")
 

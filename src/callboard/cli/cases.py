@@ -10,7 +10,7 @@ from rich.table import Table
 
 from callboard.cli.desk import Desk, desk_options, exit_for
 from callboard.cli.inspecting import listing, using
-from callboard.cli.terminal import complain, console, count, json_option, plain, print_json, say, store_option
+from callboard.cli.terminal import complain, console, json_option, plain, print_json, say, store_option
 from callboard.cli.trail import age, local_time, print_trail
 from callboard.cli.typed import read_fields, read_pairs
 from callboard.core.durations import seconds
@@ -18,7 +18,7 @@ from callboard.core.errors import CallboardError
 from callboard.core.results import find_run
 from callboard.core.store import Store
 from callboard.core.sync import wait_for
-from callboard.core.values import dumps
+from callboard.core.values import count, dumps
 from callboard.sop import views
 
 _COLUMNS = ("time", "from", "to", "rule", "actor", "reason", "result", "action", "guard", "fields", "error")

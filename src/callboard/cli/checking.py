@@ -5,9 +5,10 @@ import sys
 import click
 
 from callboard.cli.apps import load_app
-from callboard.cli.terminal import count, json_option, print_json, say
+from callboard.cli.terminal import json_option, print_json, say
 from callboard.core.errors import CallboardError
 from callboard.core.function import as_node
+from callboard.core.values import count
 from callboard.sop import SOP
 from callboard.workflow.checks import CheckError
 

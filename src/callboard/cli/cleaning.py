@@ -5,10 +5,11 @@ import time
 import click
 
 from callboard.cli.inspecting import using
-from callboard.cli.terminal import count, json_option, print_json, say, store_option
+from callboard.cli.terminal import json_option, print_json, say, store_option
 from callboard.core.durations import seconds
 from callboard.core.errors import CallboardError
 from callboard.core.store import Removed
+from callboard.core.values import count
 from callboard.stores import deletion
 
 

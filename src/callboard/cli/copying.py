@@ -2,8 +2,9 @@
 
 import click
 
-from callboard.cli.terminal import count, json_option, print_json, say
+from callboard.cli.terminal import json_option, print_json, say
 from callboard.core.extras import require
+from callboard.core.values import count
 from callboard.stores.urls import without_password
 
 

@@ -19,7 +19,6 @@ from callboard.cli.terminal import (
     command_line,
     complain,
     console,
-    count,
     json_option,
     model_option,
     plain,
@@ -33,6 +32,7 @@ from callboard.core.errors import CallboardError
 from callboard.core.function import as_node
 from callboard.core.node import Node
 from callboard.core.sync import wait_for
+from callboard.core.values import count
 from callboard.evaluation.layout import amount, sides
 from callboard.evaluation.running import Evaluation
 from callboard.evaluation.text import renderables

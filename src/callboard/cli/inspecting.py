@@ -11,17 +11,7 @@ from typing import TypeVar, get_args
 import click
 from rich.table import Table
 
-from callboard.cli.terminal import (
-    complain,
-    console,
-    count,
-    json_option,
-    one_line,
-    plain,
-    print_json,
-    say,
-    store_option,
-)
+from callboard.cli.terminal import complain, console, json_option, plain, print_json, say, store_option
 from callboard.cli.trail import print_trail
 from callboard.cli.tree import STATUS_STYLES, print_trace
 from callboard.core.artifacts import find as find_artifact
@@ -31,6 +21,7 @@ from callboard.core.records import Artifact, Run, Status
 from callboard.core.results import Result, find_run, result_of
 from callboard.core.store import Store
 from callboard.core.sync import wait_for
+from callboard.core.values import count, one_line
 from callboard.drivers.embedded import EmbeddedDriver
 from callboard.sop import Transition, views
 from callboard.stores import open_store

@@ -5,11 +5,11 @@ import textwrap
 from datetime import datetime
 from typing import Any
 
-from callboard.cli.terminal import command_line, complain, one_line, say
+from callboard.cli.terminal import command_line, complain, say
 from callboard.core.answers import expected
 from callboard.core.records import Request
 from callboard.core.results import Result, RunEvent
-from callboard.core.values import as_text, dumps, jsonable
+from callboard.core.values import as_text, dumps, jsonable, one_line
 
 
 def call_text(name: str, arguments: Any) -> str:

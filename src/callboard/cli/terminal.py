@@ -13,7 +13,7 @@ import click
 from rich.console import Console
 from rich.text import Text
 
-from callboard.core.values import as_text, clip, jsonable
+from callboard.core.values import jsonable
 from callboard.stores import DEFAULT_STORE
 from callboard.stores.urls import without_password
 
@@ -79,11 +79,3 @@ def command_line(*words: str, store: str | None = None) -> str:
     if store is not None and store != os.environ.get("CALLBOARD_STORE", DEFAULT_STORE):
         words += ("--store", without_password(store))
     return f"{os.environ.get('CALLBOARD_COMMAND', 'callboard')} {shlex.join(words)}"
-
-
-def count(number: int, noun: str, plural: str | None = None) -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
-
-
-def one_line(value: Any, length: int = 160) -> str:
-    return clip(" ".join(as_text(value).split()), length)

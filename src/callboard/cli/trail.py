@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from callboard.cli.terminal import one_line, say
+from callboard.cli.terminal import say
+from callboard.core.values import one_line
 from callboard.sop import views
 
 

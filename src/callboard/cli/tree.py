@@ -8,10 +8,10 @@ from rich.tree import Tree
 
 from callboard.agents.thread import load_message
 from callboard.cli.live import call_text
-from callboard.cli.terminal import console, count, one_line, plain, say
+from callboard.cli.terminal import console, plain, say
 from callboard.core.records import Run
 from callboard.core.usage import Usage
-from callboard.core.values import as_text, dumps
+from callboard.core.values import as_text, count, dumps, one_line
 from callboard.models import Message, Prompt
 from callboard.trace import Span
 

@@ -5,24 +5,13 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from callboard.core.answers import schema_problem
+from callboard.core.answers import first_fitting, readings, schema_problem
 from callboard.core.errors import CallboardError
 from callboard.core.records import Request
 
-_YES_AND_NO = {
-    **dict.fromkeys(["true", "yes", "y", "approve", "是", "同意", "批准"], True),
-    **dict.fromkeys(["false", "no", "n", "reject", "否", "不同意", "拒绝"], False),
-}
-
 
 def read_answer(text: str, request: Request) -> Any:
-    """Whichever reading fits the request."""
-    readings: list[Any] = [text]
-    if (word := text.strip().lower()) in _YES_AND_NO:
-        readings.insert(0 if request.kind == "correction" else 1, _YES_AND_NO[word])
-    with contextlib.suppress(ValueError):
-        readings.insert(0, json.loads(text))
-    return next((value for value in readings if not schema_problem(value, request.schema)), readings[0])
+    return first_fitting(readings(text, request), request)
 
 
 def read_field(text: str, schema: dict[str, Any]) -> Any:

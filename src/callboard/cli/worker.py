@@ -9,8 +9,9 @@ from datetime import datetime
 import click
 
 from callboard.cli.apps import open_runner
-from callboard.cli.terminal import complain, model_option, one_line, say, store_option, temporal_option
+from callboard.cli.terminal import complain, model_option, say, store_option, temporal_option
 from callboard.core.errors import StoreError
+from callboard.core.values import one_line
 from callboard.runner import Runner
 
 

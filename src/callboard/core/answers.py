@@ -1,11 +1,18 @@
 """Which answers a request takes. Each is checked before it is stored, so a wrong one changes nothing."""
 
+import contextlib
+import json
 from typing import Any
 
 from callboard.core.errors import CallboardError
 from callboard.core.records import Request
 from callboard.core.store import Store
 from callboard.core.values import clip, dumps
+
+_YES_AND_NO = {
+    **dict.fromkeys(["true", "yes", "y", "approve", "是", "同意", "批准"], True),
+    **dict.fromkeys(["false", "no", "n", "reject", "否", "不同意", "拒绝"], False),
+}
 
 
 def schema_problem(value: Any, schema: dict[str, Any]) -> str | None:
@@ -51,6 +58,21 @@ async def find_open(store: Store, request_id: str) -> Request:
         who = ", by a person or by its deadline" if request.deadline else ""
         raise CallboardError(f"Request {request_id} was already answered{who}. The first answer stands.")
     return request
+
+
+def readings(text: str, request: Request) -> list[Any]:
+    """What typed text may mean as an answer, likeliest first."""
+    found: list[Any] = [text]
+    if (word := text.strip().lower()) in _YES_AND_NO:
+        found.insert(0 if request.kind == "correction" else 1, _YES_AND_NO[word])
+    with contextlib.suppress(ValueError, RecursionError):
+        found.insert(0, json.loads(text))
+    return found
+
+
+def first_fitting(values: list[Any], request: Request) -> Any:
+    """Or else the first of all, for `check_answer` to refuse."""
+    return next((value for value in values if not schema_problem(value, request.schema)), values[0])
 
 
 def check_answer(request: Request, value: Any) -> None:

@@ -12,6 +12,7 @@ from callboard.core import recovery
 from callboard.core.approval import Gate
 from callboard.core.assignment import Assign
 from callboard.core.calling import Callback, call
+from callboard.core.checks import check_seconds
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError
 from callboard.core.failures import describe
@@ -81,8 +82,8 @@ class Function(FromFunction):
         timeout: float | None = None,
     ) -> None:
         super().__init__(function, name, description)
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-            raise CallboardError(f"The timeout of {self.name} must be a positive number of seconds.")
+        if timeout is not None:
+            check_seconds(timeout, f"The timeout of {self.name}")
         self.repeatable = repeatable
         self._timeout = timeout
         self._approval = approval_rule(approval, self._argument_names(), self.name)

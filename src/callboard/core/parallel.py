@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from callboard.core import failures, recovery
+from callboard.core.checks import check_count
 from callboard.core.concurrency import Branch, gather
 from callboard.core.errors import CallboardError
 from callboard.core.execution import Execution
@@ -17,12 +18,6 @@ from callboard.core.values import canonical, digest
 OnError = Literal["stop", "collect"]
 Branches = list[tuple[Node, Any]]
 _PAGE = 1000
-
-
-def check_count(value: Any, option: str, least: int = 1) -> int:
-    if type(value) is not int or value < least:
-        raise CallboardError(f"Give a whole number of {least} or more as {option}, not {value!r}.")
-    return value
 
 
 def collects(on_error: OnError) -> bool:

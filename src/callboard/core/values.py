@@ -44,6 +44,14 @@ def clip(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
+def one_line(value: Any, length: int = 160) -> str:
+    return clip(" ".join(as_text(value).split()), length)
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
 def adapter(annotation: Any) -> TypeAdapter[Any]:
     try:
         hash(annotation)

@@ -1,6 +1,5 @@
 """An app under evaluation, and what can be known about it before it runs."""
 
-import difflib
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 from callboard.agents.agent import Agent
 from callboard.core.budget import Budget
+from callboard.core.checks import closest
 from callboard.core.function import FromFunction, Function, as_node
 from callboard.core.node import Node
 from callboard.core.orchestration import Orchestration
@@ -94,9 +94,7 @@ class Subject:
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
-    by_lower = {each.lower(): each for each in known}
-    near = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.75)
-    return by_lower[near[0]] if near else None
+    return closest(name, known, 0.75)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -1,7 +1,6 @@
 """What a case is: turns to play, and checks on what happens."""
 
 import contextlib
-import difflib
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -10,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from callboard.core import durations
+from callboard.core.checks import closest
 from callboard.core.errors import CallboardError
 from callboard.core.values import as_text
 from callboard.tables.table import folded, is_blank
@@ -191,10 +191,7 @@ def _sorted_out(
             raise ValueError(f"it has {key} twice")
         if key is not None:
             known[key] = value
-        elif near := difflib.get_close_matches(
-            folded(str(name)), by_folded.keys() - _LABELS, n=1, cutoff=0.8
-        ):
-            meant = by_folded[near[0]]
+        elif meant := closest(str(name), [by_folded[one] for one in by_folded.keys() - _LABELS], 0.8, folded):
             raise ValueError(f"did you mean {meant!r} for {name!r}? Rename it, or give --column KEY={name}")
         else:
             other[name] = value

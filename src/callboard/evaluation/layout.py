@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from callboard.core.values import as_text, clip
+from callboard.core.values import clip, count, one_line
 from callboard.evaluation.report import Attempt, Comparison, Report
 
 _WIDEST_MATRIX = 12
@@ -51,11 +51,11 @@ def blocks(found: Report | Comparison) -> Iterator[Block]:
     yield Line(_summary(found) if isinstance(found, Report) else verdict(found), "verdict")
     if first.unfinished:
         left = first.cases - len(first._by_case)
-        yield Line(f"{first.unfinished} {left:,} of {_count(first.cases, 'case')} did not run.", "warning")
+        yield Line(f"{first.unfinished} {left:,} of {count(first.cases, 'case')} did not run.", "warning")
     for report in reports:
         errors = Counter(attempt.error for attempt in report.attempts if attempt.error)
         for error, _ in errors.most_common(1 if len(reports) > 1 else 0):
-            tally = f"{report.name} had errors in {_count(errors.total(), 'attempt')}, which count as failed"
+            tally = f"{report.name} had errors in {count(errors.total(), 'attempt')}, which count as failed"
             yield Line(f"{tally}. The commonest: {clip(error, 300)}", "warning")
     notes = [note for report in reports for attempt in report.attempts for note in attempt.notes]
     yield from (Line(note, "warning") for note in [*first.notes, *list(dict.fromkeys(notes))[:5]])
@@ -78,8 +78,8 @@ def _summary(report: Report) -> str:
     if report.pass_rate is None:
         return f"{report.name}: no case was finished."
     if report.replayed:
-        return f"{report.name}: {passed:,} of {_count(made, 'replay')} behaved as recorded."
-    what = _count(made, "case" if report.repeats == 1 else "attempt")
+        return f"{report.name}: {passed:,} of {count(made, 'replay')} behaved as recorded."
+    what = count(made, "case" if report.repeats == 1 else "attempt")
     return f"{report.name} passed {passed:,} of {what} ({percent(report.pass_rate)})."
 
 
@@ -89,7 +89,7 @@ def verdict(found: Comparison) -> str:
     (low, high), gain, one, other = found.interval, found.difference, found.b, found.a
     if found.winner == "a":
         low, high, gain, one, other = -high, -low, -gain, other, one
-    span = f"95% interval {points(low)} to {points(high)}, on {_count(len(one._by_case), 'case')}"
+    span = f"95% interval {points(low)} to {points(high)}, on {count(len(one._by_case), 'case')}"
     if found.winner:
         text = f"{one.name} is better than {other.name}, by {points(gain)[1:]} points ({span})."
     else:
@@ -147,7 +147,7 @@ def _column(report: Report) -> dict[str, str]:
         "Latency, 95th percentile": f"{each['p95_seconds']:.2f} s",
     }
     if judge.model_calls:
-        column["The judge, besides"] = f"{_count(judge.model_calls, 'call')}, {amount('cost', judge.cost)}"
+        column["The judge, besides"] = f"{count(judge.model_calls, 'call')}, {amount('cost', judge.cost)}"
     return column
 
 
@@ -179,17 +179,13 @@ def _item(reports: list[Report], index: int) -> Item:
             who = "" if report.repeats > 1 else who  # the line above says it
             lines += [Line(who + clip(problem, 400), "warning") for problem in failed.problems]
             lines += _evidence(failed)
-    return Item(f"{attempts[0].case}: {_one_line(attempts[0].input, 100)}", lines)
+    return Item(f"{attempts[0].case}: {one_line(attempts[0].input, 100)}", lines)
 
 
 def _evidence(attempt: Attempt) -> list[Line]:
     is_quoted = any(problem.startswith(("expected ", "the output ")) for problem in attempt.problems)
-    said = [] if attempt.output is None or is_quoted else [f"Output: {_one_line(attempt.output, 300)}"]
+    said = [] if attempt.output is None or is_quoted else [f"Output: {one_line(attempt.output, 300)}"]
     return [Line(text, "aside") for text in (*said, *filter(None, [" ".join(attempt.run_ids)]))]
-
-
-def _one_line(value: object, length: int) -> str:
-    return clip(" ".join(as_text(value).split()), length)
 
 
 def percent(share: float) -> str:
@@ -208,7 +204,3 @@ def amount(measure: str, value: float | None) -> str:
     if measure == "cost":
         return f"${value:,.{2 if value >= 1 else 4 if value >= 0.001 else 6}f}" if value else "$0"
     return f"{value:,.{0 if measure == 'tokens' else 1}f}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,11 +1,9 @@
 """Playing the turns of one case to an app, in a session and on a clock of its own."""
 
-import contextlib
-import json
 import time
 from typing import Any
 
-from callboard.core.answers import schema_problem
+from callboard.core.answers import first_fitting, readings
 from callboard.core.errors import CallboardError
 from callboard.core.records import Entry, Request
 from callboard.core.results import Result, find_run
@@ -18,10 +16,6 @@ from callboard.evaluation.scoring import shown
 from callboard.evaluation.stand_ins import NoModel, StandIns
 from callboard.runner import Runner
 
-_YES_AND_NO = {
-    **dict.fromkeys(["true", "yes", "y", "approve", "是", "同意", "批准"], True),
-    **dict.fromkeys(["false", "no", "n", "reject", "否", "不同意", "拒绝"], False),
-}
 _MOST_TIMERS = 1000  # in one turn
 
 
@@ -99,12 +93,7 @@ class Player:
     async def _give(
         self, request: Request, value: Any, by: str | None = None, reason: str | None = None
     ) -> None:
-        readings = [value, as_text(value)]
-        if isinstance(value, str):
-            readings.append(_YES_AND_NO.get(value.lower(), value))
-            with contextlib.suppress(ValueError, RecursionError):
-                readings.append(json.loads(value))
-        value = next((each for each in readings if not schema_problem(each, request.schema)), value)
+        value = first_fitting([value, *readings(as_text(value), request)], request)
         self.said.append(f"A person, asked {shown(request.title)}: {shown(value, 2000)}")
         self._note(await self._runner.answer(request.id, value, by=by, reason=reason))
 

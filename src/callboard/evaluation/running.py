@@ -13,9 +13,9 @@ from callboard.agents.model_call import check_priced
 from callboard.core import failures
 from callboard.core.budget import Budget, Meter
 from callboard.core.calling import call
+from callboard.core.checks import check_count
 from callboard.core.context import Target
 from callboard.core.errors import CallboardError
-from callboard.core.parallel import check_count
 from callboard.core.signals import Stopped
 from callboard.core.store import Store
 from callboard.core.usage import Usage

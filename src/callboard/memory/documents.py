@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from callboard.core.calling import in_thread
+from callboard.core.checks import check_count
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError
 from callboard.core.extras import require
-from callboard.core.parallel import check_count
 from callboard.core.shelves import Passage, Shelf
 from callboard.core.values import digest, dumps
 from callboard.memory.base import Exchange, Memory

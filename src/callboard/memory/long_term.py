@@ -6,9 +6,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from callboard.core.checks import check_count
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError
-from callboard.core.parallel import check_count
 from callboard.core.shelves import Passage, Shelf
 from callboard.core.signals import Stopped
 from callboard.core.values import dumps

@@ -3,8 +3,8 @@
 import secrets
 from collections.abc import Callable
 
+from callboard.core.checks import check_count
 from callboard.core.errors import CallboardError
-from callboard.core.parallel import check_count
 from callboard.core.records import Lease
 from callboard.core.shelves import Passage
 from callboard.core.values import digest

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from callboard.core.parallel import check_count
+from callboard.core.checks import check_count
 from callboard.core.words import keywords, words
 from callboard.memory.base import Memory
 from callboard.models import Model, load_model

@@ -6,11 +6,11 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
+from callboard.core.checks import check_count
 from callboard.core.context import Context, Target
 from callboard.core.errors import CallboardError
 from callboard.core.function import as_node
 from callboard.core.node import Node
-from callboard.core.parallel import check_count
 from callboard.patterns.feedback import Check, Critic, cannot_revise, revise
 from callboard.patterns.pattern import Pattern
 from callboard.workflow.checks import refuse

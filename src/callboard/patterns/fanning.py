@@ -5,11 +5,12 @@ from typing import Annotated, Any, Union
 from pydantic import BeforeValidator, Field
 
 from callboard.core import orchestration
+from callboard.core.checks import check_count
 from callboard.core.context import Context, Target
 from callboard.core.errors import CallboardError
 from callboard.core.function import as_node
 from callboard.core.node import Node
-from callboard.core.parallel import OnError, check_count, collects
+from callboard.core.parallel import OnError, collects
 from callboard.patterns.pattern import Pattern, failure_of
 from callboard.workflow.checks import refuse
 from callboard.workflow.composite import END, START, Outline

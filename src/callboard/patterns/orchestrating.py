@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 
 from callboard.agents.agent import Agent
 from callboard.core.assignment import Assign, terms_of
+from callboard.core.checks import check_count
 from callboard.core.context import Context, Target
 from callboard.core.function import as_node
 from callboard.core.node import Node
-from callboard.core.parallel import check_count
 from callboard.core.signals import Stopped
 from callboard.core.values import clip
 from callboard.patterns.delegating import Checks, Crew, as_taken, cannot_be_briefed

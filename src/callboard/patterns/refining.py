@@ -5,10 +5,10 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
+from callboard.core.checks import check_count
 from callboard.core.context import Context, Target
 from callboard.core.function import as_node
 from callboard.core.node import Node
-from callboard.core.parallel import check_count
 from callboard.core.values import same
 from callboard.patterns.feedback import Critic, Review, Verdict, cannot_revise, revise
 from callboard.patterns.pattern import Pattern, check_number

@@ -8,11 +8,11 @@ from typing import Any, Generic, Literal, TypeVar
 
 from callboard.agents.agent import Agent
 from callboard.core.assignment import Assign
+from callboard.core.checks import check_count
 from callboard.core.context import Context, Target
 from callboard.core.errors import CallboardError
 from callboard.core.function import as_node
 from callboard.core.node import Node
-from callboard.core.parallel import check_count
 from callboard.core.values import canonical, clip, digest, jsonable
 from callboard.models import Model
 from callboard.patterns.feedback import Critic, Review, answering, consult, reads_text, text_of

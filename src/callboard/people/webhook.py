@@ -5,10 +5,10 @@ import binascii
 import hmac
 import time
 
+from callboard.core.checks import check_url
 from callboard.core.errors import CallboardError
 from callboard.core.notices import Notice
 from callboard.core.values import dumps, jsonable
-from callboard.tools.options import check_url
 
 _TIMEOUT_SECONDS = 10
 

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from callboard.core.checks import closest
 from callboard.sop.actions import needs
-from callboard.sop.faults import Faults, closest, suggest
+from callboard.sop.faults import Faults, suggest
 from callboard.sop.reading import Json, Reader
 from callboard.workflow.graph import components, is_loop
 

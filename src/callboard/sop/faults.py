@@ -1,8 +1,9 @@
 """Collecting what is wrong with a definition, each fault with its place."""
 
-import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+from callboard.core.checks import closest
 
 Place = tuple[str | int, ...]
 
@@ -29,11 +30,6 @@ class Faults:
             return f"{self.file}, line {self._line(place)}: {text}"
         path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)
         return f"{path[1:]}: {text}" if path else text
-
-
-def closest(word: str, known: Iterable[str]) -> str | None:
-    folded = {name.casefold(): name for name in known}
-    return next((folded[match] for match in difflib.get_close_matches(word.casefold(), folded, 1)), None)
 
 
 def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from callboard.core.answers import schema_problem
+from callboard.core.checks import closest
 from callboard.core.errors import CallboardError
 from callboard.core.records import Artifact
 from callboard.core.values import jsonable
-from callboard.sop.faults import closest, suggest
+from callboard.sop.faults import suggest
 
 Schema = dict[str, Any]
 FILE: Schema = {"type": "object", "title": "file", "required": ["id", "name", "media_type", "size"]}

@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from callboard.core.checks import closest
 from callboard.core.errors import CallboardError
 from callboard.core.nesting import refuse_deep
 from callboard.core.records import Answer, Artifact, Request, Run
@@ -11,7 +12,6 @@ from callboard.core.results import find_run
 from callboard.core.store import Store
 from callboard.core.values import clip, jsonable
 from callboard.sop import guards, views
-from callboard.sop.faults import closest
 from callboard.sop.fields import filled_with_files, misfit
 from callboard.sop.reading import Json
 

@@ -1,9 +1,9 @@
 """Finding the header among a file's first rows, by the columns that it must have."""
 
-import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
+from callboard.core.checks import closest
 from callboard.core.values import clip
 from callboard.tables.table import Line, Row, Table, Unreadable, check_size, folded, is_blank, places_of
 
@@ -34,9 +34,8 @@ def no_header(top: list[Line], wanted: Sequence[str]) -> Unreadable:
 
 def no_column(columns: Sequence[str], wanted: Sequence[str]) -> Unreadable:
     name = next((name for name in wanted if not places_of(name, columns)), wanted[0])
-    by_folded = {folded(column): column for column in columns}
-    near = difflib.get_close_matches(folded(name), by_folded, n=1)
-    hint = f"Did you mean {by_folded[near[0]]!r}?" if near else "Name one of those, or add a header row."
+    near = closest(name, columns, fold=folded)
+    hint = f"Did you mean {near!r}?" if near else "Name one of those, or add a header row."
     return Unreadable(
         f"has no column {name!r}. Its header seems to be: {clip(', '.join(columns), 300)}. {hint}"
     )

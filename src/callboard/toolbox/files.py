@@ -9,10 +9,10 @@ from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from callboard.core.checks import check_count
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError
 from callboard.core.function import Approval
-from callboard.core.parallel import check_count
 from callboard.memory.documents import (
     DESCRIPTION,
     HTML,

@@ -7,10 +7,10 @@ from typing import Any
 
 from callboard.core import artifacts
 from callboard.core.calling import in_thread
+from callboard.core.checks import check_count
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError
 from callboard.core.extras import require
-from callboard.core.parallel import check_count
 from callboard.memory.chunks import cut, decode, from_html
 from callboard.memory.pdf import pdf_pages
 from callboard.tools.tool import Tool

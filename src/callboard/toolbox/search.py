@@ -9,11 +9,10 @@ from typing import Any
 from urllib.parse import urlsplit
 from xml.etree import ElementTree
 
+from callboard.core.checks import check_count, check_seconds, check_url
 from callboard.core.errors import CallboardError
-from callboard.core.parallel import check_count
-from callboard.core.values import clip
+from callboard.core.values import one_line
 from callboard.toolbox import download
-from callboard.tools.options import check_seconds, check_url
 from callboard.tools.tool import Tool
 
 _MAX_BYTES = 5 << 20
@@ -126,7 +125,7 @@ def _paper(entry: ElementTree.Element) -> dict[str, Any]:
 
 
 def _line(value: Any, length: int = 300) -> str:
-    return clip(" ".join(str(value or "").split()), length)
+    return one_line(str(value or ""), length)
 
 
 async def _get(

@@ -10,11 +10,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from callboard.core.checks import check_count, check_seconds
 from callboard.core.errors import CallboardError
 from callboard.core.extras import require
-from callboard.core.parallel import check_count
 from callboard.core.values import canonical, clip, dumps
-from callboard.tools.options import check_seconds
 from callboard.tools.tool import Tool
 
 Selected = tuple[list[str], Iterable[Sequence[Any]]]

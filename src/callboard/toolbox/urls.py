@@ -7,14 +7,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from callboard.core.calling import in_thread
+from callboard.core.checks import check_count, check_seconds
 from callboard.core.errors import CallboardError
 from callboard.core.function import Approval
-from callboard.core.parallel import check_count
 from callboard.core.values import clip
 from callboard.toolbox import download
 from callboard.toolbox.addresses import Reach
 from callboard.toolbox.pages import PAGE_SIZE, check_page_size, page_of, pages_of
-from callboard.tools.options import check_seconds
 from callboard.tools.tool import Tool
 
 if TYPE_CHECKING:

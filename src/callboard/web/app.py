@@ -10,8 +10,8 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
+from callboard.core.checks import check_count
 from callboard.core.errors import CallboardError, StoreError
-from callboard.core.parallel import check_count
 from callboard.runner import Runner
 from callboard.web.access import Callers, Refused, Token
 from callboard.web.files import console_file

@@ -14,7 +14,7 @@ from fastapi.security import HTTPBearer
 from callboard.agents.inputs import text_and_files
 from callboard.core.records import Request, Run, Status
 from callboard.core.usage import Usage
-from callboard.core.values import clip
+from callboard.core.values import one_line
 from callboard.runner import Runner
 from callboard.sop.views import overdue
 from callboard.web import shapes
@@ -95,7 +95,7 @@ class Service:
     async def row(self, run: Run, caller: Caller) -> shapes.Run:
         view = self._summary(run, caller)
         text, _ = text_and_files(await self.input_of(run) or "")
-        view["input"] = clip(" ".join(text[: 4 * _PREVIEW_LENGTH].split()), _PREVIEW_LENGTH)
+        view["input"] = one_line(text[: 4 * _PREVIEW_LENGTH], _PREVIEW_LENGTH)
         view["output"] = shortened(view["output"], _PREVIEW_LENGTH)
         return view
 

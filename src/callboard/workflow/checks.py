@@ -1,9 +1,9 @@
 """What can be known about a workflow before it runs: the type on each link, and its faults."""
 
-import difflib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from callboard.core.checks import closest
 from callboard.core.errors import CallboardError
 from callboard.workflow.composite import END, START
 from callboard.workflow.edges import Link
@@ -138,6 +138,6 @@ def route_mismatches(
 
 def known_routes(label: Any, routes: Iterable[Label]) -> str:
     routes = list(dict.fromkeys(routes))
-    close = difflib.get_close_matches(str(label), [str(route) for route in routes], n=1)
-    guess = f" Did you mean {close[0]!r}?" if close else ""
+    close = closest(str(label), map(str, routes))
+    guess = f" Did you mean {close!r}?" if close else ""
     return f"Its routes are {', '.join(map(repr, routes))}.{guess}" if routes else "It has no routes."

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from callboard.core.checks import check_count
 from callboard.core.errors import CallboardError
 from callboard.core.function import Function, as_node
 from callboard.core.node import Node, check_name
-from callboard.core.parallel import check_count
 from callboard.workflow.composite import END, START
 from callboard.workflow.event import Label, as_label
 

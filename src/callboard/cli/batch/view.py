@@ -7,8 +7,9 @@ from callboard.cli.batch.rows import Batch
 from callboard.cli.desk import Desk
 from callboard.cli.live import describe_request
 from callboard.cli.progress import showing
-from callboard.cli.terminal import command_line, complain, count, one_line, print_json, say
+from callboard.cli.terminal import command_line, complain, print_json, say
 from callboard.core.usage import Usage
+from callboard.core.values import count, one_line
 
 _SHOWN = 3
 

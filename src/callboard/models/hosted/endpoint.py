@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from callboard.core.checks import is_url
 from callboard.models.errors import AuthenticationError, ModelError
-from callboard.models.hosted.options import Options, is_header_text, is_url
+from callboard.models.hosted.options import Options, is_header_text
 from callboard.models.hosted.presets import PRESETS, Preset
 
 _SHORTEST_SECRET = 6  # hiding a placeholder key such as "x" would only garble messages

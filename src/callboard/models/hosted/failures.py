@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from callboard.core.values import clip
+from callboard.core.values import one_line
 from callboard.models.errors import (
     AuthenticationError,
     ContextLengthError,
@@ -64,7 +64,7 @@ def reported(body: Any, status: int = 0, headers: Mapping[str, str] | None = Non
     code = str(detail.get("code"))
     kind = _kind(status or (int(code) if re.fullmatch(r"[45]\d\d", code) else 0), words)
     lead = f"HTTP {status}" if status else "The reply holds an error"
-    cause = clip(" ".join(cause.split()), 4000)
+    cause = one_line(cause, 4000)
     return Failure(kind, f"{lead}: {cause}" if cause else lead, wait=_wait(headers or {}, words))
 
 

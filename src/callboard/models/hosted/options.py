@@ -1,12 +1,11 @@
 """The options of `load_model`: how to reach an endpoint, and what it can do."""
 
-import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
-from urllib.parse import urlsplit
 
+from callboard.core.checks import closest, is_url
 from callboard.core.errors import CallboardError
 from callboard.core.values import dumps
 
@@ -57,8 +56,8 @@ _LEAST_WHOLE = {"retries": 0, "max_stops": 0} | dict.fromkeys(
 def checked(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options that were really set. No message repeats a value, since it may be a secret."""
     for name in given.keys() - _TYPES.keys():
-        near = difflib.get_close_matches(name, _TYPES, n=1, cutoff=0.7)
-        hint = f"Did you mean {near[0]}?" if near else f"The options are {', '.join(_TYPES)}."
+        near = closest(name, _TYPES, 0.7)
+        hint = f"Did you mean {near}?" if near else f"The options are {', '.join(_TYPES)}."
         raise CallboardError(f"Unknown model option {name}. {hint} A provider's own fields go in extra_body.")
     options = {name: value for name, value in given.items() if value is not None}
     for name, value in options.items():
@@ -68,14 +67,6 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
     if "client" in options and options.keys() & {"base_url", "api_key"}:
         raise CallboardError("A client has its own address and key, so leave out base_url and api_key.")
     return options
-
-
-def is_url(value: object) -> bool:
-    try:
-        url = urlsplit(value) if isinstance(value, str) and value.isprintable() else urlsplit("")
-        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
-    except ValueError:
-        return False
 
 
 def is_header_text(value: object) -> bool:

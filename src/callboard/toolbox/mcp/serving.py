@@ -89,7 +89,7 @@ class _Offer:
         return await self._runner.run(input, session=session)
 
     async def _read(self, run_id: str) -> Result:
-        await self._runner._own(run_id)  # other apps may share the store
+        await self._runner._intake.own(run_id)  # other apps may share the store
         return await self._runner.get(run_id)
 
     async def _pass_on(self, run_id: str, text: str) -> Result:

@@ -15,13 +15,13 @@ from pathlib import PurePath
 from typing import Any, Self
 from urllib.parse import urlsplit
 
+from callboard.core.checks import check_seconds, check_url
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError
 from callboard.core.extras import require
 from callboard.core.node import Node
 from callboard.core.values import as_text, dumps
 from callboard.toolbox.mcp.connection import Connection, Target
-from callboard.tools.options import check_seconds, check_url
 from callboard.tools.source import ToolSource
 from callboard.tools.tool import Tool
 

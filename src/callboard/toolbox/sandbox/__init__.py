@@ -11,14 +11,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from callboard.core import artifacts
+from callboard.core.checks import check_count, check_seconds
 from callboard.core.context import Context
 from callboard.core.errors import CallboardError
 from callboard.core.function import Approval
-from callboard.core.parallel import check_count
 from callboard.memory.index import valid_text
 from callboard.toolbox.sandbox import bubblewrap, restricted
 from callboard.toolbox.sandbox.job import Job, Limits
-from callboard.tools.options import check_seconds
 from callboard.tools.tool import Tool
 
 log = logging.getLogger("callboard")

@@ -36,7 +36,7 @@ async def answer_request(request_id: Name, body: shapes.NewAnswer, service: Shar
     if not caller.can_answer(request):
         raise Refused(403, f"Request {request_id} is assigned to {request.assignee}.")
     try:
-        run = await service.runner._accept_answer(request_id, body.value, caller.name, body.reason)
+        run = await service.runner._intake.answer(request_id, body.value, caller.name, body.reason)
     except CallboardError as error:
         _, status = await service.store.request(request_id) or found
         raise error if status == "open" else Refused(409, str(error)) from None
