@@ -48,11 +48,9 @@ def rebuild(failure: dict[str, Any]) -> Exception:
 
 
 def _original(failure: dict[str, Any]) -> Exception | None:
-    module, _, name = failure["class"].partition(":")
     message = failure.get("message", failure["text"])
     try:
-        # Only classes that are already loaded: what a store holds must never cause an import.
-        kind: Any = reduce(getattr, name.split("."), sys.modules[module])
+        kind = _loaded_class(failure["class"])
         if not issubclass(kind, Exception):
             return None
         # Constructors differ too much to be called, so the state is put back directly.
@@ -65,6 +63,17 @@ def _original(failure: dict[str, Any]) -> Exception | None:
     except Exception:
         return None
     return None
+
+
+def _loaded_class(stored: str) -> Any:
+    """What a store holds must never cause an import. Our own errors go by name, so that they may move."""
+    module, _, name = stored.partition(":")
+    kinds = [CallboardError] if module.startswith("callboard.") else []
+    for kind in kinds:
+        if kind.__qualname__ == name and kind.__module__.startswith("callboard."):
+            return kind
+        kinds += kind.__subclasses__()
+    return reduce(getattr, name.split("."), sys.modules[module])
 
 
 def _origin(error: BaseException | None) -> str | None:
