@@ -7,7 +7,9 @@ from pydantic import BaseModel
 
 from callboard import Agent, Budget, CallboardError, Context, Runner, node, tool
 from callboard.models import ModelError
+from callboard.telemetry import Telemetry
 from callboard.testing import FakeClock, ScriptedModel, call
+from callboard.toolbox import file_tools, python_sandbox
 from tests.helpers import assert_paired, calls_then_reports, eventually
 
 
@@ -47,6 +49,7 @@ async def test_a_callers_mistakes_raise_and_name_the_cause(runner_for):
         (runner.answer("req_x", True), "no request 'req_x'"),
         (runner.resume(foreign.run_id), "belongs to the app 'asks'"),
         (runner.answer(foreign.requests[0].id, "x"), "belongs to the app 'asks'"),
+        (runner.resume(foreign.run_id, budget=5), "A budget is given as Budget"),
         (runner.run(5), "Wrong arguments for echo: text"),
         (runner.run("x", session=""), "session must be text"),
         (runner_for(lambda anything: 1).run(datetime.now()), "input cannot be stored"),
@@ -55,6 +58,22 @@ async def test_a_callers_mistakes_raise_and_name_the_cause(runner_for):
         with pytest.raises(CallboardError, match=words):
             await mistake
     assert await runner.inbox() == []
+
+
+@pytest.mark.parametrize(
+    ("mistake", "words"),
+    [
+        (lambda: Runner(echo, store="memory", telemetry=True), r"takes callboard.telemetry.Telemetry\(\)"),
+        (lambda: Runner(echo, store="memory", telemetry=Telemetry), "takes callboard.telemetry"),
+        (lambda: Agent("a", max_transfers=None), "1 or more as the max_transfers of a"),
+        (lambda: Agent("a", tools=[python_sandbox]), r"Call it, as in python_sandbox\("),
+        (lambda: Agent("a", tools=[file_tools]), r"Call it, as in file_tools\("),
+        (lambda: tool(echo, timeout=True), "timeout of echo must be a positive number"),
+    ],
+)
+def test_a_wrong_definition_is_refused_at_once(mistake, words):
+    with pytest.raises(CallboardError, match=words):
+        mistake()
 
 
 class Order(BaseModel):

@@ -140,7 +140,9 @@ class Intake:
         try:
             self._storable(value)
         except CallboardError:
-            with contextlib.suppress(ValueError, RecursionError, CallboardError):
+            # Of text that spells an object, the useful error is the one about its fields.
+            is_object = isinstance(value, str) and value.lstrip().startswith("{")
+            with contextlib.suppress(ValueError, RecursionError, *(() if is_object else (CallboardError,))):
                 other = json.loads(value) if isinstance(value, str) else as_text(value)
                 self._storable(other)
                 return other

@@ -11,7 +11,7 @@ from pydantic import PydanticUserError, ValidationError
 from callboard.agents.agent import Agent
 from callboard.core import artifacts
 from callboard.core.artifacts import Attachment
-from callboard.core.budget import Budget
+from callboard.core.budget import Budget, check_budget
 from callboard.core.durations import Duration, seconds
 from callboard.core.errors import CallboardError
 from callboard.core.execution import Services
@@ -55,10 +55,11 @@ class Runner:
         telemetry: "Telemetry | None" = None,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        if budget is not None and not isinstance(budget, Budget):
-            raise CallboardError(f"A budget is given as Budget(model_calls=...), not {budget!r}.")
+        check_budget(budget)
         if notify is not None and not callable(notify):
             raise CallboardError("notify= takes a function of a Notice, or Webhook(url, secret=...).")
+        if telemetry is not None and (isinstance(telemetry, type) or not hasattr(telemetry, "_observe")):
+            raise CallboardError(f"telemetry= takes callboard.telemetry.Telemetry(), not {telemetry!r}.")
         self._root = supervised(root, guardrails=guardrails, on_stop=on_stop, on_failure=on_failure)
         self._door = tuple(dict.fromkeys(g for g in _guardrails_in(self._root) if g.before_storing))
         self.app = app or self._root.name
@@ -220,6 +221,7 @@ class Runner:
 
     async def resume(self, run_id: str, *, budget: Budget | None = None) -> Result:
         """Go on with a run that crashed, stopped, or failed at a step that is safe to repeat."""
+        check_budget(budget)
         if budget is not None and budget.cost is not None:
             self._intake.check_models(budget)
         return await self._advance(await self._intake.own(run_id), resume=True, budget=budget)

@@ -32,6 +32,9 @@ async def root_agent(text: str, ctx: Context) -> Size:
 def pay(account: str, amount: int) -> str:
     append("calls", account)
     return f"=paid {amount}"
+
+def letters(size: Size) -> int:
+    return size.letters
 """
 AGENT = """
 from callboard import Agent
@@ -56,6 +59,14 @@ def give(folder, *texts):
 def output(folder):
     with (folder / "out.csv").open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file))
+
+
+def test_a_cell_may_hold_an_object_and_its_error_names_the_field(cli, folder):
+    cells = ['{""text"": ""好"", ""letters"": 1}', '{""text"": ""好"", ""letters"": ""many""}']
+    give(folder, *(f'"{cell}"' for cell in cells))
+    cli("batch", "app.py:letters", *WORDS[2:])
+    good, bad = output(folder)
+    assert (good["result"], "size.letters" in bad["error"]) == ("1", True), bad
 
 
 def test_the_output_keeps_the_input_and_adds_results_and_errors(cli, folder):

@@ -131,6 +131,21 @@ async def test_an_exception_is_caught_the_same_way_on_replay(runner_for):
     assert (calls, caught) == ([1], [("only 3 of kettle", 3)] * 2)
 
 
+async def test_our_own_errors_are_still_caught_after_their_module_has_moved(runner_for, monkeypatch):
+    @node
+    async def flow(ctx):
+        try:
+            await ctx.call(tool(lambda: "paid", name="pay", approval=True))
+        except Rejected:
+            return await ctx.ask("Instead?")
+
+    with monkeypatch.context() as older_release:
+        older_release.setattr(Rejected, "__module__", "callboard.gone")
+        waiting = await runner_for(flow).run()
+        waiting = await runner_for(flow).answer(waiting.requests[0].id, False)
+    assert (await runner_for(flow).answer(waiting.requests[0].id, "a voucher")).output == "a voucher"
+
+
 async def test_changing_a_result_in_place_does_not_change_the_journal(runner_for):
     @node
     async def flow(ctx):
@@ -269,6 +284,22 @@ async def test_a_timer_waits_as_rows_and_catches_up_after_downtime(runner_for):
     clock.advance(days=8)
     assert await runner_for(flow, clock=clock, app="another").run_due() == []
     assert [result.output for result in await runner_for(flow, clock=clock).run_due()] == [10]
+
+
+@pytest.mark.parametrize(("duration", "early"), [("2h", "waiting"), (7200, "waiting"), (-5, "done")])
+async def test_a_timer_takes_text_seconds_or_a_time_that_has_passed(runner_for, duration, early):
+    clock = FakeClock()
+
+    @node
+    async def flow(ctx):
+        await ctx.sleep(duration)
+
+    runner = runner_for(flow, clock=clock)
+    run_id = (await runner.run()).run_id
+    for minutes, status in ((119, early), (1, "done")):
+        clock.advance(minutes=minutes)
+        await runner.run_due()
+        assert (await runner.get(run_id)).status == status
 
 
 async def test_answers_and_timers_reach_a_run_whose_siblings_are_still_working(runner_for):

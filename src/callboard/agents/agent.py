@@ -17,6 +17,7 @@ from callboard.agents.team import Team, check_tree
 from callboard.core.approval import Gate
 from callboard.core.budget import Budget
 from callboard.core.calling import Callback
+from callboard.core.checks import check_count
 from callboard.core.errors import CallboardError
 from callboard.core.function import Approval, approval_rule, as_node, decide
 from callboard.core.node import Node, check_name
@@ -95,9 +96,8 @@ class Agent(Node):
             self.budget, self.guardrails, self.on_stop, self.on_failure
         )
         for option in ("max_turns", "max_repeats", "max_transfers"):
-            limit = getattr(self, option)
-            if limit is not None and (type(limit) is not int or limit < 1):
-                raise CallboardError(f"The {option} of {self.name} must be 1 or more, not {limit!r}.")
+            if (limit := getattr(self, option)) is not None or option == "max_transfers":
+                check_count(limit, f"the {option} of {self.name}")
         if not isinstance(self.instruction, str) and not callable(self.instruction):
             raise CallboardError(
                 f"The instruction of {self.name} must be text, or a function of the context."

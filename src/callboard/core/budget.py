@@ -30,6 +30,11 @@ class Budget:
                 raise CallboardError(f"Budget({name}=) must be {kind}, 0 or more, not {limit!r}.")
 
 
+def check_budget(budget: Budget | None) -> None:
+    if budget is not None and not isinstance(budget, Budget):
+        raise CallboardError(f"A budget is given as Budget(model_calls=...), not {budget!r}.")
+
+
 def tighter(one: Budget | None, other: Budget | None) -> Budget | None:
     if one is None or other is None:
         return one or other

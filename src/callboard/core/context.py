@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping
 from contextvars import ContextVar
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from typing import Any, Generic, Literal, NoReturn, Protocol
 
 from typing_extensions import TypeVar
 
 from callboard.core import artifacts, recovery
 from callboard.core.assignment import Assign
+from callboard.core.durations import Duration, seconds
 from callboard.core.errors import CallboardError
 from callboard.core.execution import user_messages
 from callboard.core.node import Node, perform
@@ -214,11 +215,10 @@ class Context(BaseContext, Generic[Deps]):
         found = jsonable(await self._execution.store.artifacts(self.run_id), "An artifact")
         return [Artifact(**fields) for fields in self._note("artifacts", lambda: found)]
 
-    def sleep(self, duration: float | timedelta) -> Call[None]:
-        """Wait, in seconds. The run parks, and goes on when some process next serves the store."""
+    def sleep(self, duration: Duration) -> Call[None]:
+        """Wait, in seconds or as in "2h". The run parks, and goes on when a process serves the store."""
         self._orchestrating("sleep")
-        seconds = duration.total_seconds() if isinstance(duration, timedelta) else float(duration)
-        return Call(self, Sleep(), seconds)
+        return Call(self, Sleep(), seconds(duration, or_zero=True))
 
     def stop(self, reason: str, output: Any = None) -> NoReturn:
         """Give up. As the root, the run is `stopped` with this output; anywhere else, this step fails."""

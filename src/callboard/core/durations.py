@@ -21,7 +21,9 @@ def seconds(duration: Duration, *, or_zero: bool = False) -> float:
             length = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, duration))
     elif isinstance(duration, int | float) and not isinstance(duration, bool):
         length = duration
-    if not (0 < length < math.inf or (or_zero and length == 0)):
+    if or_zero and length <= 0:  # `deadline - ctx.now()` is below zero after downtime
+        return 0.0
+    if not 0 < length < math.inf:
         raise CallboardError(
             f'{duration!r} is not a length of time. Write a positive number and s, m, h or d, as in "72h".'
         )

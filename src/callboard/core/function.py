@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import PydanticUserError, ValidationError
 
@@ -82,6 +82,11 @@ class Function(FromFunction):
         timeout: float | None = None,
     ) -> None:
         super().__init__(function, name, description)
+        if any(
+            isinstance(t, type) and issubclass(t, Node)
+            for t in (self.output_type, *get_args(self.output_type))
+        ):
+            raise CallboardError(f"{self.name} makes a tool or a node. Call it, as in {self.name}(...).")
         if timeout is not None:
             check_seconds(timeout, f"The timeout of {self.name}")
         self.repeatable = repeatable

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from callboard.core import failures
-from callboard.core.budget import Budget, Meter, tighter
+from callboard.core.budget import Budget, Meter, check_budget, tighter
 from callboard.core.calling import call
 from callboard.core.errors import CallboardError, Rejected
 from callboard.core.function import FromFunction, Function, as_node
@@ -41,8 +41,7 @@ class Supervision:
     def of(
         cls, budget: Budget | None, guardrails: Guardrails, on_stop: Remedies, on_failure: Remedies
     ) -> "Supervision | None":
-        if budget is not None and not isinstance(budget, Budget):
-            raise CallboardError(f"A budget is given as Budget(model_calls=...), not {budget!r}.")
+        check_budget(budget)
         if not isinstance(guardrails, list | tuple):
             raise CallboardError("guardrails must be a list.")
         remedies = {"stopped": _checked(on_stop, "on_stop"), "failed": _checked(on_failure, "on_failure")}
