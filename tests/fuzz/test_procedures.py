@@ -54,7 +54,7 @@ OVERSIZED = {
     "size": (SMALL + "#" * 1_000_000, "larger than 1 MB"),
     "a long faulty line": ("a: b: " + "{" * 900_000, "not valid YAML"),
     "a deep type": (SMALL + f"case:\n  a: {'list[' * 2000}int{']' * 2000}", "too long to be a type"),
-    "a deep default": (SMALL + f"case:\n  a: int = {nested(2000)}", "is no int"),
+    "a deep default": (SMALL + f"case:\n  a: int = {nested(2000)}", "default is nested more than 100"),
     "an escape": (SMALL + r'description: "\UFFFFFFFF"', r"write \\ as \\\\"),
 }
 

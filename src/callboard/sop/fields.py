@@ -10,6 +10,7 @@ from typing import Any
 from callboard.core.answers import schema_problem
 from callboard.core.checks import closest
 from callboard.core.errors import CallboardError
+from callboard.core.nesting import TOO_DEEP, refuse_deep
 from callboard.core.records import Artifact
 from callboard.core.values import jsonable
 from callboard.sop.faults import suggest
@@ -68,8 +69,12 @@ def _named(kind: str) -> Schema:
 def _literal(text: str) -> Any:
     for read in (json.loads, ast.literal_eval):
         try:
-            return jsonable(read(text), "The default")
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = read(text)
+            refuse_deep(value, "The default")
+            return jsonable(value, "The default")
+        except RecursionError:
+            raise CallboardError(f"The default {TOO_DEEP}.") from None
+        except (ValueError, SyntaxError, TypeError, MemoryError):
             continue
     return text
 

@@ -86,7 +86,7 @@ def _explain(error: BaseException, memory: int) -> str:
     lines += traceback.format_exception_only(error)
     if isinstance(error, MemoryError) or "failed to map segment" in str(error):
         lines.append(f"The limit on memory is {memory >> 20} MB.")
-    elif isinstance(error, PermissionError) and error.filename is None:
+    elif isinstance(error, PermissionError) and (error.filename is None or frames[-1].name == "_posix_spawn"):
         lines.append("The sandbox has no network, and allows no other process.")
     return "".join(lines).strip().encode(errors="replace").decode()
 
