@@ -98,7 +98,7 @@ def test_a_guard_may_read_what_an_action_returns(tickets):
         (b"- a\n- b", "Expected keys such as name"),
         (b"a: 1\n---\nb: 2", "line 3: The file holds a second document"),
         (b"#" * 2_000_000, "larger than 1 MB"),
-        (b"[" * 5000, "too deeply"),
+        (b"[" * 5000, "too deeply|40 levels deep. Flatten"),  # a newer libyaml refuses it first
         (b"name: \x01", "control character"),
         (b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 4, "Save it as UTF-8"),
         (

@@ -127,9 +127,8 @@ def _check_size(text: str, deepest: int, most_values: int, most_characters: int)
             size = anchors.get(event.anchor, size)
         values, characters, heights[-1] = values + size[0], characters + size[1], max(heights[-1], size[2])
         if len(opened) + size[2] > deepest:
-            raise BadYaml(
-                line, f"is nested more than {deepest} levels deep", "Does an alias refer to itself?"
-            )
+            fix = "Does an alias refer to itself?" if isinstance(event, yaml.AliasEvent) else "Flatten it."
+            raise BadYaml(line, f"is nested more than {deepest} levels deep", fix)
         if values > most_values or characters > most_characters:
             raise BadYaml(line, "is too large with its aliases written out", "Split it.")
 
