@@ -119,6 +119,8 @@ class Function(FromFunction):
         return input
 
     async def needs_approval(self, step: Step, input: dict[str, Any]) -> Gate:
+        if self._approval is False:
+            return False
         return await decide(self._approval, step, self._signature.with_defaults(input))
 
     async def execute(self, step: Step, input: dict[str, Any]) -> Any:

@@ -14,6 +14,7 @@ from callboard.core.errors import CallboardError
 from callboard.core.nesting import TOO_DEEP, too_deep
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+_SORTING = json.JSONEncoder(sort_keys=True)
 
 
 def dumps(value: Any) -> str:
@@ -66,8 +67,23 @@ def _cached_adapter(annotation: Any, _spelling: str) -> TypeAdapter[Any]:
     return TypeAdapter(annotation)
 
 
+def _is_own_json(value: Any, annotation: Any) -> bool:
+    """It cannot be changed, and is sure to come back the same, so it needs no round trip."""
+    kind = type(value)
+    if annotation is not kind and annotation is not Any:
+        return False
+    return (
+        value is None
+        or kind is bool
+        or (kind is int and abs(value) < 2**63)
+        or (kind is str and value.isascii())
+    )
+
+
 def encode(value: Any, annotation: Any, what: str) -> Any:
     """The JSON form of `value`, provided that `decode` gives the very same value back."""
+    if _is_own_json(value, annotation):
+        return value
     try:
         if annotation is Any:
             stored = restored = json.loads(dumps(value))
@@ -88,6 +104,8 @@ def encode(value: Any, annotation: Any, what: str) -> Any:
 
 def decode(stored: Any, annotation: Any) -> Any:
     """Always a fresh copy, so that a caller who changes it cannot change the journal."""
+    if _is_own_json(stored, annotation):
+        return stored
     text = dumps(stored)
     return json.loads(text) if annotation is Any else adapter(annotation).validate_json(text)
 
@@ -104,6 +122,8 @@ def same(a: Any, b: Any) -> bool:
     """Equal, and of the same types all the way down; only an int may come back as a float."""
     if type(a) is not type(b):
         return type(a) is int and type(b) is float and a == b
+    if type(a) in (str, int):
+        return bool(a == b)
     if isinstance(a, dict):
         return same(list(a), list(b)) and all(same(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple):
@@ -139,7 +159,7 @@ def canonical(value: Any) -> Any:
 
 def digest(*parts: Any, length: int = 16) -> str:
     """A short, stable hash of JSON values, whatever the order of their keys."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:length]
+    return hashlib.sha256(_SORTING.encode(parts).encode()).hexdigest()[:length]
 
 
 def explain(error: ValidationError) -> str:
