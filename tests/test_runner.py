@@ -6,6 +6,7 @@ import pytest
 from pydantic import BaseModel
 
 from callboard import Agent, Budget, CallboardError, Context, Runner, node, tool
+from callboard.core.errors import StoreError
 from callboard.models import ModelError
 from callboard.telemetry import Telemetry
 from callboard.testing import FakeClock, ScriptedModel, call
@@ -109,6 +110,58 @@ def test_one_runner_serves_several_loops_in_turn():
     runner = Runner(Agent("a", model=ScriptedModel(lambda prompt: str(len(prompt.messages)))), store="memory")
     outputs = [asyncio.run(runner.run("x", session="s")).output for _ in range(2)]
     assert [*outputs, runner.run_sync("x", session="s").output] == ["1", "3", "5"]
+
+
+async def test_another_thread_may_take_a_run_up_the_moment_that_it_parks(runner_for):
+    begun, parked = threading.Event(), threading.Event()
+
+    def slow() -> str:
+        begun.set()
+        parked.wait(20)
+        return "done"
+
+    @node
+    async def flow(ctx):
+        await ctx.ask("Go on?")
+        return await ctx.call(slow)
+
+    runner, answers = runner_for(flow), []
+    commit = runner._store.commit
+
+    async def answer_before_the_commit_returns(lease, run, changes):
+        written = await commit(lease, run, changes)
+        if run.status == "waiting":
+            [request] = await runner.inbox()
+            answers.append(
+                asyncio.create_task(asyncio.to_thread(asyncio.run, runner.answer(request.id, "yes")))
+            )
+            await asyncio.to_thread(begun.wait, 20)
+        return written
+
+    runner._store.commit = answer_before_the_commit_returns
+    await runner.run()
+    parked.set()
+    assert (await answers[0]).output == "done"
+
+
+@pytest.mark.parametrize("status", ["done", "waiting"])
+async def test_a_last_commit_that_went_through_unheard_is_no_error(runner_for, status):
+    @node
+    async def flow(ctx):
+        return await ctx.ask("Go on?") if status == "waiting" else "done"
+
+    runner = runner_for(flow)
+    commit = runner._store.commit
+
+    async def lose_the_reply(lease, run, changes):
+        written = await commit(lease, run, changes)
+        if run.status == status:
+            raise StoreError("The connection broke.")
+        return written
+
+    runner._store.commit = lose_the_reply
+    events = [event async for event in runner.stream()]
+    assert events[-1].result.status == status
 
 
 async def test_messages_to_one_session_queue_up(runner_for):

@@ -101,7 +101,21 @@ class Journal:
         except StoreError:
             # Giving up would turn a known result into an unknown outcome, so it is worth one more try.
             await asyncio.sleep(_RETRY_SECONDS)
-            written = await self._store.commit(self._lease, run, changes)
+            written = await self._commit_again(run, changes)
         for entry in changes.entries:
             self._on_commit(entry)
         return written
+
+    async def _commit_again(self, run: Run, changes: Changes) -> bool:
+        try:
+            return await self._store.commit(self._lease, run, changes)
+        except LeaseLost:
+            # The first try may have gone through unheard, and so have given up the lease itself.
+            stored = await self._store.run(run.id) if changes.is_last else None
+            if stored and (stored.status, stored.seq, stored.updated_at) == (
+                run.status,
+                run.seq,
+                run.updated_at,
+            ):
+                return True
+            raise

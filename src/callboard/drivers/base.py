@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
@@ -35,6 +36,7 @@ class Driver(ABC):
         self._store = services.store
         self._root = root
         self._live: dict[str, Execution] = {}
+        self._changing_live = threading.Lock()
         self._tasks: dict[asyncio.Task[Any], str] = {}
         self._queues: weakref.WeakValueDictionary[Any, asyncio.Lock] = weakref.WeakValueDictionary()
 
@@ -189,7 +191,8 @@ class Driver(ABC):
             await self.cancel_children(run.meters[LOANS])
 
     async def _execute(self, execution: Execution, root: Node | None, lease: Lease) -> None:
-        self._live[execution.run.id] = execution
+        with self._changing_live:
+            self._live[execution.run.id] = execution
         watcher = asyncio.create_task(self._watch(execution, lease))
         try:
             await execution.load(self._root.horizon if self._root else lambda state: 0)
@@ -199,7 +202,10 @@ class Driver(ABC):
             raise execution.journal.error or Closed(message) from None
         finally:
             watcher.cancel()
-            del self._live[execution.run.id]
+            with self._changing_live:
+                # Its last commit freed the lease, so another thread may have taken the run up already.
+                if self._live.get(execution.run.id) is execution:
+                    del self._live[execution.run.id]
             with contextlib.suppress(Interrupted):
                 await execution.journal.committed()
 
