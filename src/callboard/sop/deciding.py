@@ -48,7 +48,7 @@ async def decision(
 
 def _escalated_like(terms: Json, old: Json) -> Json:
     """The old terms cannot simply be kept, since the guards may now refuse their default."""
-    return _escalations(terms)[-len(_escalations(old))]
+    return _escalations(terms)[-len(_escalations(old)) :][0]
 
 
 def _escalations(terms: Json) -> list[Json]:
