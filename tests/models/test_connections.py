@@ -6,9 +6,11 @@ import gzip
 import json
 import os
 import re
+import socket
 import ssl
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -111,8 +113,9 @@ async def test_a_connection_that_the_server_has_ended_costs_no_retry(goodbye):
         b"HTTP/1.1 100 Continue\r\n\r\n" + OK,
         b"HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Encoding: GZIP\r\n\r\n" + gzip.compress(BODY),
         OK + b"HTTP/1.1 500 Nobody asked\r\n\r\n",
+        b"HTTP/1.0 200 OK\r\nContent-Encoding: gzip, identity\r\n\r\n" + gzip.compress(BODY),
     ],
-    ids=["until closed", "continue", "gzip", "more than asked"],
+    ids=["until closed", "continue", "gzip", "more than asked", "two codings"],
 )
 async def test_each_framing_is_read_and_leaves_nothing_for_the_next_request(reply):
     async with replying(reply) as url:
@@ -134,6 +137,46 @@ async def test_a_broken_reply_is_named(reply, cause):
     async with replying(reply) as url:
         with pytest.raises(UnavailableError, match=f"The connection broke: .*{cause}"):
             await model_at(url).generate("Hi")
+
+
+@pytest.mark.parametrize("goodbye", [b"", b"HTTP/1.1 408 Request Timeout\r\ncontent-length: 0\r\n\r\n"])
+async def test_a_goodbye_that_came_while_the_loop_was_blocked_costs_no_retry(goodbye):
+    connections = []
+
+    async def handle(reader, writer):
+        connections.append(writer.get_extra_info("socket").dup())
+        await request_from(reader)
+        writer.write(OK)
+        await reader.read()
+
+    async with serving(handle) as url:
+        model = model_at(url)
+        assert await model.generate("Hi") == "你好"
+        connections[0].sendall(goodbye)
+        connections[0].shutdown(socket.SHUT_WR)
+        time.sleep(0.05)
+        assert await model.generate("Hi") == "你好"
+    for connection in connections:
+        connection.close()
+
+
+async def test_long_headers_may_come_in_pieces():
+    async def handle(reader, writer):
+        await request_from(reader)
+        reply = OK.replace(b"\r\n", b"\r\nset-cookie: " + b"a" * 20_000 + b"\r\n", 1)
+        writer.write(reply[:18_000])
+        await asyncio.sleep(0.05)
+        writer.write(reply[18_000:])
+
+    async with serving(handle) as url:
+        assert await model_at(url).generate("Hi") == "你好"
+
+
+async def test_a_host_with_a_foreign_letter_is_not_taken_for_another(server, monkeypatch):
+    resolve = socket.getaddrinfo
+    monkeypatch.setattr(socket, "getaddrinfo", lambda _, *rest, **more: resolve("127.0.0.1", *rest, **more))
+    await model_at(server.url.replace("127.0.0.1", "straße.test")).generate("Hi")
+    assert server.requests[0].headers["host"].startswith("xn--strae-oqa.test:")
 
 
 async def test_a_refusal_that_comes_before_the_request_is_all_sent_is_heard():

@@ -37,7 +37,12 @@ async def send(endpoint: Endpoint, post: Post, headers: Mapping[str, str], sink:
     path, _, query = post.path.partition("?")
     query = "&".join(filter(None, (url.query, query)))
     target = quote(f"{url.path.rstrip('/')}{path}{'?' if query else ''}{query}", safe="%/?&=:@!$'()*+,;[]")
-    all_headers = {"content-type": "application/json", "user-agent": "callboard", **headers}
+    all_headers = {
+        "content-type": "application/json",
+        "accept-encoding": "identity",
+        "user-agent": "callboard",
+    }
+    all_headers |= headers
     all_headers |= {name.lower(): value.strip() for name, value in options.headers.items()}
     if url.username:
         credentials = f"{unquote(url.username)}:{unquote(url.password or '')}"

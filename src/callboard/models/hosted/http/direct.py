@@ -1,6 +1,7 @@
 """A connection straight to the server. h11 speaks HTTP, for a third of the CPU that httpx2 spends on it."""
 
 import asyncio
+import select
 import zlib
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
@@ -15,6 +16,7 @@ from callboard.models.hosted.failures import Failure
 from callboard.models.hosted.http.base import CONNECT_SECONDS, Response, broken, timed_out, tls_context
 
 _IDLE_SECONDS = 5  # a router on the way may have dropped an older one without a word
+_LONGEST_HEAD = 100 * 1024
 _MOST_INFLATED = 2**20  # bytes at a time, so that the reader's limit on size stops a bomb
 
 
@@ -32,12 +34,13 @@ class Direct:
             self._socket = await self._connect(min(timeout, CONNECT_SECONDS))
         socket = self._socket
         try:
-            socket.send(target, {"host": _host_header(self._url), **headers}, content)
+            socket.send(target, {"host": self._url.netloc.rpartition("@")[2], **headers}, content)
             while not isinstance(head := await socket.receive(timeout), h11.Response):
                 pass  # such as 100 Continue
             fields = {name.decode(): value.decode("latin-1") for name, value in head.headers}
             chunks = socket.body(timeout)
-            is_compressed = fields.get("content-encoding", "").lower() in ("gzip", "x-gzip", "deflate")
+            coding = fields.get("content-encoding", "").lower()  # some servers compress unasked
+            is_compressed = "gzip" in coding or "deflate" in coding
             yield Response(head.status_code, fields, _inflated(chunks) if is_compressed else chunks)
         finally:
             socket.rest()
@@ -70,7 +73,7 @@ class _Socket(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self) -> None:
-        self._http = h11.Connection(h11.CLIENT)
+        self._http = h11.Connection(h11.CLIENT, max_incomplete_event_size=_LONGEST_HEAD)
         self._arrived = asyncio.Event()
         self._error: Exception | None = None
         self._idle_since = monotonic()
@@ -92,7 +95,10 @@ class _Socket(asyncio.Protocol):
 
     @property
     def is_fresh(self) -> bool:
-        return not self.transport.is_closing() and monotonic() - self._idle_since < _IDLE_SECONDS
+        if self.transport.is_closing() or monotonic() - self._idle_since >= _IDLE_SECONDS:
+            return False
+        # A loop that was kept busy has not yet heard of a goodbye.
+        return not _is_readable(self.transport.get_extra_info("socket").fileno())
 
     def send(self, target: str, headers: Mapping[str, str], content: bytes) -> None:
         fields = [*headers.items(), ("content-length", str(len(content)))]
@@ -134,11 +140,12 @@ class _Socket(asyncio.Protocol):
             self.transport.abort()
 
 
-def _host_header(url: SplitResult) -> str:
-    host = url.netloc.rpartition("@")[2]
-    if host.isascii():
-        return host
-    return (url.hostname or "").encode("idna").decode() + (f":{url.port}" if url.port else "")
+def _is_readable(descriptor: int) -> bool:
+    if not hasattr(select, "poll"):  # Windows; elsewhere `select` fails on a descriptor above 1023
+        return bool(select.select([descriptor], [], [], 0)[0])
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(0))
 
 
 def _both_families() -> dict[str, Any]:

@@ -29,7 +29,8 @@ def borrowed_connection(url: SplitResult) -> Iterator[Connection]:
 
 
 def _new_connection(url: SplitResult) -> Connection:
-    if getproxies().keys().isdisjoint((url.scheme, "all")):
+    # The standard library spells some non-ASCII names as another domain's: straße as strasse.
+    if (url.hostname or "").isascii() and getproxies().keys().isdisjoint((url.scheme, "all")):
         return Direct(url)
     from callboard.models.hosted.http.proxied import Proxied  # its library is slow to import
 
