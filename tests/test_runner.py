@@ -176,6 +176,35 @@ async def test_messages_to_one_session_queue_up(runner_for):
     assert len(texts) == 11 and texts[1::2] == [f"re {text}" for text in texts[:-1:2]]
 
 
+async def test_a_burst_of_messages_to_one_session_keeps_its_order(runner_for):
+    @node
+    async def heard(text: str):
+        order.append(text)
+
+    order, runner = [], runner_for(heard)
+    await asyncio.gather(*(runner.run(f"m{n}", session="s") for n in range(40)))
+    assert order == [f"m{n}" for n in range(40)]
+
+
+async def test_a_burst_does_not_queue_behind_a_slow_store_or_callers_who_gave_up(runner_for):
+    runner, arrived, all_there = runner_for(echo), [], asyncio.Event()
+    create = runner._store.create
+
+    async def stall(*arguments):
+        arrived.append(1)
+        await all_there.wait()
+        return await create(*arguments)
+
+    runner._store.create = stall
+    calls = [asyncio.create_task(runner.run(f"m{n}")) for n in range(30)]
+    await asyncio.sleep(0)
+    for task in calls[:10]:
+        task.cancel()
+    await eventually(lambda: len(arrived) >= 20)
+    all_there.set()
+    assert [result.output for result in await asyncio.gather(*calls[10:])] == [f"m{n}" for n in range(10, 30)]
+
+
 async def test_one_agent_serves_fifty_sessions_without_mixing_them(runner_for):
     async def mark(ctx: Context):
         ctx.state["mine"] = ctx.user_messages[-1]

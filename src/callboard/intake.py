@@ -4,7 +4,7 @@ import contextlib
 import json
 import secrets
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from callboard.agents.agent import Agent
@@ -16,6 +16,7 @@ from callboard.core.execution import Services
 from callboard.core.guardrail import screen_unstored
 from callboard.core.nesting import refuse_deep
 from callboard.core.node import Node
+from callboard.core.pacing import Turnstile
 from callboard.core.records import Answer, Artifact, Entry, Request, Run
 from callboard.core.results import find_run
 from callboard.core.values import as_text, jsonable, same
@@ -33,6 +34,7 @@ class Intake:
     budget: Budget
     services: Services
     driver: Driver
+    _turnstile: Turnstile = field(default_factory=Turnstile)
 
     async def submit(
         self,
@@ -94,7 +96,8 @@ class Intake:
         if rewriters:
             first.data["rewritten_by"] = rewriters
         await self._attach(run, attached)
-        stored_id = await store.create(run, first, key)
+        async with self._turnstile.passing():
+            stored_id = await store.create(run, first, key)
         return run if stored_id == run_id else await find_run(store, stored_id)
 
     async def answer(self, request_id: str, value: Any, by: str | None, reason: str | None) -> Run:
