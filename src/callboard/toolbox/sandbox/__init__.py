@@ -35,7 +35,7 @@ _RESTRICTED = (
 )
 _FENCED = re.compile(r"\s*```\w*\n(.*?)```\s*", re.DOTALL)
 # A fan-out must not start a hundred interpreters, each entitled to all of its memory.
-_turns: weakref.WeakKeyDictionary[Any, asyncio.Semaphore] = weakref.WeakKeyDictionary()
+_turns: weakref.WeakValueDictionary[Any, asyncio.Semaphore] = weakref.WeakValueDictionary()
 
 
 def python_sandbox(
