@@ -20,7 +20,8 @@ from pathlib import Path
 import httpx2
 
 from callboard import Context, Runner, node
-from callboard.core.records import Entry, Run
+from callboard.journal.entries import Entry
+from callboard.journal.records import Run
 from callboard.stores import open_store
 
 

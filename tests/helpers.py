@@ -7,7 +7,14 @@ import sys
 import time
 from pathlib import Path
 
+from callboard.runner import host_of
+
 ROOT = Path(__file__).parent.parent
+
+
+def stored(runner):
+    """A runner's store."""
+    return host_of(runner).store
 
 
 async def eventually(check, seconds=20):

@@ -110,7 +110,7 @@ def report(samples):
         ("Disk, to the tool results", disk / 200_000, 2.5),
         ("Disk, 200 calls to 100", disk / median(f"{US}, half the loop", "half_loop", "disk"), 2),
         ("Chain CPU, to durable LangGraph", median(US, "chain") / median(durable, "chain"), 0.33),
-        ("Fan-out CPU, to durable LangGraph", median(US, "fan_out") / median(durable, "fan_out"), 0.2),
+        ("Fan-out CPU, to durable LangGraph", median(US, "fan_out") / median(durable, "fan_out"), 0.15),
         ("Fan-out CPU, 10,000 to 1,000", median(US, "fan_out") / median(US, "fan_out_small"), 12),
         ("1,000 runs, to the best in memory", median(US, "many", "wall") / best_in_memory("many", "wall"), 1),
         ("Start CPU, to the best peer", median(US, "start") / best_in_memory("start"), 0.9),

@@ -1,35 +1,35 @@
-"""The front door: a root node joined to a store and a driver."""
+"""The public face of a host: a root node joined to a store and a driver."""
 
-import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import PydanticUserError, ValidationError
 
-from callboard.agents.agent import Agent
+from callboard.base.errors import CallboardError
+from callboard.base.options import Duration, seconds
+from callboard.base.threads import wait_for
+from callboard.base.values import decode, jsonable
 from callboard.core import artifacts
-from callboard.core.artifacts import Attachment
-from callboard.core.budget import Budget, check_budget
-from callboard.core.durations import Duration, seconds
-from callboard.core.errors import CallboardError
-from callboard.core.execution import Services
-from callboard.core.guardrail import Guardrail, screen_unstored
 from callboard.core.node import Node
 from callboard.core.notices import Notice
-from callboard.core.records import Artifact, Request, Run
-from callboard.core.results import Result, RunEvent, find_run, result_of
-from callboard.core.store import Removed
-from callboard.core.supervision import Guardrails, Remedies, supervised
-from callboard.core.sync import wait_for
-from callboard.core.values import decode, jsonable
-from callboard.drivers import open_driver
 from callboard.drivers.base import report_failure
-from callboard.intake import Intake
+from callboard.host import Host
+from callboard.journal.budget import Budget, check_budget
+from callboard.journal.entries import Entry
+from callboard.journal.records import Answer, Artifact, Request, Run
+from callboard.journal.store import Removed
+from callboard.journal.views import Result, RunEvent, event_of, find_run, result_of
+from callboard.memory.index import locate
 from callboard.models import Model, load_model
-from callboard.sop import Case, Migration, Transition, migrating, sending, views
-from callboard.stores import DEFAULT_STORE, Location, deletion, open_store
+from callboard.policies.effects.doubts import settle_from_outside
+from callboard.policies.supervision import GuardrailsOption, RemediesOption, supervised
+from callboard.sop import Case, Migration, Transition
+from callboard.sop.cases import audit_trail, list_cases
+from callboard.sop.migration import migrate_cases
+from callboard.stores import DEFAULT_STORE, Location, delete_for_good, open_store
+from callboard.tools.attachments import Attachment
 
 if TYPE_CHECKING:
     from callboard.telemetry import Telemetry
@@ -47,9 +47,9 @@ class Runner:
         app: str | None = None,
         deps: Any = None,
         model: Model | str | None = None,
-        guardrails: Guardrails = (),
-        on_stop: Remedies = (),
-        on_failure: Remedies = (),
+        guardrails: GuardrailsOption = (),
+        on_stop: RemediesOption = (),
+        on_failure: RemediesOption = (),
         notify: Callable[[Notice], Any] | None = None,
         temporal: Any = None,
         telemetry: "Telemetry | None" = None,
@@ -60,18 +60,20 @@ class Runner:
             raise CallboardError("notify= takes a function of a Notice, or Webhook(url, secret=...).")
         if telemetry is not None and (isinstance(telemetry, type) or not hasattr(telemetry, "_observe")):
             raise CallboardError(f"telemetry= takes callboard.telemetry.Telemetry(), not {telemetry!r}.")
-        self._root = supervised(root, guardrails=guardrails, on_stop=on_stop, on_failure=on_failure)
-        self._door = tuple(dict.fromkeys(g for g in _guardrails_in(self._root) if g.before_storing))
-        self.app = app or self._root.name
-        self._budget = budget or Budget()
-        self._store = open_store(store)
-        self._services = Services(
-            self._store, deps, None if model is None else load_model(model), clock, self._door, notify
+        self._host = host = Host(
+            supervised(root, guardrails=guardrails, on_stop=on_stop, on_failure=on_failure),
+            open_store(store),
+            app=app,
+            budget=budget,
+            deps=deps,
+            model=None if model is None else load_model(model),
+            notify=notify,
+            temporal=temporal,
+            clock=clock,
         )
+        self.app = host.app
         if telemetry is not None:
-            self._services.observers.append(telemetry._observe)
-        self._driver = open_driver(self._services, self._root, temporal)
-        self._intake = Intake(self.app, self._root, self._budget, self._services, self._driver)
+            host.services.observers.append(telemetry._observe)
 
     async def __aenter__(self) -> Self:
         return self
@@ -81,8 +83,7 @@ class Runner:
 
     async def close(self) -> None:
         """Let go of the store. Runs still going are left for `resume`, `run_due` or `serve`."""
-        await self._driver.close()
-        await self._store.close()
+        await self._host.close()
 
     async def run(
         self,
@@ -98,7 +99,7 @@ class Runner:
         If the session has an open question for the user, the input answers it and that run goes on.
         Repeating a `key` returns the run that it first started.
         """
-        return await self._advance(await self._intake.submit(input, session, user, key, files))
+        return await self._advance(await self._host.submit(input, session, user, key, files))
 
     def run_sync(
         self,
@@ -122,8 +123,8 @@ class Runner:
         files: Iterable[Attachment] = (),
     ) -> str:
         """Like `run`, but return the run's id as soon as it is stored, and go on in the background."""
-        run = await self._intake.submit(input, session, user, key, files, patient=False)
-        self._driver.start(run)
+        run = await self._host.submit(input, session, user, key, files, patient=False)
+        self._host.start(run)
         return run.id
 
     async def stream(
@@ -136,26 +137,37 @@ class Runner:
         files: Iterable[Attachment] = (),
     ) -> AsyncIterator[RunEvent]:
         """Like `run`, but yield events as they happen. Leaving the loop early does not end the run."""
-        run = await self._intake.submit(input, session, user, key, files)
-        events: asyncio.Queue[RunEvent | None] = asyncio.Queue()
-        task = self._driver.advance(run, listener=events.put_nowait)
-        task.add_done_callback(lambda _: events.put_nowait(None))
-        try:
-            yield RunEvent("run", run.root, run.seq, {"session": run.session}, run.id)
-            while event := await events.get():
-                yield event
-        except (GeneratorExit, asyncio.CancelledError):
-            task.add_done_callback(report_failure)
-            raise
+        run = await self._host.submit(input, session, user, key, files)
+        followed = await find_run(self._host.store, run.parent) if run.parent else run
+        with self._host.events(followed.id, followed.seq) as events:
+            task = self._host.advance(run, streamed=True)
+            task.add_done_callback(lambda _: events.end())
+            try:
+                yield RunEvent("run", run.root, run.seq, {"session": run.session}, run.id)
+                async for batch in events:
+                    for happened in batch.events:
+                        if event := event_of(happened) if isinstance(happened, Entry) else happened:
+                            yield event
+            except BaseException:
+                task.add_done_callback(report_failure)
+                raise
         await task
-        run = await find_run(self._store, run.parent or run.id)
+        run = await find_run(self._host.store, followed.id)
         yield RunEvent("result", run.root, run.seq, {"status": run.status}, run.id, await self._result(run))
 
     async def answer(
         self, request_id: str, value: Any, *, by: str | None = None, reason: str | None = None
     ) -> Result:
         """Answer an open request, and advance its run. `True` approves and `False` rejects."""
-        return await self._advance(await self._intake.answer(request_id, value, by, reason))
+        return await self._advance(await self._host.answer(request_id, value, by, reason))
+
+    async def answer_all(
+        self, request_id: str, value: Any, *, by: str | None = None, reason: str | None = None
+    ) -> list[Result]:
+        """Answer a `diverged` request, and that of every other run that diverged in the same way."""
+        return [
+            await self._advance(run) for run in await self._host.answer_all(request_id, value, by, reason)
+        ]
 
     async def send(
         self,
@@ -170,26 +182,22 @@ class Runner:
         path: str | None = None,
     ) -> Result:
         """Deliver an event to a procedure's case, and advance it. An `id` that is sent again counts once."""
-        run, attached = await self._intake.own(run_id), artifacts.attached(files)
-        if fields and self._door:
-            fields, _ = await screen_unstored(self._door, jsonable(fields, "The event's fields"))
-        await sending.accept(
-            self._gateway(), run, event, fields, id=id, by=by, reason=reason, files=attached, path=path
-        )
+        run = await self._host.own(run_id)
+        await self._host.send(run, event, fields, files, id=id, by=by, reason=reason, path=path)
         return await self._advance(run)
 
     async def audit(self, run_id: str) -> list[Transition]:
         """A case's audit trail, oldest move first."""
-        return await views.audit(self._store, await self._intake.own(run_id))
+        return await audit_trail(self._host.store, await self._host.own(run_id))
 
     async def cases(
         self, state: str | None = None, *, older_than: Duration | None = None, closed: bool = False
     ) -> list[Case]:
         """This app's open cases, longest in their state first. With `closed`, also those that have ended."""
-        age, now = None if older_than is None else seconds(older_than), self._services.clock()
+        age, now = None if older_than is None else seconds(older_than), self._host.now()
         return [
             case
-            async for case in views.cases(self._store, self.app, now, state=state, age=age, closed=closed)
+            async for case in list_cases(self._host.store, self.app, now, state=state, age=age, closed=closed)
         ]
 
     async def migrate(
@@ -201,57 +209,84 @@ class Runner:
         by: str | None = None,
     ) -> list[Migration]:
         """Move open cases to their procedure's present definition. `states` maps old names to new ones."""
-        return await migrating.migrate(
-            self._gateway(), self.app, self._root, run_ids, states=states, dry_run=dry_run, by=by
+        return await migrate_cases(
+            self._host.case_access, self.app, self._host.root, run_ids, states=states, dry_run=dry_run, by=by
         )
 
-    async def fork(self, run_id: str, path: str, **edit: Any) -> Result:
-        """Run again from the step at `path`, in a new session. Edit its `input`, `output` or `answer`."""
-        from callboard.forking import fork
+    async def fork(self, run_id: str, path: str, *, key: str | None = None, **edit: Any) -> Result:
+        """Run again from the step at `path`, in a new session. Edit its `input`, `output` or `answer`.
 
+        Repeating a `key` returns the fork that it first made.
+        """
+        from callboard.forking.fork import fork
+
+        host = self._host
         return await self._advance(
-            await fork(self._services, self._root, await self._intake.own(run_id), path, edit)
+            await fork(host.services, host.root, await host.own(run_id), path, edit, key=key)
         )
 
     async def repeats(self, run_id: str, path: str, **edit: Any) -> list[dict[str, Any]]:
-        """The calls with effects that this fork could make a second time."""
-        from callboard.forking import repeats
+        """The effects that this fork could make a second time."""
+        from callboard.forking.family import repeats
 
-        return await repeats(self._store, self._root, await self._intake.own(run_id), path, edit)
+        return await repeats(self._host.services, self._host.root, await self._host.own(run_id), path, edit)
 
-    async def resume(self, run_id: str, *, budget: Budget | None = None) -> Result:
-        """Go on with a run that crashed, stopped, or failed at a step that is safe to repeat."""
+    async def forks(self, run_id: str) -> list[Result]:
+        """The forks that were made from a run, oldest first."""
+        from callboard.forking.family import forks_of
+
+        found = await forks_of(self._host.store, await self._host.own(run_id))
+        return [await self.get(link["run_id"]) for link in found]
+
+    async def resume(self, run_id: str, *, budget: Budget | None = None, retry: bool = False) -> Result:
+        """Go on with a run that crashed, stopped or failed.
+
+        A function that raised is put to a person, unless you `retry` it. One that was cut off always is.
+        """
         check_budget(budget)
         if budget is not None and budget.cost is not None:
-            self._intake.check_models(budget)
-        return await self._advance(await self._intake.own(run_id), resume=True, budget=budget)
+            self._host.check_models(budget)
+        result = await self._advance(await self._host.own(run_id), resume=True, budget=budget)
+        if retry and await self._host.retry_failed(await self._host.own(result.run_id)):
+            return await self.get(result.run_id)
+        return result
+
+    async def settle(self, run_id: str, path: str, value: Any, *, reason: str | None = None) -> Result:
+        """Say what became of an effect that raised or is in doubt, where no request asks."""
+        host, run = self._host, await self._host.own(run_id)
+        await settle_from_outside(
+            host.services, run, path, Answer(jsonable(value, "The answer"), host.now(), reason=reason)
+        )
+        return await self._advance(run)
 
     async def run_due(self) -> list[Result]:
         """Advance, once, each run of this app that crashed or whose timer is due."""
-        return [await self.get(run_id) for run_id in await self._driver.run_due(self.app)]
+        return [await self.get(run_id) for run_id in await self._host.driver.run_due(self.app)]
 
     async def serve(self, *, concurrency: int = 64) -> None:
         """Keep doing what `run_due` does, until cancelled."""
-        await self._driver.serve(self.app, concurrency)
+        await self._host.driver.serve(self.app, concurrency)
 
     async def get(self, run_id: str) -> Result:
         """Where a run stands. This only reads."""
-        return await self._result(await find_run(self._store, run_id))
+        return await self._result(await find_run(self._host.store, run_id))
 
     async def inbox(self) -> list[Request]:
         """This app's open requests, oldest first."""
-        return await self._store.inbox(app=self.app)
+        return await self._host.store.inbox(app=self.app)
 
     async def artifacts(self, run_id: str) -> list[Artifact]:
         """The files that were attached to a run, or that it saved."""
-        return await self._store.artifacts((await self._intake.own(run_id)).id)
+        return await self._host.store.artifacts((await self._host.own(run_id)).id)
 
     async def read_artifact(self, run_id: str, artifact: Artifact | str) -> bytes:
-        return (await artifacts.find(self._store, await self._intake.own(run_id), artifact))[1]
+        return (await artifacts.find(self._host.store, await self._host.own(run_id), artifact))[1]
 
-    async def cancel(self, run_id: str) -> Result:
-        """End a run, whichever process has it. What it has already done stays done."""
-        await self._driver.cancel(await self._intake.own(run_id))
+    async def cancel(
+        self, run_id: str, *, undo: bool = False, by: str | None = None, reason: str | None = None
+    ) -> Result:
+        """End a run, whichever process has it. What it has done stays done, unless you ask to `undo` it."""
+        await self._host.cancel(await self._host.own(run_id), undo=undo, by=by, reason=reason)
         return await self.get(run_id)
 
     async def delete_session(self, session: str, *, compact: bool = True) -> Removed:
@@ -259,38 +294,31 @@ class Runner:
 
         `compact` rewrites the store, so that no trace stays on disk. Other writers wait meanwhile.
         """
-        return await deletion.delete(self._store, self.app, "session", session, compact)
+        return await delete_for_good(self._host.store, self.app, "session", session, compact)
 
     async def delete_user(self, user: str, *, compact: bool = True) -> Removed:
         """Delete a user's memories and, as `delete_session` does, each session that has a run of theirs."""
-        return await deletion.delete(self._store, self.app, "user", user, compact)
+        return await delete_for_good(self._host.store, self.app, "user", user, compact)
 
     async def instruct(self, run_id: str, text: str) -> None:
         """Add an instruction to an unfinished run. Each of its agents sees it before its next turn."""
-        await self._intake.own(run_id)
-        if not isinstance(text, str) or not text.strip():
-            raise CallboardError("An instruction must be text that is not empty.")
-        text, _ = await screen_unstored(self._door, text)
-        if not await self._store.post(run_id, {"instruction": text}):
-            raise CallboardError(f"Run {run_id} has ended. Send the instruction as a new message.")
-
-    def _gateway(self) -> sending.Door:
-        return sending.Door(self._store, self._services.clock, self._driver.advance)
+        await self._host.instruct(await self._host.own(run_id), text)
 
     async def _advance(self, run: Run, *, resume: bool = False, budget: Budget | None = None) -> Result:
-        await self._driver.advance(run, resume=resume, budget=budget)
+        await self._host.advance(run, resume=resume, budget=budget)
         return await self.get(run.parent or run.id)
 
     async def _result(self, run: Run) -> Result:
         if run.status == "done" and run.app == self.app:
             # If the type has changed since the run ended, its output is still there as plain JSON.
             with contextlib.suppress(ValidationError, PydanticUserError):
-                run.output = decode(run.output, self._root.output_type)
-        return await result_of(self._store, run)
+                run.output = decode(run.output, self._host.root.output_type)
+        return await result_of(self._host.store, run)
 
 
-def _guardrails_in(node: Node) -> Iterator[Guardrail]:
-    """Of a whole team, since it is not known yet which of its agents a message will reach."""
-    yield from node.supervision.guardrails if node.supervision else ()
-    for child in node._delegates() if isinstance(node, Agent) else ():
-        yield from _guardrails_in(child)
+def host_of(runner: Runner) -> Host:
+    """For the parts of Callboard that serve a runner."""
+    return runner._host
+
+
+locate.register(Runner, lambda runner: (runner._host.services, runner.app))

@@ -12,13 +12,12 @@ from typing import Any
 
 from callboard.agents.model_call import prompt_of
 from callboard.agents.thread import load_message
-from callboard.core.errors import CallboardError
+from callboard.base.errors import CallboardError
+from callboard.base.options import require
+from callboard.base.values import as_text, digest, dumps
 from callboard.core.execution import Execution
-from callboard.core.extras import require
-from callboard.core.records import Entry
-from callboard.core.values import as_text, digest, dumps
+from callboard.journal.entries import STEP_TYPES, Data, Entry, node_name
 from callboard.models import Message
-from callboard.trace import node_name
 
 require("otel", "opentelemetry.sdk")
 
@@ -34,8 +33,6 @@ __all__ = ["Telemetry"]
 log = logging.getLogger("callboard.telemetry")
 _CONTENT_SWITCH = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _OPERATIONS = {"model": "chat", "agent": "invoke_agent", "tool": "execute_tool", "transfer": "execute_tool"}
-# The conventions have no name for these.
-_PLAIN = ("ask", "sleep", "check", "parallel", "finish", "page", "move", "wait")
 _PROVIDERS = {"openai-chat": "openai", "google": "gcp.gemini"}
 
 
@@ -131,11 +128,13 @@ class _Spans:
     def _end_run(self, ended: Entry) -> None:
         """A run that stops or is cancelled leaves steps without an outcome, and they end with it."""
         run, status = self._run, ended.data["status"]
-        problem = {} if status == "done" else {"error": {"class": status, "text": ended.data["reason"]}}
+        problem: Data = (
+            {} if status == "done" else {"error": {"class": status, "text": ended.data["reason"] or ""}}
+        )
         for began in reversed(self._open.values()):
             if began.path != run.root:
                 self._send(began, ended, problem)
-        known = self._root.data if self._root else {"type": "workflow"}
+        known: Data = self._root.data if self._root else {"type": "workflow"}
         began = Entry(run.id, 0, "", run.root, "started", run.created_at, {"type": known["type"]})
         self._send(began, ended, problem | known)
 
@@ -146,7 +145,7 @@ class _Spans:
     def _attempt_id(self, path: str, seq: int) -> int:
         return int(digest(self._run.id, path, seq, self._run.resumed_at), 16)
 
-    def _send(self, began: Entry, ended: Entry, outcome: dict[str, Any]) -> None:
+    def _send(self, began: Entry, ended: Entry, outcome: Data) -> None:
         run, ids, kind = self._run, self._telemetry._ids, began.data["type"]
         ids.trace_id = int(digest(run.id, length=32), 16)
         ids.span_id = self._attempt_id(began.path, began.seq)
@@ -173,7 +172,7 @@ class _Spans:
             span.set_status(trace.StatusCode.ERROR, error["text"] if self._telemetry._content else None)
         span.end(int(ended.at * 1e9))
 
-    def _content(self, began: Entry, outcome: dict[str, Any]) -> dict[str, str]:
+    def _content(self, began: Entry, outcome: Data) -> dict[str, str]:
         kind, found = began.data["type"], {}
         has_output = "output" in outcome and not outcome.get("withheld")  # a guardrail may yet redact it
         if kind == "tool" and "input" in began.data:
@@ -193,9 +192,9 @@ class _Spans:
         return found
 
 
-def _describe(began: Entry, outcome: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _describe(began: Entry, outcome: Data) -> tuple[str, dict[str, Any]]:
     kind, name = began.data["type"], node_name(began.name)
-    if kind in _PLAIN:
+    if kind != "model" and not STEP_TYPES[kind].in_chat:  # the conventions have no name for it
         return f"{kind} {name}" if name != kind else kind, {}
     operation = _OPERATIONS.get(kind, "invoke_workflow")
     attributes: dict[str, Any] = {"gen_ai.operation.name": operation}
@@ -221,7 +220,7 @@ def _describe(began: Entry, outcome: dict[str, Any]) -> tuple[str, dict[str, Any
     return f"chat {model}".strip(), {key: value for key, value in attributes.items() if value is not None}
 
 
-def _finish_reason(outcome: dict[str, Any]) -> str:
+def _finish_reason(outcome: Data) -> str:
     return "length" if outcome.get("truncated") else "tool_call" if outcome["output"].get("calls") else "stop"
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from callboard.core.usage import Usage
-from callboard.core.values import as_text, jsonable
+from callboard.base.values import as_text, jsonable
+from callboard.journal.budget import Usage
 from callboard.models import Message, Model, ModelError, Prompt, Reply, ToolCall
 
 __all__ = ["FakeClock", "ScriptedModel", "call"]

@@ -4,16 +4,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from callboard.agents.model_call import prompt_of
-from callboard.core.execution import seen_by
-from callboard.core.records import Entry, Run
-from callboard.core.store import Store
+from callboard.journal.entries import INTERNAL_KEYS, Entry, StepType
+from callboard.journal.records import Run
+from callboard.journal.store import Store
+from callboard.journal.views import seen_by
 from callboard.models import Prompt
 
 _LONGEST_NAME = 4  # a step's own name may have slashes, as `turn:1/model` does
-_BOOKKEEPING = {  # the keys of an entry that only the runtime needs
-    *("type", "fingerprint", "call", "steps", "system", "tools", "output_schema", "in_session"),
-    *("messages", "clip", "withheld", "inner", "repeatable"),
-}
 
 
 @dataclass
@@ -22,7 +19,7 @@ class Span:
 
     path: str
     name: str
-    type: str
+    type: StepType
     began: float
     status: str = "unfinished"
     seconds: float | None = None
@@ -32,29 +29,24 @@ class Span:
     children: list["Span"] = field(default_factory=list)
 
 
-def node_name(step: str) -> str:
-    """From a step's name or path: `pay` for `desk/turn:2/pay#2`."""
-    return step.rpartition("/")[2].partition("#")[0]
-
-
 async def trace(store: Store, run: Run) -> list[Span]:
     conversation = await _conversation(store, run)
     entries = await store.entries(run.id)
-    top = Span("", "", "run", run.created_at)
+    top: list[Span] = []
     for name in entries[0].data.get("rewritten_by", []):
         check = Span(name, f"{name}:before storing", "check", entries[0].at, "finished")
         check.data["output"] = {"verdict": "rewrite"}
-        top.children.append(check)
+        top.append(check)
     spans: dict[str, Span] = {}
     for scope, span in flat_spans(entries):
-        spans.get(scope, top).children.append(span)
+        (spans[scope].children if scope in spans else top).append(span)
         spans[span.path] = span
     by_scope: dict[str, list[Entry]] = {}
     for entry in filter(_is_step, entries):
         by_scope.setdefault(entry.scope, []).append(entry)
         if entry.kind == "started" and entry.data["type"] == "model":
             spans[entry.path].prompt = prompt_of(entry, by_scope[entry.scope], conversation)
-    return top.children
+    return top
 
 
 def flat_spans(entries: list[Entry]) -> list[tuple[str, Span]]:
@@ -92,7 +84,7 @@ def _is_step(entry: Entry) -> bool:
 
 
 def _absorb(span: Span, entry: Entry) -> None:
-    data = {key: value for key, value in entry.data.items() if key not in _BOOKKEEPING}
+    data: dict[str, Any] = {key: value for key, value in entry.data.items() if key not in INTERNAL_KEYS}
     if entry.kind == "request":
         span.status = "waiting"
         span.requests = [*(r for r in span.requests if r["id"] != data["id"]), data]
@@ -100,6 +92,8 @@ def _absorb(span: Span, entry: Entry) -> None:
         for request in span.requests:
             if request["id"] == data["id"]:
                 request["answer"] = data
+    elif entry.kind == "settled":
+        span.data["effect"] = data["effect"]
     elif entry.kind == "retry":
         span.status, span.seconds, span.data = "unfinished", None, {}
     elif entry.kind == "started":

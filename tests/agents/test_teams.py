@@ -103,6 +103,7 @@ async def test_an_empty_reply_yields_to_the_user(runner_for):
 async def test_single_turn_agents_run_at_once_in_view_and_see_only_their_input(runner_for):
     barrier = asyncio.Barrier(2)
 
+    @tool(repeatable=True)
     async def meet() -> str:
         await barrier.wait()
         return "met"

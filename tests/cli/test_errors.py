@@ -35,7 +35,7 @@ def test_a_read_only_store():
     script = """
 import os, sys
 from callboard import CallboardError, Runner
-from callboard.core.sync import wait_for
+from callboard.base.threads import wait_for
 runner = Runner(abs, store=sys.argv[1])
 runner.run_sync(1), wait_for(runner.close())
 os.chmod(sys.argv[1], 0o444)

@@ -8,8 +8,8 @@ import psycopg
 import pytest
 
 from callboard import CallboardError, Runner, node
-from callboard.core.records import Answer
-from callboard.core.shelves import Shelf
+from callboard.journal.records import Answer
+from callboard.journal.store import Shelf
 from callboard.memory.index import Index, new_passage
 from callboard.people import Assign, Default
 from callboard.stores import open_store

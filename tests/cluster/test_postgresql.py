@@ -10,9 +10,10 @@ import psycopg
 import pytest
 
 from callboard import CallboardError, Runner, node
-from callboard.core.errors import LeaseLost
-from callboard.core.records import Answer, Changes
-from callboard.stores import open_store, postgres_pool, postgres_schema
+from callboard.base.errors import LeaseLost
+from callboard.journal.records import Answer, Changes
+from callboard.stores import open_store, postgres_schema
+from callboard.stores.postgres import PostgresStore
 from callboard.stores.sql.leases import check_lease
 from tests.cli.conftest import cli  # noqa: F401
 from tests.helpers import lines
@@ -45,15 +46,14 @@ def test_one_store_serves_many_threads_and_loops_within_its_pool(store):
     assert 1 <= len(sql(store, "SELECT 1 FROM pg_stat_activity WHERE application_name = 'pooled'")) <= 2
 
 
-async def test_a_migration_is_all_or_nothing_and_a_newer_format_is_refused(runner_for, store, monkeypatch):
+async def test_a_migration_is_all_or_nothing_and_a_newer_format_is_refused(runner_for, store):
     waiting = await runner_for(waits).run()
     released, addition = postgres_schema.MIGRATIONS, "ALTER TABLE runs ADD COLUMN extra text"
-    monkeypatch.setattr(postgres_schema, "MIGRATIONS", [*released, addition, "NONSENSE"])
+    later = PostgresStore(store, migrations=[*released, addition, "NONSENSE"])
     with pytest.raises(CallboardError):
-        await runner_for(waits).get(waiting.run_id)
-    monkeypatch.setattr(postgres_schema, "MIGRATIONS", [*released, addition])
-    assert (await runner_for(waits).answer(waiting.requests[0].id, "新\0")).output == "新\0"
-    monkeypatch.setattr(postgres_schema, "MIGRATIONS", released)
+        await runner_for(waits, store=later).get(waiting.run_id)
+    later = PostgresStore(store, migrations=[*released, addition])
+    assert (await runner_for(waits, store=later).answer(waiting.requests[0].id, "新\0")).output == "新\0"
     with pytest.raises(CallboardError, match="newer Callboard"):
         await runner_for(waits).run()
     assert sql(store, "SELECT count(*) FROM callboard.runs") == [(1,)]
@@ -110,12 +110,11 @@ async def test_a_run_outlasts_a_crash_of_the_server_and_its_effect_happens_once(
         restarts[0].join()
 
 
-async def test_a_server_that_stays_down_is_reported_and_used_again_later(store, postgres, monkeypatch):
-    monkeypatch.setattr(postgres_pool, "OUTAGE_SECONDS", 0.1)
-    opened = open_store(store)
+async def test_a_server_that_stays_down_is_reported_and_used_again_later(store, postgres):
+    opened = PostgresStore(store, outage_seconds=0.1)
     run, lease = await leased_run(opened)
     postgres.stop()
-    for one in (opened, open_store(store)):
+    for one in (opened, PostgresStore(store, outage_seconds=0.1)):
         with pytest.raises(CallboardError, match="cannot be reached"):
             await one.run("r1")
     postgres.start()

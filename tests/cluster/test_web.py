@@ -1,6 +1,7 @@
 from callboard import Context, node
 from callboard.web import create_app
 from tests.cluster import serving as workers
+from tests.helpers import stored
 from tests.web.served import Api, desk, said, serving
 
 cluster = workers.cluster
@@ -31,7 +32,7 @@ async def test_a_fork_warns_of_the_effects_in_child_runs(cluster):
 
     runner = cluster(campaign)
     run = await runner.run(100)
-    assert await runner._store.children(run.run_id)
+    assert await stored(runner).children(run.run_id)
     before, after = [await runner.repeats(run.run_id, path) for path in ("campaign", "campaign/total")]
     assert (len(before), len(after)) == (101, 1)
     assert (await runner.fork(run.run_id, "campaign/total")).output == run.output

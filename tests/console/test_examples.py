@@ -62,7 +62,7 @@ def test_a_refund_is_approved_on_a_phone_after_the_server_was_killed(support, pa
     say(page, f"Please refund {LARGE}")
     expect(page.locator(".pending")).to_contain_text("¥1899.00")
     support.kill()
-    expect(page.get_by_text("The server cannot be reached")).to_be_visible()
+    expect(page.get_by_text("The server cannot be reached. Trying again")).to_be_visible()
     support.start()
 
     phone = open_page(**PHONE)
@@ -74,7 +74,7 @@ def test_a_refund_is_approved_on_a_phone_after_the_server_was_killed(support, pa
     expect(phone.get_by_text("Your answer is recorded")).to_be_visible()
 
     expect(page.locator(".message.assistant")).to_contain_text("I have refunded ¥1899.00")
-    expect(page.get_by_text("The server cannot be reached")).to_be_hidden()
+    expect(page.get_by_text("The server cannot be reached. Trying again")).to_be_hidden()
     with contextlib.closing(sqlite3.connect(support.folder / ".callboard/shop.db")) as shop:
         assert shop.execute("SELECT amount FROM refunds WHERE order_id = ?", [LARGE]).fetchall() == [
             ("1899.00",)

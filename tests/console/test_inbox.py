@@ -206,9 +206,34 @@ def test_markdown_becomes_the_expected_elements(app, page):
         ),
         (r"refund_now_x 2 * 3 * 4 \*a\*", "<p>refund_now_x 2 * 3 * 4 *a*</p>"),
         ("[a](JaVaScRiPt:x) [b](vbscript:x)", "<p>[a](JaVaScRiPt:x) [b](vbscript:x)</p>"),
+        (
+            "2*3*4 [a](//b.invalid) notes.md <ftp://c>",
+            "<p>2*3*4 [a](//b.invalid) notes.md &lt;ftp://c&gt;</p>",
+        ),
+        ("![图](图.png)", '<p><span data-picture="图.png">![图](图.png)</span></p>'),
+        ("# a\n[1]: b\nc", "<h3>a</h3><p>[1]: b\nc</p>"),
+        (
+            "见https://a.invalid/x。",
+            '<p>见<a href="https://a.invalid/x" title="https://a.invalid/x" target="_blank" '
+            'rel="noopener noreferrer">https://a.invalid/x</a>。</p>',
+        ),
     ]
     page.goto(app.url)
     render = "async text => (await import('./static/js/ui/markdown.js')).markdown(text).innerHTML"
     assert [(text, page.evaluate(render, text)) for text, _ in cases] == cases
     for mark in ("> ", "- ", "[", "**a ", "a``", "_a "):
         assert "end" in page.evaluate(render, f"{mark * 20_000} end")
+    assert "end" in page.evaluate(render, f"{'*' * 20_000}end{'*' * 20_000}")
+
+
+def test_the_consoles_files_have_their_types_and_are_revalidated(app, page):
+    files = {"": "text/html", "static/vendor/markdown-it.js": "text/javascript"}
+    for path, kind in (
+        files | {"static/css/base.css": "text/css", "static/icon.svg": "image/svg+xml"}
+    ).items():
+        headers = page.request.get(url := f"{app.url.rstrip('/')}/{path}").headers
+        assert headers["content-type"].startswith(kind) and headers["cache-control"] == "no-cache"
+        assert headers["x-content-type-options"] == "nosniff" and "content-security-policy" in headers
+        assert page.request.get(url, headers={"if-none-match": headers["etag"]}).status == 304
+    for path in ("js", "none.js", "..%2Fapp.py"):
+        assert page.request.get(f"{app.url.rstrip('/')}/static/{path}").status == 404

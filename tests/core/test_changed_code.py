@@ -37,7 +37,7 @@ async def redeploy(runner_for, old, new):
 
 async def test_new_steps_wording_and_a_new_root_name_strand_nothing(runner_for, version):
     old = version(("pay", 5), "ask")
-    new = version(("log", 0), ("pay", 5), "ask", ("ship", 1), name="renamed", question="Proceed?")
+    new = version(("pay", 5), ("log", 0), "ask", ("ship", 1), name="renamed", question="Proceed?")
     _, result = await redeploy(runner_for, old, new)
     assert (result.status, version.ran) == ("done", [("pay", 5), ("log", 0), ("ship", 1)])
 

@@ -14,7 +14,7 @@ from pydantic import BaseModel, field_validator
 
 from callboard import CallboardError, Context, Rejected, Runner, node, tool
 from callboard.testing import FakeClock
-from tests.helpers import eventually
+from tests.helpers import eventually, stored
 
 
 async def test_a_review_loop_repeats_no_finished_step(runner_for):
@@ -420,13 +420,13 @@ async def test_a_finished_scope_is_not_entered_or_read_again(runner_for):
 
     waiting = await runner_for(flow).run()
     runner, read = runner_for(flow), []
-    entries = runner._store.entries
+    entries = stored(runner).entries
 
     async def counting(*arguments):
         read.extend(found := await entries(*arguments))
         return found
 
-    runner._store.entries = counting
+    stored(runner).entries = counting
     assert (await runner.answer(waiting.requests[0].id, True)).output == [1225, 1]
     assert entered == [1] and len(read) < 10
 
@@ -444,7 +444,7 @@ async def test_commits_are_shared_between_a_result_and_the_next_intent_and_among
 
     for wide, most in ((False, 53), (True, 100)):
         runner, commits = runner_for(flow), []
-        commit = runner._store.commit
-        runner._store.commit = lambda *a, commit=commit, commits=commits: commits.append(1) or commit(*a)
+        commit = stored(runner).commit
+        stored(runner).commit = lambda *a, commit=commit, commits=commits: commits.append(1) or commit(*a)
         assert (await runner.run(wide)).status == "done"
         assert len(commits) <= most

@@ -8,12 +8,12 @@ from collections import Counter
 import pytest
 
 from callboard import CallboardError, Context, Runner, node, tool
-from callboard.core.errors import StoreError
-from callboard.core.records import Answer
-from callboard.drivers import embedded
+from callboard.base.errors import StoreError
+from callboard.host import Host
+from callboard.journal.records import Answer
 from callboard.stores import open_store
 from tests.drivers import crashing_team
-from tests.helpers import append, eventually, lines, python
+from tests.helpers import append, eventually, lines, python, stored
 
 
 async def finish_truthfully(folder, kinds):
@@ -90,11 +90,17 @@ def paying(folder, hang, **options):
     return checkout
 
 
+async def with_short_lease(root, store, seconds):
+    host = Host(root, open_store(store), lease_seconds=seconds)
+    await host.advance(run := await host.submit(None))
+    return await host.own(run.id)
+
+
 def in_another_process(tmp_path, store, hang, then="runner.run_sync()", options=""):
     return python(
         "-c",
-        "import asyncio; from callboard import Runner; from callboard.drivers import embedded\n"
-        "from tests.drivers.test_crashes import paying\n"
+        "import asyncio; from callboard import Runner\n"
+        "from tests.drivers.test_crashes import paying, with_short_lease\n"
         f"runner = Runner(paying({str(tmp_path)!r}, {hang}, {options}), store={store!r})\n{then}",
     )
 
@@ -125,7 +131,8 @@ async def test_a_payment_caught_in_flight_waits_for_a_person(
 
 async def test_a_paused_owner_loses_its_lease_and_writes_nothing_more(runner_for, tmp_path, store):
     runner = runner_for(paying(tmp_path, 0))
-    with in_another_process(tmp_path, store, 1, "embedded.LEASE_SECONDS = 0.5; runner.run_sync()") as process:
+    then = f"asyncio.run(with_short_lease(paying({str(tmp_path)!r}, 1), {store!r}, 0.5))"
+    with in_another_process(tmp_path, store, 1, then) as process:
         await eventually(lambda: lines(tmp_path / "paid"))
         process.send_signal(signal.SIGSTOP)
         try:
@@ -136,9 +143,8 @@ async def test_a_paused_owner_loses_its_lease_and_writes_nothing_more(runner_for
     assert await runner.get(waiting.run_id) == waiting
 
 
-async def test_a_long_step_keeps_its_lease(runner_for, tmp_path, monkeypatch):
-    monkeypatch.setattr(embedded, "LEASE_SECONDS", 1.5)
-    run = asyncio.create_task(runner_for(paying(tmp_path, 2.5)).run())
+async def test_a_long_step_keeps_its_lease(runner_for, tmp_path, store):
+    run = asyncio.create_task(with_short_lease(paying(tmp_path, 2.5), store, 1.5))
     rival = runner_for(paying(tmp_path, 0))
     await eventually(lambda: lines(tmp_path / "paid"))
     while not run.done():
@@ -169,21 +175,21 @@ async def test_an_answer_that_races_the_run_as_it_parks_is_never_lost(runner_for
         return await ctx.ask("Now?", bool)
 
     runner, elsewhere = runner_for(flow), runner_for(flow)
-    commit = runner._store.commit
+    commit = stored(runner).commit
 
     async def answer_first(lease, run, changes):
         if run.status == "waiting":
-            await elsewhere._store.answer((await elsewhere.inbox())[0].id, Answer(True, 0))
+            await stored(elsewhere).answer((await elsewhere.inbox())[0].id, Answer(True, 0))
         return await commit(lease, run, changes)
 
-    runner._store.commit = answer_first
+    stored(runner).commit = answer_first
     assert (await runner.run()).output is True
 
 
 @pytest.mark.parametrize(("failures", "then"), [(1, None), (2, "unknown_outcome")])
 async def test_a_failed_write_after_a_payment_never_repeats_it(runner_for, tmp_path, failures, then):
     runner = runner_for(paying(tmp_path, 0))
-    commit, left = runner._store.commit, failures
+    commit, left = stored(runner).commit, failures
 
     async def failing(*arguments):
         nonlocal left
@@ -191,7 +197,7 @@ async def test_a_failed_write_after_a_payment_never_repeats_it(runner_for, tmp_p
             raise StoreError("The disk hiccuped.")
         return await commit(*arguments)
 
-    runner._store.commit = failing
+    stored(runner).commit = failing
     if then is None:
         assert (await runner.run()).output == 5
     else:

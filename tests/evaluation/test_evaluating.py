@@ -6,8 +6,8 @@ import pytest
 from pydantic import BaseModel
 
 from callboard import Agent, Budget, CallboardError, Context, Runner, Workflow, node, tool
-from callboard.core.usage import Usage
 from callboard.evaluation import App, compare, evaluate
+from callboard.journal.budget import Usage
 from callboard.limits import Alert, Fallback
 from callboard.memory import LongTerm
 from callboard.models import Message, Reply

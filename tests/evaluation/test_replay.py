@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from callboard import Agent, CallboardError, Context, Workflow, node
 from callboard.evaluation import evaluate, record
-from callboard.evaluation.yaml_files import as_yaml, read_yaml
+from callboard.evaluation.reading import as_yaml, read_yaml
 from callboard.patterns import vote
 from callboard.testing import FakeClock, ScriptedModel, call
 from tests.evaluation.apps import problems, shop, ticket

@@ -5,8 +5,8 @@ from statistics import fmean
 
 import pytest
 
-from callboard.core.usage import Usage
 from callboard.evaluation import Attempt, Comparison, Report
+from callboard.journal.budget import Usage
 
 WORLDS = {
     "all cases alike": [(0.6, 0.8)],

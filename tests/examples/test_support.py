@@ -233,3 +233,20 @@ async def test_a_missing_file_fails_the_run_before_any_model_can_improvise(desk,
     (data / "parcels.csv").unlink()
     result = await desk().run("hello")
     assert result.status == "failed" and "parcels.csv" in result.reason
+
+
+async def test_asking_twice_opens_one_approval_and_a_question_does_not_use_the_refund_up(desk):
+    said = [(f"Can {LARGE} be refunded?", "s"), *[(f"Refund {LARGE}", session) for session in "sst"]]
+    _, first, *again = [await desk(*refunding(LARGE)).run(text, session=session) for text, session in said]
+    assert all("requested already" in result.output for result in again)
+    assert await desk().inbox() == first.requests
+    await desk().answer(first.requests[0].id, True)
+    assert (
+        "already been refunded" in (await desk(*refunding(LARGE)).run(f"Refund {LARGE}", session="s")).output
+    )
+    assert refunds() == [(LARGE, "1899.00")]
+
+
+async def test_each_complaint_of_a_session_is_recorded(desk):
+    await desk(call("complaint_handler"), call("record_complaint")).run("太差了", session="s")
+    assert "编号 2" in (await desk(call("record_complaint")).run("还很慢", session="s")).output

@@ -106,9 +106,9 @@ async def test_mail_goes_by_smtp_and_a_ticket_survives_its_outage(runner_for, ou
         assert "in the clear" in result.reason
         assert "hunter2" not in result.reason
         monkeypatch.setenv("TICKETS_SMTP", f"smtp://127.0.0.1:{port}")
-        assert "Try again later" in (await runner.resume(result.run_id)).reason
+        assert "Try again later" in (await runner.resume(result.run_id, retry=True)).reason
         is_down = False
-        assert (await runner.resume(result.run_id)).state == "ASSIGNED"
+        assert (await runner.resume(result.run_id, retry=True)).state == "ASSIGNED"
         await runner.send(result.run_id, "resolved")
     finally:
         server.stop()

@@ -18,7 +18,7 @@ from collections import Counter
 from pathlib import Path
 
 from callboard import Runner
-from callboard.core.errors import StoreError
+from callboard.base.errors import StoreError
 from callboard.models import UnavailableError
 from callboard.stores import open_store
 from callboard.testing import FakeClock

@@ -12,10 +12,10 @@ import pytest
 from pydantic import BaseModel
 
 from callboard import Agent, Runner, node, tool
-from callboard.core.errors import StoreError
+from callboard.base.errors import StoreError
 from callboard.testing import ScriptedModel, call
 from callboard.toolbox import mcp_tools
-from tests.helpers import ROOT, append, assert_paired, calls_then_reports, eventually, lines, python
+from tests.helpers import ROOT, append, assert_paired, calls_then_reports, eventually, lines, python, stored
 from tests.models.server import ModelServer, chat
 
 
@@ -62,7 +62,7 @@ async def test_a_failed_write_after_an_approved_tool_leaves_one_history(runner_f
     runner = runner_for(agent)
     waiting, commit, failures = (
         await runner.run("Pay", session="s"),
-        runner._store.commit,
+        stored(runner).commit,
         [StoreError("No.")],
     )
 
@@ -71,7 +71,7 @@ async def test_a_failed_write_after_an_approved_tool_leaves_one_history(runner_f
             raise failures.pop()
         return await commit(*arguments)
 
-    runner._store.commit = failing_once
+    stored(runner).commit = failing_once
     assert (await runner.answer(waiting.requests[0].id, True)).output == "Paid."
     await runner_for(agent).run("Did I pay?", session="s")
     assert_paired(last := agent.model.prompts[-1])
@@ -159,7 +159,7 @@ async def test_two_processes_that_send_to_one_session_take_turns(runner_for, sto
 
 
 async def test_usage_counts_each_call_once_across_pauses_and_runs(runner_for):
-    @tool(approval=True)
+    @tool(approval=True, once=False)
     def pay() -> str:
         return "paid"
 

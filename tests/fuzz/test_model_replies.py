@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from callboard import Agent, Runner
-from callboard.agents.react_text import read_step
+from callboard.agents.react import read_step
 from callboard.models import ModelError
 from callboard.testing import ScriptedModel
 from tests.fuzz.inputs import DEPTHS, JSON_TEXT, ODD_JSON, fuzz, mutated, nested, soup

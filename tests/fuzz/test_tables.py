@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from callboard import CallboardError
 from callboard.evaluation.reading import read_cases
 from callboard.tables import read_table
+from callboard.tables.reading import _read_delimited, _read_jsonl
+from callboard.tables.table import Unreadable
 from tests.fuzz.inputs import (
     DEPTHS,
     JSON_TEXT,
@@ -85,6 +87,10 @@ def far_right(cell):
     return workbook("".join(f'<row r="{n}"><c r="XFD{n}">{cell}</c></row>' for n in range(2, 20_000)))
 
 
+def one_cell(place):
+    return workbook(f'<row><c r="{place}"><v>1</v></c></row>')
+
+
 ENTITIES = "".join(f'<!ENTITY e{n + 1} "{f"&e{n};" * 10}">' for n in range(12))
 OVERSIZED = {
     "zip bomb": (lambda: workbook(" " * 20_000_000), "200 times its size"),
@@ -96,7 +102,10 @@ OVERSIZED = {
     ),
     "a row far down": (lambda: workbook('<row r="99999999999"><c><v>1</v></c></row>'), "where sheets end"),
     "cells far right": (lambda: far_right("<v>1</v>"), "2,000 columns"),
-    "empty cells far right": (lambda: far_right(""), "50,000,000 cells"),
+    "the last cell": (lambda: one_cell("XFD1048576"), "50,000,000 cells"),
+    "a far cell that would fill the memory": (lambda: one_cell("CA1048576"), "50,000,000 cells"),
+    "a row just too low": (lambda: one_cell("A1048577"), "where sheets end"),
+    "a column just too far": (lambda: one_cell("BXY2"), "2,000 columns"),
     "wide CSV": (lambda: "input" + ",a" * 100_000 + "\n1\n", "2,000 columns"),
     "empty CSV cells": (lambda: "input,n\n" + ("1" + "," * 1_000_000 + "\n") * 51, "50,000,000 cells"),
     "new keys in each line": (
@@ -123,11 +132,32 @@ def test_a_workbook_that_has_a_cell_in_its_very_last_row_is_read(tmp_path):
     assert (len(table), table.rows[-1].number) == (999, 2**20)
 
 
-def test_too_many_rows_are_refused_before_the_rest_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr("callboard.tables.table.MOST_ROWS", 100)
-    for content in ("input,n\n" + "a,1\n" * 101 + '"unclosed', '{"input": 1}\n' * 101 + "{broken"):
-        with pytest.raises(CallboardError, match="more than 100 rows"):
-            read_table(saved(tmp_path, "table", content), "input")
+def test_empty_cells_far_right_are_no_part_of_the_table(tmp_path):
+    table = read_table(saved(tmp_path, "table", far_right("")), "input")
+    assert (table.columns, len(table)) == (["input"], 0)
+
+
+def test_a_merged_range_as_large_as_a_sheet_adds_nothing(tmp_path):
+    sheet = parts()[SHEET].replace("<f>A2</f>", "")
+    merged = '</sheetData><mergeCells><mergeCell ref="A2:XFD1048576"/></mergeCells>'
+    table = read_table(saved(tmp_path, "t", zipped({SHEET: sheet.replace("</sheetData>", merged)})), "input")
+    assert [row.cells for row in table] == [("好", "好")] * 2
+
+
+def test_cells_that_other_programs_write_are_kept(tmp_path):
+    cells = "<c><v>123456789012345678</v></c>", '<c t="d"><v>2026-01-05T00:00:00</v></c>'
+    cells += '<c t="e"><v>#SPILL!</v></c>', '<c t="str"><f>A2</f><v>a</v></c>', "<c><f>1+1</f><v>2</v></c>"
+    table = read_table(saved(tmp_path, "t", workbook("".join(f"<row>{c}</row>" for c in cells))), "input")
+    assert [row["input"] for row in table] == ["123456789012345678", "2026-01-05", "#SPILL!", "a", "2"]
+
+
+def test_too_many_rows_are_refused_before_the_rest_is_read():
+    for read, text in (
+        (_read_delimited, "input,n\n" + "a,1\n" * 101 + '"unclosed'),
+        (_read_jsonl, '{"input": 1}\n' * 101 + "{broken"),
+    ):
+        with pytest.raises(Unreadable, match="more than 100 rows"):
+            read(text, ["input"], [], most_rows=100)
 
 
 CASES = """\

@@ -1,14 +1,17 @@
 import asyncio
 import os
 import sys
+import time
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from callboard import Agent, CallboardError
+from callboard.journal.store import Shelf
 from callboard.memory import Documents
-from callboard.memory.chunks import chunks
+from callboard.memory.chunks import chunks, text_of
+from callboard.memory.index import locate, new_passage
 from callboard.testing import ScriptedModel, call
 from tests.helpers import calls_then_reports
 from tests.memory.test_long_term import Topics
@@ -83,12 +86,16 @@ async def test_encodings_are_recognised(folder, find, encoding):
     assert await find("退款") == [("a.txt", POLICY.strip())]
 
 
-async def test_western_declared_and_damaged_text_is_read(folder, find):
+async def test_western_and_declared_text_is_read(folder, find):
     (folder / "a.txt").write_bytes("Un café très chaud à côté.".encode("cp1252"))
     (folder / "b.html").write_bytes('<meta charset="big5"><p>發票說明'.encode("big5"))
-    (folder / "c.txt").write_bytes((POLICY * 3).encode() + b"\xff")
     assert await find("cafe") == [("a.txt", "Un café très chaud à côté.")]
     assert await find("發票") == [("b.html", "發票說明")]
+
+
+@pytest.mark.parametrize("damage", [b"\xe5\xa5", b"\xff"])
+async def test_damaged_text_is_read(folder, find, damage):
+    (folder / "c.txt").write_bytes((POLICY * 3).encode() + damage)
     assert (await find("退款"))[0][1].startswith(POLICY)
 
 
@@ -97,6 +104,41 @@ async def test_html_gives_what_a_reader_sees(folder, find):
     write(folder / "A.HTML", page)
     assert await find("fees") == [("A.HTML", "Fees\nTom & Co\n\npay")]
     assert await find("secret") == []
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        ("<?xml version='1.0'?><title>T</title>a\nb_c <a href=x>d*</a><img src=y>", "T\n\na b_c d*"),
+        ("<nav>menu</nav><svg><text>x</text></svg><!-- y -->a", "a"),
+        ("<table><tr><td>a<td>b<tr><td>1<td colspan=²>2</table>", "| a | b |\n| --- | --- |\n| 1 | 2 |"),
+        ("<pre># a\n  b</pre>", "```\n# a\n  b\n```"),
+        ("<ul>" + "<li>a" * 2000, "\n".join(["- a"] * 2000)),
+        ("<div>" * 5000 + "deep", "deep"),
+    ],
+    ids=range(6),
+)
+def test_html_becomes_markdown(page, text):
+    assert text_of(page.encode(), is_html=True) == text
+
+
+@pytest.mark.parametrize("page", ["<ol>" + "<li>a" * 50_000, "<br>" * 10**5 + "</b>" * 10**5], ids=range(2))
+def test_html_that_takes_too_long_is_given_up(page):
+    began = time.process_time()
+    with pytest.raises(ValueError, match=r"more than 0\.5 s"):
+        text_of(page.encode(), is_html=True, seconds=0.5)
+    assert time.process_time() - began < 5
+
+
+async def test_what_an_earlier_release_indexed_is_indexed_again(folder, runner_for):
+    write(folder / "a.html", "<ul><li>apples</ul>", settled=True)
+    runner, file = runner_for(abs), (folder / "a.html").stat()
+    shelf = Shelf(runner.app, "folder", f"800:{folder}")
+    version = f"{file.st_size} {file.st_mtime_ns} {file.st_ctime_ns}"
+    shelves = locate(runner)[0].store
+    await shelves.replace_source(shelf, "a.html", version, [new_passage("old", "apples", 0, "a.html")])
+    assert [found.text for found in await Documents(folder).search(runner, "apples")] == ["- apples"]
+    assert await shelves.sources(shelf) != {"a.html": version}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs links, pipes and names that are not UTF-8")

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from callboard import Agent, Budget, CallboardError, Context, Runner, node
-from callboard.core.words import keywords
+from callboard.base.text import keywords
 from callboard.memory import LongTerm
 from callboard.models import Embedder, ModelError
 from callboard.testing import ScriptedModel, call
@@ -108,7 +108,7 @@ async def test_one_agent_serves_many_users_at_once(runner_for):
 CRASHING = """
 import os, sys
 from callboard import Runner
-from callboard.memory.memories import Memories
+from callboard.memory.long_term import Memories
 from tests.memory.test_long_term import obedient
 remember = Memories.remember
 async def then_die(*arguments):

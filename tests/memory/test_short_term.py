@@ -10,7 +10,7 @@ from callboard.memory.tokens import estimate, estimate_message, pages
 from callboard.models import ContextLengthError
 from callboard.testing import ScriptedModel, call
 from callboard.trace import trace
-from tests.helpers import assert_paired, results_in
+from tests.helpers import assert_paired, results_in, stored
 
 
 def size(prompt):
@@ -41,7 +41,7 @@ async def assert_trace_has_the_exact_prompts(runner, run_id, sent):
         for span in spans:
             yield from [span.prompt] if span.prompt else prompts(span.children)
 
-    traced = list(prompts(await trace(runner._store, await runner._store.run(run_id))))
+    traced = list(prompts(await trace(stored(runner), await stored(runner).run(run_id))))
     assert traced and traced == sent[-len(traced) :]
 
 
@@ -50,13 +50,13 @@ async def test_a_requirement_survives_200_messages_and_restarts_at_a_steady_cost
     for number in range(1, 201):
         if number % 20 == 1:
             runner = runner_for(Agent("a", model=model, memory=Summary(tokens=2000)))
-            read = runner._store.conversation
+            read = stored(runner).conversation
 
             async def counting(*arguments, read=read):
                 rows_read.append(len(rows := await read(*arguments)))
                 return rows
 
-            runner._store.conversation = counting
+            stored(runner).conversation = counting
         said = {1: "预算不能超过五千元。", 3: "MUSTbevegan"}.get(
             number, f"第 {number} 条：" + "随便聊聊。" * 10
         )

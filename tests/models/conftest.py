@@ -21,13 +21,13 @@ def server():
 
 
 @pytest.fixture
-def waits(monkeypatch):
-    """The waits between retries, which are noted here instead of being sat out."""
+def waits(server):
+    """The waits between the retries of `server.model()`, which are noted here instead of being sat out."""
     noted = []
 
     async def note(seconds):
         noted.append(seconds)
         await asyncio.sleep(0)
 
-    monkeypatch.setattr("callboard.models.hosted.model.sleep", note)
+    server.sleep = note
     return noted

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from callboard.models import load_model
+from callboard.models.hosted.model import HostedModel
 
 STALL = object()  # as a chunk: send nothing more until the client hangs up
 CUT = object()  # as a chunk: drop the connection
@@ -93,6 +94,7 @@ class ModelServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests = []
+        self.sleep = None  # how its models wait between retries, if not in earnest
         self.stalled = threading.Event()
         self.hung_up = threading.Event()
         self.closing = threading.Event()
@@ -103,7 +105,10 @@ class ModelServer(ThreadingHTTPServer):
         self._responses = list(responses)
 
     def model(self, spec="openai-chat:test", **options):
-        return load_model(spec, base_url=self.url, **options)
+        if self.sleep is None:
+            return load_model(spec, base_url=self.url, **options)
+        prefix, _, name = spec.partition(":")
+        return HostedModel(prefix, name, {"base_url": self.url, **options}, sleep=self.sleep)
 
     @property
     def bodies(self):

@@ -58,7 +58,7 @@ async def test_one_text_is_not_taken_for_a_list_of_letters():
         await load_embedder(list).embed("hello")
 
 
-async def test_an_endpoint_is_asked_in_batches_and_retried(server, waits):
+async def test_an_endpoint_is_asked_in_batches_and_retried(server):
     server.script(error(503), lengths_reversed)
     embedder = load_embedder("openai:small", base_url=server.url, api_key="a-secret")
     vectors = await embedder.embed(["退款吧"] + ["four"] * 70)

@@ -219,12 +219,12 @@ async def test_cancelling_closes_the_stream_and_frees_its_place(server):
     assert task.cancelled() and await model.generate("Hi") == "Hello"
 
 
-async def test_an_unreachable_server_is_named_with_the_cause(waits):
+async def test_an_unreachable_server_is_named_with_the_cause(server, waits):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         host = f"127.0.0.1:{deaf.getsockname()[1]}"
         with pytest.raises(UnavailableError, match=f"{host}: Cannot connect: connection refused") as caught:
-            await load_model("openai-chat:m", base_url=f"http://me:hunter22@{host}/v1").complete(HI)
+            await server.model(base_url=f"http://me:hunter22@{host}/v1").complete(HI)
     assert "hunter22" not in str(caught.value) and len(str(caught.value)) < 200 and sum(waits) < 4
 
 
@@ -232,9 +232,7 @@ async def test_no_secret_reaches_a_message_a_log_or_a_repr(server, caplog):
     caplog.set_level(logging.DEBUG)
     server.script(error(500, "Saw sk-private, hunter22 and Token-private"))
     url = server.url.replace("//", "//me:hunter22@")
-    model = load_model(
-        "openai-chat:m", base_url=url, api_key="sk-private", headers={"X-Auth": "Token-private"}
-    )
+    model = server.model(base_url=url, api_key="sk-private", headers={"X-Auth": "Token-private"})
     with pytest.raises(UnavailableError, match=r"Saw \*\*\*") as caught:
         await model.complete(HI)
     shown = f"{caught.value} {caught.value.__context__} {model!r} {caplog.text}"

@@ -1,17 +1,18 @@
 """Limits shared by a whole process, and one model serving many loops."""
 
 import asyncio
+import gc
+import os
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
 
 import pytest
 
 from callboard.models import Prompt
-from callboard.models.hosted import limits
-from callboard.models.hosted.limits import Limiter
+from callboard.models.hosted.limits import Limiter, limiter_for
 from tests.models.server import chat, error
 
 
@@ -49,8 +50,8 @@ def test_concurrency_is_shared_by_threads_loops_and_instances(server):
     assert answers == [["Hello"] * 8] * 4 and crowd.most == 3
 
 
-async def test_a_fan_out_far_above_the_providers_limit_finishes(server, monkeypatch):
-    monkeypatch.setattr("callboard.models.hosted.model._FIRST_DELAY", 0.02)
+async def test_a_fan_out_far_above_the_providers_limit_finishes(server):
+    server.sleep = lambda seconds: asyncio.sleep(seconds * 0.08)
     server.script(crowd := Crowd(company=4, capacity=4))
     assert await many(server.model(), 150) == ["Hello"] * 150
     assert crowd.refused > 0
@@ -68,14 +69,13 @@ async def test_concurrency_halves_once_for_a_burst_of_429s_and_then_recovers():
     assert limiter.allowed == 16
 
 
-async def test_no_minute_holds_more_requests_than_allowed(server, monkeypatch):
+async def test_no_minute_holds_more_requests_than_allowed(server):
     now, starts = [0.0], []
 
     async def skip(seconds):
         now[0] += seconds
 
-    monkeypatch.setattr(limits, "monotonic", lambda: now[0])
-    monkeypatch.setattr(limits, "sleep", skip)
+    _held = limiter_for(server.url.removeprefix("http://"), "test", lambda: Limiter(lambda: now[0], skip))
     server.script(lambda _: starts.append(now[0]) or chat("Hello"))
     models = server.model(requests_per_minute=3), server.model()
     for turn in range(7):
@@ -110,6 +110,7 @@ model = load_model("openai-chat:m", base_url=sys.argv[1])
 def closed_by_hand():
     loop = asyncio.new_event_loop()
     answer = loop.run_until_complete(model.generate("Hi"))
+    loop.run_until_complete(loop.shutdown_asyncgens())
     loop.close()
     return answer
 
@@ -132,3 +133,16 @@ def test_a_model_outlives_its_loops_without_noise(server, way):
     command = [sys.executable, "-W", "always", "-c", PROGRAM, server.url, way]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (done.stdout.split(), done.stderr) == (["Hello"] * 3, "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts files in /proc")
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_loops_that_are_closed_without_a_shutdown_leave_no_pile_of_sockets(server):
+    model, before = server.model(), len(os.listdir("/proc/self/fd"))
+    for _ in range(30):
+        with closing(asyncio.new_event_loop()) as loop:
+            loop.run_until_complete(model.generate("Hi"))
+        gc.collect()
+    asyncio.run(model.generate("Hi"))
+    gc.collect()
+    assert len(os.listdir("/proc/self/fd")) < before + 10

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from callboard.core.errors import CallboardError
+from callboard.base.errors import CallboardError
 from callboard.models import AuthenticationError, ModelError, QuotaError, UnavailableError, load_model
 from callboard.models.hosted.endpoint import Endpoint
 from callboard.models.hosted.presets import PRESETS
@@ -67,7 +67,7 @@ print(slow())
     done = subprocess.run(
         [sys.executable, "-c", program, server.url], capture_output=True, text=True, check=True
     )
-    assert done.stdout.split() == ["[]", "[]"]
+    assert done.stdout.split() == ["[]", "['httpx2']"]
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def sdk_client(prefix, url):
 
 
 @pytest.mark.parametrize("prefix", REPLIES)
-async def test_an_sdk_client_sends_the_same_request_and_adds_no_retries(server, waits, prefix):
+async def test_an_sdk_client_sends_the_same_request_and_adds_no_retries(server, prefix):
     client, close = sdk_client(prefix, server.url)
     model, pieces = load_model(f"{prefix}:m", client=client, retries=1), []
     server.script(REPLIES[prefix]("Hello there"))

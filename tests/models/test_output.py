@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 from pydantic import BaseModel, Field
 
-from callboard.core.errors import CallboardError
+from callboard.base.errors import CallboardError
 from callboard.models import Message, ModelError, ToolSpec
 from callboard.models.hosted import schemas
 from tests.models.server import chat, error

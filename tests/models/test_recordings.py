@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from callboard.core.values import decode, dumps
+from callboard.base.values import decode, dumps
 from callboard.models import Message, ModelError, Prompt, RateLimitError
 from tests.models.server import Response
 from tests.models.wire import HI

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from callboard.core.errors import CallboardError
+from callboard.base.errors import CallboardError
 from callboard.models import File, Message, ModelError, Prompt, ToolCall
 from tests.models.server import Response, chat, sse
 from tests.models.wire import ADD, HI, REPLIES, anthropic, gemini, responses

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from callboard.models import Message, ModelError, Prompt
 from callboard.models.hosted.events import Decoder
-from callboard.models.hosted.protocols.think import ThinkSplitter
+from callboard.models.hosted.protocols.chat import ThinkSplitter
 from tests.models.server import Response, chat, delta, sse
 from tests.models.wire import HI, REPLIES
 
@@ -54,6 +54,12 @@ TWO_CALLS = {
         piece("f", ":1}", index=0, id="x"),
         piece("f", "", index=0, id="x"),
         piece("f", B, index=1),
+    ],
+    "resent whole": [
+        piece("f", A, index=0, id="x"),
+        piece("f", A, index=0, id="x"),
+        piece("f", B, index=1, id="y"),
+        piece("f", B, index=2, id="y"),
     ],
     "a new id each delta": [
         piece("f", '{"a"', index=0, id="x"),

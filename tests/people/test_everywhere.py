@@ -6,7 +6,7 @@ import pytest
 
 from callboard import Agent, CallboardError, Join, Workflow, node, tool
 from callboard.testing import ScriptedModel, call
-from tests.helpers import calls_then_reports, eventually
+from tests.helpers import calls_then_reports, eventually, stored
 
 
 class Scene:
@@ -125,5 +125,5 @@ async def test_who_answered_and_when_is_in_the_journal(runner_for):
     runner = runner_for(gate, clock=lambda: 1234.0)
     (request,) = (await runner.run()).requests
     await runner.answer(request.id, True, by="主管")
-    (entry,) = [entry for entry in await runner._store.entries(request.run_id) if entry.kind == "answer"]
+    (entry,) = [entry for entry in await stored(runner).entries(request.run_id) if entry.kind == "answer"]
     assert (entry.data["by"], entry.data["at"]) == ("主管", 1234.0)

@@ -32,6 +32,10 @@ def test_the_public_interface_is_the_pinned_one():
 @pytest.mark.parametrize("version", range(1, len(MIGRATIONS) + 1))
 async def test_the_waiting_runs_of_every_released_format_finish(runner_for, store, version, app):
     shutil.copy(STORES / f"format-{version}.db", store)
+    await finish_waiting_run(runner_for, app)
+
+
+async def finish_waiting_run(runner_for, app):
     world, clock = World(), FakeClock()
     runner = runner_for(roots(world)[app], clock=clock)
     result = await runner.run(key=app)

@@ -99,6 +99,7 @@ def test_a_guard_may_read_what_an_action_returns(tickets):
         (b"a: 1\n---\nb: 2", "line 3: The file holds a second document"),
         (b"#" * 2_000_000, "larger than 1 MB"),
         (b"[" * 5000, "too deeply|40 levels deep. Flatten"),  # a newer libyaml refuses it first
+        ("\nname: 退款".encode("gbk"), "not UTF-8 text at line 2. Save it as UTF-8"),
         (b"name: \x01", "control character"),
         (b"\x89PNG\r\n\x1a\n" + bytes(range(256)) * 4, "Save it as UTF-8"),
         (
@@ -107,7 +108,7 @@ def test_a_guard_may_read_what_an_action_returns(tickets):
         ),
         (None, "Cannot read"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_file_that_is_no_procedure_is_refused(tmp_path, content, said):
     if content is not None:
@@ -116,7 +117,7 @@ def test_a_file_that_is_no_procedure_is_refused(tmp_path, content, said):
         SOP.from_file(tmp_path / "s.yaml")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 async def test_names_are_read_as_they_are_written(tmp_path, runner_for, encoding):
     text = """\
 name: 退款申请
@@ -152,7 +153,7 @@ def test_a_guard_does_not_take_a_missing_field_for_false():
 
 def test_the_schema_for_editors_agrees_with_the_reader(tickets):
     Draft202012Validator.check_schema(SCHEMA.schema)
-    manual = re.findall(r"^```yaml\n(.*?)^```", (ROOT / "docs/sop.md").read_text("utf-8"), re.S | re.M)
+    manual = re.findall(r"^```yaml\n(.*?)^```", (ROOT / "docs/guide/sop.md").read_text("utf-8"), re.S | re.M)
     bundled = files("callboard.examples.tickets").joinpath("flow.yaml").read_text("utf-8")
     for text in (tickets.text, bundled, *manual):
         given = yaml.safe_load(text)

@@ -33,8 +33,10 @@ async def test_a_failed_action_fails_the_case_in_its_state_until_it_is_resumed(t
     )
     with pytest.raises(CallboardError, match="resumed first"):
         await runner.send(case, "resolved")
-    assert (await runner.resume(case)).status == "failed"
-    assert (await runner_for(tickets.sop()).resume(case)).state == "RESOLVED"
+    assert (await runner.resume(case, retry=True)).status == "failed"
+    (request,) = (await runner_for(tickets.sop()).resume(case)).requests
+    assert (request.kind, request.payload["error"]) == ("unknown_outcome", "ConnectionError: mail is down")
+    assert (await runner.answer(request.id, "retry")).state == "RESOLVED"
     assert tickets.done == ["assign_team", "tried", "tried", "tried"]
     assert [(row.rule, row.actor, row.to, bool(row.error)) for row in (await runner.audit(case))[3:]] == [
         *[("event resolved", "bob", None, True)] * 2,
@@ -57,7 +59,7 @@ async def test_a_failed_reminder(tickets, runner_for, clock, option, status):
     case = (await runner.run(tickets.case)).run_id
     clock.advance(hours=24)
     assert (await runner.run_due())[0].status == status
-    await runner.resume(case)
+    await runner.resume(case, retry=True)
     assert len(calls) == (2 if status == "failed" else 1)
     assert (await runner.send(case, "resolved")).state == "RESOLVED"
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from callboard import SOP, CallboardError, Context, Runner
-from callboard.core.errors import LeaseLost
+from callboard.base.errors import LeaseLost
 from callboard.stores import open_store
 from callboard.testing import FakeClock, ScriptedModel, call
 

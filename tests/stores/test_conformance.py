@@ -6,9 +6,10 @@ import dataclasses
 import pytest
 
 from callboard import Budget
-from callboard.core.errors import LeaseLost, StoreError
-from callboard.core.records import Answer, Changes, Entry, Request, Run
-from callboard.core.usage import Usage
+from callboard.base.errors import LeaseLost, StoreError
+from callboard.journal.budget import Usage
+from callboard.journal.entries import Entry
+from callboard.journal.records import Answer, Changes, Request, Run
 
 
 def alive(owner):

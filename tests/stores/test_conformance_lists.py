@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from callboard.core.records import Answer, Artifact, Changes, Run
+from callboard.journal.records import Answer, Artifact, Changes, Run
 from tests.stores.test_conformance import alive, entry, leased_run, new_run, park, request
 
 FILE = Artifact("f1", "报告.csv", "text/csv", 3)

@@ -4,10 +4,9 @@ import asyncio
 
 import pytest
 
-from callboard.core.errors import LeaseLost
-from callboard.core.records import Artifact, Changes, Run
-from callboard.core.shelves import Shelf
-from callboard.core.store import Removed
+from callboard.base.errors import LeaseLost
+from callboard.journal.records import Artifact, Changes, Run
+from callboard.journal.store import Removed, Shelf
 from callboard.memory.index import new_passage
 from tests.stores.test_conformance import alive, entry, leased_run, request
 

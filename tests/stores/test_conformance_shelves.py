@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from callboard.core.errors import LeaseLost
-from callboard.core.shelves import Shelf
+from callboard.base.errors import LeaseLost
+from callboard.journal.store import Shelf
 from callboard.memory.index import new_passage
 
 ALICE = Shelf("app", "user", "alice")

@@ -5,6 +5,7 @@ import pytest
 
 from callboard import CallboardError, node
 from callboard.stores import sqlite_schema
+from callboard.stores.sqlite import SQLiteStore
 from tests.helpers import python
 
 
@@ -18,18 +19,16 @@ def version_of(store):
         return db.execute("PRAGMA user_version").fetchone()[0]
 
 
-async def test_a_migration_keeps_a_waiting_run_and_one_that_fails_changes_nothing(
-    runner_for, store, monkeypatch
-):
+async def test_a_migration_keeps_a_waiting_run_and_one_that_fails_changes_nothing(runner_for, store):
     async with runner_for(waits) as runner:
         waiting = await runner.run()
     released, addition = sqlite_schema.MIGRATIONS, "ALTER TABLE runs ADD COLUMN extra TEXT"
-    monkeypatch.setattr(sqlite_schema, "MIGRATIONS", [*released, f"{addition}; NONSENSE"])
+    later = SQLiteStore(store, migrations=[*released, f"{addition}; NONSENSE"])
     with pytest.raises(CallboardError):
-        await runner_for(waits).get(waiting.run_id)
+        await runner_for(waits, store=later).get(waiting.run_id)
     assert version_of(store) == len(released)
-    monkeypatch.setattr(sqlite_schema, "MIGRATIONS", [*released, addition])
-    assert (await runner_for(waits).answer(waiting.requests[0].id, "新")).output == "新"
+    later = SQLiteStore(store, migrations=[*released, addition])
+    assert (await runner_for(waits, store=later).answer(waiting.requests[0].id, "新")).output == "新"
     assert version_of(store) == len(released) + 1
 
 

@@ -1,6 +1,9 @@
 import csv
 import datetime
+import io
 import json
+import zipfile
+from pathlib import Path
 
 import openpyxl
 import pytest
@@ -45,6 +48,7 @@ def workbook(*rows):
         SEMICOLONS.replace(";", "\t"),
         "Reviews, March\n\n" + CLEAN,
         "Text\n" + CLEAN,
+        f"```csv\n{CLEAN}```\n",
         CLEAN.replace("id,text", " ID , Text ,,").replace("\n123", "\n,\n\n123"),
         CLEAN.replace("\n123", "\nid,text\n123"),
         "\n".join(json.dumps({"id": id, "text": text}) for id, text in ROWS),
@@ -83,10 +87,10 @@ def test_awkward_cells_are_kept(read, content, texts):
         ('id,text\n1,"open\n2,b\n3,"c"\n', "quote.*line 2"),
         ("text,text\na,b\n", "2 columns named"),
         ('{"text": "a"}\n\n{"text": \n', "not valid JSON in line 3"),
-        ("id,text\n1,這個水壺很好用，非常推薦\n".encode("big5"), "line 2.*big5"),
-        ("id,text\n1,очень хороший чайник\n".encode("cp1251"), "line 2.*cp1251"),
+        (CLEAN.encode() + b"3,\xe5\xa5", "not UTF-8 text at line 5"),
         (CLEAN.encode() + b"3,\xff\n", "not UTF-8 text at line 5"),
-        (b"\xd0\xcf\x11\xe0", "old xls"),
+        (bytes(range(256)), "is not text"),
+        (b"\xd0\xcf\x11\xe0", "damaged.*password"),
         (b"PK\x03\x04 cut off", "damaged"),
         (workbook(["text"], ["=1+1"]), "formula without its value in row 2"),
     ],
@@ -94,6 +98,44 @@ def test_awkward_cells_are_kept(read, content, texts):
 def test_what_cannot_be_read_for_sure_gets_its_cause(read, content, message):
     with pytest.raises(CallboardError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize("rows", [1, 2000])
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("gb18030", "这个水壶很好用，非常推荐𠀀"),
+        ("big5", "這個水壺很好用，非常推薦"),
+        ("cp932", "手順①を確認してください"),
+        ("cp1251", "очень хороший чайник"),
+        ("cp1252", "très bon café à 5 €"),
+    ],
+)
+def test_an_encoding_is_detected_and_the_note_shows_what_it_gave(read, encoding, text, rows):
+    table = read(("id,text\n" + "".join(f"{n},{text}\n" for n in range(rows))).encode(encoding))
+    assert [row["text"] for row in table] == [text] * rows
+    assert f"{text[-5:]}' in line 2" in table.notes[0]
+
+
+@pytest.mark.parametrize("above", [2, 2000])
+@pytest.mark.parametrize(("encoding", "text"), [("gbk", "张三"), ("big5", "品質很好"), ("shift_jis", "返品")])
+def test_a_few_words_are_read_right_among_much_english(read, encoding, text, above):
+    table = read(("id,text\n" + "1,This is a fine product\n" * above + f"2,{text}\n").encode(encoding))
+    assert table.rows[-1]["text"] == text
+
+
+@pytest.mark.parametrize("above", [0, 30_000])
+@pytest.mark.parametrize("text", ["é", "好", "😀", "+AGEAYgBj-", "~{<:Ky2;S{#~}", "<meta charset=gbk>很好"])
+def test_utf_8_is_never_taken_for_anything_else(read, text, above):
+    table = read("id,text\n" + "1,plain words\n" * above + f"2,{text}\n")
+    assert (table.rows[-1]["text"], table.notes) == (text, [])
+
+
+def test_a_named_encoding_is_taken_as_windows_means_it_and_is_checked(read):
+    assert read("text\n手順①".encode("cp932"), encoding="shift_jis").rows[0]["text"] == "手順①"
+    for name, message in {"utf-8": "not UTF-8 text at line 2", "hex": "no known", "x": "no known"}.items():
+        with pytest.raises(CallboardError, match=message):
+            read("text\n手順①".encode("cp932"), encoding=name)
 
 
 def test_an_encoding_and_a_sheet_can_be_named(read):
@@ -114,6 +156,36 @@ def test_a_workbooks_numbers_and_dates_read_as_text_and_stay_typed_in_another(re
     write_table(tmp_path / "out.xlsx", table.columns, [table.rows[0].cells])
     cells = openpyxl.load_workbook(tmp_path / "out.xlsx").active[2]
     assert ([cell.value for cell in cells], cells[0].number_format) == (values, "00000")
+
+
+def test_errors_are_kept_wherever_the_table_starts(read):
+    table = read(workbook([], [None, "text", "n"], [None, "#N/A"], [None, "a", "#DIV/0!"]))
+    assert [(row.number, row["text"], row["n"]) for row in table] == [(3, "#N/A", ""), (4, "a", "#DIV/0!")]
+
+
+def test_merged_cells_read_as_their_value_but_a_merged_title_stays_a_title(read):
+    book = workbook(["text"], ["text", "label"], ["a", "refund"], ["b"], ["c", "other"], [])
+    for cells in ("A1:B1", "B3:B4", "A5:A6", "B5:B6"):
+        book.active.merge_cells(cells)
+    assert [row.cells for row in read(book)] == [("a", "refund"), ("b", "refund"), ("c", "other")]
+
+
+def test_a_workbook_with_its_styles_under_another_name_is_read(read):
+    book = workbook(["text"], [7])
+    book.active["A2"].number_format = "000"
+    book.save(saved := io.BytesIO())
+    with zipfile.ZipFile(saved) as old, zipfile.ZipFile(moved := io.BytesIO(), "w") as new:
+        for name in old.namelist():
+            new.writestr(name.replace("styles.", "looks."), old.read(name).replace(b"styles.", b"looks."))
+    assert read(moved.getvalue()).rows[0]["text"] == "007"
+
+
+@pytest.mark.parametrize("name", ["orders.xls", "orders.ods"])
+def test_other_workbooks_are_read_and_their_dates_stay_dates(name, tmp_path):
+    table = read_table(Path(__file__).with_name(name), "text")
+    assert [dict(row) for row in table] == [{"id": "007", "text": "很好用", "day": "2026-01-05", "n": "19.9"}]
+    write_table(tmp_path / "out.xlsx", table.columns, [table.rows[0].cells])
+    assert openpyxl.load_workbook(tmp_path / "out.xlsx").active["C2"].value == datetime.datetime(2026, 1, 5)
 
 
 def test_an_id_that_a_spreadsheet_rounded_is_pointed_out(read):

@@ -7,6 +7,7 @@ import sys
 
 from mcp.server.mcpserver import Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import ToolAnnotations
 
 server = MCPServer("shop", log_level="ERROR")
 
@@ -29,7 +30,7 @@ def get_process() -> dict[str, str]:
     return {"pid": str(os.getpid()), "given": os.getenv("GIVEN", ""), "kept": os.getenv("KEPT", "")}
 
 
-@server.tool()
+@server.tool(annotations=ToolAnnotations(readOnlyHint=True))
 def get_photo() -> Image:
     return Image(data=b"\x89PNG picture", format="png")
 

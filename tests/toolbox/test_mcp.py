@@ -184,3 +184,8 @@ print(Runner(buyer(tools, call("pay", amount=1, then=sys.argv[1])), store={store
 def test_wrong_options_are_refused_at_once(server, options):
     with pytest.raises(CallboardError):
         mcp_tools(server, **options)
+
+
+async def test_a_tool_that_the_server_calls_read_only_is_no_effect(runner_for, shop):
+    result = await runner_for(buyer(await shop(), call("get_photo"), call("pay", amount=1))).run("Go")
+    assert [effect.tool for effect in result.effects] == ["pay"]

@@ -20,9 +20,8 @@ def asked(site):
     return {name: value for name, (value,) in parse_qs(urlsplit(site.requests[-1][1]).query).items()}
 
 
-@pytest.fixture(autouse=True)
-def _short_pause(monkeypatch):
-    monkeypatch.setattr(search, "_PAUSE", 0.1)
+def hasty(site, limit=5):
+    return search._paper_search("search_papers", limit, 30, f"{site.url}/query", pause=0.1)
 
 
 async def test_searching_the_web(site, use):
@@ -55,7 +54,7 @@ async def test_a_failed_search_is_not_an_empty_one(site, status, body, message):
 
 async def test_searching_papers(site, use):
     site.put("/query", FEED.format(PAPER))
-    papers = paper_search(url=f"{site.url}/query", limit=3)
+    papers = hasty(site, limit=3)
     began = time.monotonic()
     assert await use(papers, "search_papers", query='memory in "language agents"?') == [
         {
@@ -73,8 +72,15 @@ async def test_searching_papers(site, use):
     assert time.monotonic() - began >= 0.099  # the pause; load can only lengthen it
 
 
+async def test_the_public_paper_search_takes_its_options(site, use):
+    site.put("/once", FEED.format(PAPER * 2))
+    assert (
+        len(await use(paper_search(name="papers", url=f"{site.url}/once", limit=1), "papers", query="a")) == 1
+    )
+
+
 async def test_a_failed_paper_search_says_why(site):
-    papers = paper_search(url=f"{site.url}/query")
+    papers = hasty(site)
     error = "<entry><id>http://papers.test/api/errors#x</id><summary>bad syntax</summary></entry>"
     for body, message in ((FEED.format(error), "bad syntax"), ("Rate exceeded.", "not arXiv's")):
         site.put("/query", body)

@@ -13,8 +13,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from callboard import CallboardError
-from callboard.toolbox import download, url_reader
-from callboard.toolbox.addresses import is_public
+from callboard.toolbox import url_reader
+from callboard.toolbox.urls import is_public
 from tests.toolbox.pdfs import pdf
 from tests.toolbox.site import Site
 
@@ -55,6 +55,11 @@ async def test_an_agent_reads_a_page_after_a_redirect(site, use, lookups):
     # The name was looked up once for each request, so the address that was checked is the one that was used.
     assert lookups.count("docs.test") == 2
     assert site.requests == [(f"docs.test:{site.port}", "/old"), (f"docs.test:{site.port}", "/new")]
+
+
+async def test_a_charset_that_is_none_is_passed_over(site, read):
+    site.put("/", "很好用", content_type="text/plain; charset=none")
+    assert (await read("/"))["text"] == "很好用"
 
 
 async def test_a_pdf_is_downloaded_once_and_keeps_its_page_numbers(site):
@@ -104,7 +109,8 @@ async def test_tls_verifies_the_name_though_the_address_is_pinned(tmp_path, monk
     (tmp_path / "site.pem").write_bytes(pem + secret)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "site.pem")
-    monkeypatch.setattr(download, "certificates", lambda: ssl.create_default_context(cadata=pem.decode()))
+    (tmp_path / "trusted.pem").write_bytes(pem)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "trusted.pem"))
     with Site(tls) as site:
         site.put("/", "safe")
         read = url_reader(allow_private=True)

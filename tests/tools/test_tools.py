@@ -103,7 +103,7 @@ async def test_every_kind_of_bad_call_goes_back_to_the_model():
     assert all(words in told[1] for words in ("to.city: Field required", "boxes:", "colour:"))
     assert "not a valid JSON object" in told[2] and '{"to": {' in told[2]
     assert told[3] == "Error: KeyError: 'sku'"
-    assert "SystemExit" in told[4] and "opaque ran, but its result has no JSON form" in told[5]
+    assert "SystemExit" in told[4] and told[5].startswith("opaque succeeded.")
 
 
 async def test_a_call_that_was_cut_off_never_runs(runner_for):

@@ -5,7 +5,7 @@ import pytest
 from fastapi import FastAPI
 
 from callboard import Agent, CallboardError
-from callboard.core.assignment import Assign
+from callboard.core.requests import Assign
 from callboard.testing import FakeClock, ScriptedModel
 from callboard.web import Token, create_app, load_tokens
 from tests.helpers import eventually

@@ -6,8 +6,8 @@ import re
 import threading
 
 from callboard import Agent, Context, node
-from callboard.core.usage import Usage
 from callboard.guardrails import block_pattern, redact
+from callboard.journal.budget import Usage
 from callboard.models import Message, Model, Reply
 from callboard.testing import ScriptedModel, call
 from tests.helpers import calls_then_reports, eventually

@@ -1,12 +1,12 @@
 from typing import Literal
 
 from callboard import Agent, Event, Join, Workflow
-from callboard.core.usage import Usage
+from callboard.journal.budget import Usage
 from callboard.models import Message, ModelError, Reply
 from callboard.patterns import orchestrate, route
 from callboard.sop import SOP
 from callboard.testing import FakeClock, ScriptedModel, call
-from tests.planning.team import manager_saying, plan, results, task
+from tests.patterns.orchestrate.team import manager_saying, plan, results, task
 from tests.web.served import desk, said, tickets
 
 

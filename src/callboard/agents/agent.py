@@ -12,21 +12,23 @@ from pydantic import ValidationError
 from callboard.agents.history import Policy
 from callboard.agents.loop import Invocation
 from callboard.agents.model_call import check_priced
-from callboard.agents.shapes import Shape
 from callboard.agents.team import Team, check_tree
-from callboard.core.approval import Gate
-from callboard.core.budget import Budget
-from callboard.core.calling import Callback
-from callboard.core.checks import check_count
-from callboard.core.errors import CallboardError
-from callboard.core.function import Approval, approval_rule, as_node, decide
-from callboard.core.node import Node, check_name
+from callboard.agents.toolset import Shape
+from callboard.base.errors import CallboardError
+from callboard.base.options import check_count
+from callboard.base.threads import Callback
+from callboard.base.values import adapter, canonical, digest, explain, jsonable
+from callboard.core.function import as_node
+from callboard.core.node import Node, check_name, perform
 from callboard.core.step import Step
-from callboard.core.supervision import Guardrails, Remedies, Supervision
-from callboard.core.values import adapter, explain, jsonable
-from callboard.memory.base import Memory
+from callboard.journal.budget import Budget
+from callboard.memory.kinds import Memory
 from callboard.models import Model, ModelError, load_model
-from callboard.tools.template import Template, Wording
+from callboard.policies.approval import ApprovalOption, approval_policy
+from callboard.policies.guardrails import Speaker, guardrails_of, screen_output
+from callboard.policies.remedies import Incident, WrapUp
+from callboard.policies.supervision import GuardrailsOption, RemediesOption, supervision
+from callboard.tools.tool import Template, Wording
 
 _MODES = ("chat", "task", "single_turn")
 
@@ -62,14 +64,14 @@ class Agent(Node):
     input_schema: Any = None
     output_schema: Any = None
     reply: Wording | None = None
-    approval: Approval = False
+    approval: ApprovalOption = False
     protocol: Literal["native", "react"] = "native"
     memory: Memory | Sequence[Memory] = ()
     router: Any = None
     budget: Budget | None = None
-    guardrails: Guardrails = ()
-    on_stop: Remedies = ()
-    on_failure: Remedies = ()
+    guardrails: GuardrailsOption = ()
+    on_stop: RemediesOption = ()
+    on_failure: RemediesOption = ()
     max_turns: int | None = None
     max_repeats: int | None = 5
     max_transfers: int = 8
@@ -92,9 +94,7 @@ class Agent(Node):
             raise CallboardError(
                 f'The protocol of {self.name} must be "native" or "react", not {self.protocol!r}.'
             )
-        vars(self)["supervision"] = Supervision.of(
-            self.budget, self.guardrails, self.on_stop, self.on_failure
-        )
+        policies = supervision({}, self.budget, self.guardrails, self.on_stop, self.on_failure)
         for option in ("max_turns", "max_repeats", "max_transfers"):
             if (limit := getattr(self, option)) is not None or option == "max_transfers":
                 check_count(limit, f"the {option} of {self.name}")
@@ -105,8 +105,11 @@ class Agent(Node):
         vars(self)["output_type"] = Any if self.output_schema is None else self.output_schema
         check_tree(self)
         # Worked out now, so that a faulty definition is refused here and not in the middle of a run.
-        for derived in ("_model", "_input", "_output", "_instruction", "_reply", "_approval", "_team"):
+        for derived in ("_model", "_input", "_output", "_instruction", "_reply"):
             getattr(self, derived)
+        policies |= approval_policy(self.approval, list(self.parameters["properties"]), _arguments, self.name)
+        vars(self)["policies"] = policies | {Speaker: Speaker(self._model)}
+        self._team  # noqa: B018
 
     def __repr__(self) -> str:
         return f"<agent {self.name}>"
@@ -133,10 +136,6 @@ class Agent(Node):
     @cached_property
     def _reply(self) -> Template | None:
         return None if self.reply is None else Template(self.reply, (), self.name)
-
-    @cached_property
-    def _approval(self) -> Gate | Callback:
-        return approval_rule(self.approval, list(self.parameters["properties"]), self.name)
 
     @cached_property
     def _memories(self) -> tuple[Memory, ...]:
@@ -188,10 +187,6 @@ class Agent(Node):
     def identity(self, input: Any) -> Any:
         return input if self.approval else None  # a prompt may be edited, but not after it was approved
 
-    async def needs_approval(self, step: Step, input: Any) -> Gate:
-        fields = jsonable(input, "The input") if self.approval else None
-        return await decide(self._approval, step, fields if isinstance(fields, dict) else {"request": fields})
-
     async def execute(self, step: Step, input: Any) -> Any:
         scope = await step.enter(agent=self.name)
         agent = self
@@ -207,17 +202,9 @@ class Agent(Node):
         if step.is_root and isinstance(output, str):
             step.aside("reply").write("note", shared=True, role="assistant", output=output)
             await step.execution.journal.committed()
-            step.execution.emit("text", step.path, text=output, agent=self.name)
+            step.execution.say("text", step.path, output, self.name)
 
-    def _check_models(self, inherited: Model | None, needs_price: bool) -> None:
-        """Refuse a missing model or price, of this agent or of any that it can delegate to."""
-        model, budget = self._choose_model(inherited), self.supervision and self.supervision.budget
-        if needs_price := needs_price or bool(budget and budget.cost is not None):
-            check_priced(model)
-        for child in self._delegates():
-            child._check_models(model, needs_price)
-
-    def _delegates(self) -> list["Agent"]:
+    def parts(self) -> list["Agent"]:
         return [child for child in (*self.sub_agents, *self.tools) if isinstance(child, Agent)]
 
     def store(self, step: Step, output: Any) -> Any:
@@ -245,3 +232,39 @@ class Agent(Node):
 
 
 _from_environment = lru_cache(maxsize=8)(load_model)
+
+
+def check_models(node: Node, inherited: Model | None, needs_price: bool) -> None:
+    """Refuse a missing model or price, of an agent or of any that it can delegate to."""
+    if isinstance(node, Agent):
+        model, budget = node._choose_model(inherited), node.policy(Budget)
+        if needs_price := needs_price or bool(budget and budget.cost is not None):
+            check_priced(model)
+        for part in node.parts():
+            check_models(part, model, needs_price)
+
+
+def _arguments(input: Any) -> dict[str, Any]:
+    fields = jsonable(input, "The input")
+    return fields if isinstance(fields, dict) else {"request": fields}
+
+
+@dataclass(frozen=True)
+class LastAnswer(WrapUp):
+    """One more model call, without tools, to answer from the work so far. The budget keeps it back."""
+
+    instruction: str = "You must stop now. Answer from what you have so far, and say what is left undone."
+
+    async def _give(self, node: Node, step: Step, input: Any, incident: Incident) -> Any:
+        name = f"last:{digest(incident.reason, step.execution.resumed_at, length=6)}"
+        if isinstance(node, Agent):
+            return await Invocation(node, step, await step.enter(), input).last_answer(name, self.instruction)
+        schema = None if node.output_type in (Any, str) else node.output_type
+        writer = Agent("last_answer", instruction=self.instruction, output_schema=schema)
+        brief = {
+            "input": canonical(node.unbind(input)),
+            "work_so_far": incident.output,
+            "problem": incident.reason,
+        }
+        answer = await perform(writer, step.aside(name, writer.kind, helper=True), brief)
+        return await screen_output(guardrails_of(node), node, step, answer)

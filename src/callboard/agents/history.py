@@ -6,11 +6,10 @@ from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
 from callboard.agents.thread import MOST_OF_ONE_RESULT, Group, Thread
+from callboard.base.values import digest, dumps
 from callboard.core.state import RESERVED
 from callboard.core.step import Scope
-from callboard.core.values import digest, dumps
-from callboard.memory.base import Memory
-from callboard.memory.short_term import Relevant, Summary, Window
+from callboard.memory.kinds import Memory, Relevant, Summary, Window
 from callboard.memory.tokens import estimate, pages
 from callboard.models import Model
 

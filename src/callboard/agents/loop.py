@@ -3,32 +3,41 @@
 import dataclasses
 import itertools
 import json
+from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from callboard.agents.handover import SPEAKER
-from callboard.agents.inputs import text_and_files
-from callboard.agents.progress import Progress
-from callboard.agents.prompting import Prompter
-from callboard.agents.thread import Thread, load_message, store_message
-from callboard.agents.turn import CUT_OFF, Turn
-from callboard.core import failures
+from callboard.agents.model_call import Said
+from callboard.agents.prompt import Prompter
+from callboard.agents.thread import Thread, store_message, text_and_files
+from callboard.agents.toolset import SPEAKER
+from callboard.agents.turn import (
+    CUT_OFF,
+    Failed,
+    Finished,
+    GaveUp,
+    HandedBack,
+    Outcome,
+    Result,
+    Transferred,
+    Turn,
+)
+from callboard.base.errors import CallboardError, Stopped
+from callboard.base.values import adapter, as_text, decode, digest, explain, jsonable
 from callboard.core.context import Context
-from callboard.core.errors import CallboardError, Rejected
 from callboard.core.node import perform
-from callboard.core.records import Entry
-from callboard.core.screening import screen_or_stop, screen_output, screen_sent
-from callboard.core.signals import Stopped
 from callboard.core.step import Scope, Step
-from callboard.core.values import adapter, as_text, decode, explain, jsonable
 from callboard.core.waits import Ask
 from callboard.models import Message, ToolCall, TruncationError
+from callboard.policies.guardrails import guardrails_of, screen_or_stop, screen_output, screen_sent
+from callboard.policies.remedies import Remedies
 
 if TYPE_CHECKING:
     from callboard.agents.agent import Agent
 
+DEFAULT_MAX_TURNS = 25
 RETRIES = 2  # for a reply that is cut off, or does not fit the output type
 
 
@@ -40,13 +49,6 @@ class OutputError(CallboardError):
 class _Done:
     output: Any
     reply: str | None = None  # text for the user, which no model needs to word again
-
-
-def _worded_by_code(outcome: Entry) -> str | None:
-    data = outcome.data
-    if outcome.kind == "finished":
-        return data.get("reply")
-    return data.get("if_rejected" if isinstance(failures.rebuild(data["error"]), Rejected) else "ask")
 
 
 class Invocation:
@@ -80,7 +82,7 @@ class Invocation:
         self._agent = self._member.agent
         lineage = (self._agent, *self._member.ancestors)
         model = next((agent._model for agent in lineage if agent._model), outer.model)
-        own = tuple(g for agent in lineage[:-1] if agent.supervision for g in agent.supervision.guardrails)
+        own = tuple(g for agent in lineage[:-1] for g in guardrails_of(agent))
         self._scope.inherited = dataclasses.replace(outer, model=model, guardrails=outer.guardrails + own)
 
     async def run(self) -> Any:
@@ -95,31 +97,29 @@ class Invocation:
     async def last_answer(self, turn: str, instruction: str) -> Any:
         """One turn without tools, on the thread as it stands."""
         self._thread.say(f"{turn}/instruction", "user", instruction, synthetic=True, aside=True)
-        data = await self._prompter.ask(turn, self._member, lambda: None, last=True)
-        text, schema = load_message(data["output"]).text, self._agent.output_schema
+        said = await self._prompter.ask(turn, self._member, lambda: None, last=True)
+        text, schema = said.message.text, self._agent.output_schema
         if not text.strip():
             raise OutputError(f"{self._agent.name} gave an empty reply.")
         output = await self._screened(text if schema is None else adapter(schema).validate_json(text))
-        if "role" not in data:
+        if not said.is_in_thread:
             await self._tell_user(f"{turn}/reply", output)
         return output
 
     async def _take_turn(self, turn: str) -> _Done | None:
         self._progress.turns += 1
-        data = await self._route(turn) or await self._prompter.ask(
+        said = await self._route(turn) or await self._prompter.ask(
             turn, self._member, lambda: self._progress.check(self._agent)
         )
-        message, truncated = load_message(data["output"]), data.get("truncated", False)
-        self._work_so_far, self._unsaid = message.text or self._work_so_far, "role" not in data
-        self._is_new = data.get("is_new", True)
+        message, truncated = said.message, said.is_truncated
+        self._work_so_far = message.text or self._work_so_far
+        self._unsaid, self._is_new = not said.is_in_thread, said.is_new
         if not message.calls:
             return await self._after_text(turn, message.text, truncated)
-        names = data.get("steps", [call.name for call in message.calls])
-        calls = Turn(self._scope, self._thread, self._member.tools, turn)
-        outcomes = await calls.run(message.calls, names, truncated)
+        outcomes = await Turn(self._scope, self._thread, self._member.tools, turn).run(said)
         if truncated:
             self._count_fault(self._cut_off())
-        if any(outcome.data.get("user_spoke") for outcome in outcomes):
+        if any(outcome.user_spoke for outcome in outcomes):
             self._progress.reset()
         warning = self._progress.note_calls(self._agent, message.calls, outcomes)
         done = await self._after_calls(turn, outcomes)
@@ -127,12 +127,12 @@ class Invocation:
             self._thread.say(f"{turn}/warning", "user", warning, synthetic=True, aside=True)
         return done
 
-    async def _route(self, turn: str) -> dict[str, Any] | None:
+    async def _route(self, turn: str) -> Said | None:
         """Where the agent's router is sure, the call that its model would have been asked to make."""
         router, text = self._agent.router, self._prompter.input
         routed = self._scope.unvisited.get(f"{turn}/routed")
         if routed:
-            return routed[0].data
+            return Said.read(routed[0].data)
         if router is None or turn != "turn:1" or f"{turn}/model" in self._scope.unvisited:
             return None
 
@@ -144,9 +144,9 @@ class Invocation:
         if label is None:
             return None
         call = ToolCall(self._member.tools.wire_name(label), {"request": text})
-        stored = store_message(Message("assistant", calls=(call,)))
-        self._thread.say(f"{turn}/routed", "assistant", stored, steps=[label])
-        return {"output": stored, "role": "assistant", "steps": [label]}
+        said = Said(Message("assistant", calls=(call,)), [label])
+        self._thread.say(f"{turn}/routed", "assistant", store_message(said.message), steps=said.steps)
+        return said
 
     async def _after_text(self, turn: str, text: str, truncated: bool) -> _Done | None:
         agent = self._agent
@@ -171,46 +171,44 @@ class Invocation:
                 self._correct(turn, advice, self._misfit(explain(error)))
         return None
 
-    async def _after_calls(self, turn: str, outcomes: list[Entry]) -> _Done | None:
+    async def _after_calls(self, turn: str, outcomes: list[Outcome]) -> _Done | None:
         for outcome in outcomes:
-            data = outcome.data
-            if outcome.kind == "failed":
-                if data["type"] == "finish" and len(outcomes) == 1:
-                    self._count_fault(self._misfit(data["error"]["text"]))
-            elif data["type"] == "finish":
-                return _Done(decode(data["output"], self._agent.output_type))
-            elif data.get("gives_up"):
-                self._step.extra["handed_back"] = True
-                heard = f" The user's latest message: {self._heard[-1]}" if self._heard else ""
-                return _Done(f"{self._agent.name} gave the task up.{heard}")
-            elif "to" in data:
-                self._progress.note_transfer(self._agent.name, data["to"], outcome)
-                self._hand_to(data["to"])
-                return None
-            elif "handed_back" in data:
-                specialist = outcome.name.partition("/")[2].partition("#")[0]
-                self._progress.note_transfer(self._agent.name, specialist, outcome)
-            else:
-                self._work_so_far = data["output"]
+            match outcome:
+                case Failed(was_finishing=True) if len(outcomes) == 1:
+                    self._count_fault(self._misfit(outcome.content))
+                case Finished():
+                    return _Done(decode(outcome.content, self._agent.output_type))
+                case GaveUp():
+                    self._step.marks["handed_back"] = True
+                    heard = f" The user's latest message: {self._heard[-1]}" if self._heard else ""
+                    return _Done(f"{self._agent.name} gave the task up.{heard}")
+                case Transferred(to=name):
+                    self._progress.note_transfer(self._agent.name, name, outcome)
+                    self._hand_to(name)
+                    return None
+                case HandedBack(by=name):
+                    self._progress.note_transfer(self._agent.name, name, outcome)
+                case Result():
+                    self._work_so_far = outcome.content
         return await self._use_templates(turn, outcomes)
 
-    async def _use_templates(self, turn: str, outcomes: list[Entry]) -> _Done | None:
+    async def _use_templates(self, turn: str, outcomes: list[Outcome]) -> _Done | None:
         """End the turn without the model, if code has worded something for every call."""
-        texts = [_worded_by_code(outcome) for outcome in outcomes]
+        texts = [outcome.wording for outcome in outcomes]
         if None in texts:
             return None
         text = "\n\n".join(dict.fromkeys(map(str, texts)))
-        is_question = any("ask" in outcome.data for outcome in outcomes)
+        is_question = any(outcome.is_question for outcome in outcomes)
         if is_question and self._agent.mode == "task":
             await self._ask_user(turn, text, said=False)
             return None
-        has_no_result = any(outcome.kind == "failed" for outcome in outcomes)
+        has_no_result = any(isinstance(outcome, Failed) for outcome in outcomes)
         if self._agent.output_schema is None or (has_no_result and self._step.by_model):
             return _Done(text, text)
         if has_no_result or (len(outcomes) > 1 and not self._step.by_model):
             return None
         try:
-            results = [decode(outcome.data["output"], self._agent.output_type) for outcome in outcomes]
+            results = [decode(outcome.content, self._agent.output_type) for outcome in outcomes]
         except ValidationError:
             return None
         return _Done(results[0] if len(results) == 1 else results, text)
@@ -225,7 +223,7 @@ class Invocation:
         text, files = text_and_files(await screen_sent(guardrails, step, answer))
         self._heard.append(text)
         self._thread.say(f"{turn}/heard", "user", text, share=True, files=files)
-        self._step.extra["user_spoke"] = True
+        self._step.marks["user_spoke"] = True
         self._progress.reset()
         self._faults = 0
 
@@ -233,11 +231,11 @@ class Invocation:
         await self._step.inherited.cleared()
         if self._thread.say(name, "assistant", text, share=True):
             await self._scope.execution.journal.committed()
-            self._scope.execution.emit("text", self._step.path, text=text, agent=self._agent.name)
+            self._scope.execution.say("text", self._step.path, text, self._agent.name)
 
     async def _finish(self, done: _Done) -> Any:
         agent, output, reply = self._agent, done.output, done.reply
-        if "handed_back" in self._step.extra:
+        if "handed_back" in self._step.marks:
             return output
         if reply is None and agent._reply is not None:
             reply = await agent._reply.render(output, {}, Context(self._step))
@@ -245,7 +243,7 @@ class Invocation:
             reply = await self._screened(reply)
         output = reply if reply is not None and agent.output_schema is None else await self._screened(output)
         if reply is not None and self._step.by_model:
-            self._step.extra["reply"] = reply
+            self._step.marks["reply"] = reply
         elif reply is not None and self._step.is_root:
             await self._tell_user("reply", reply)
         for memory in agent._memories:
@@ -253,10 +251,7 @@ class Invocation:
         return output
 
     async def _screened(self, output: Any) -> Any:
-        supervision = self._leader.supervision
-        return await screen_output(
-            supervision.guardrails if supervision else (), self._agent, self._step, output
-        )
+        return await screen_output(guardrails_of(self._leader), self._agent, self._step, output)
 
     def _correct(self, turn: str, advice: str, failure: Exception) -> None:
         self._count_fault(failure)
@@ -274,3 +269,68 @@ class Invocation:
         return TruncationError(
             f"{self._agent.name} kept reaching the model's output token limit. Raise that limit."
         )
+
+
+class Progress:
+    """Notices that an agent is getting nowhere. All counts start again when the user speaks."""
+
+    def __init__(self, leader: "Agent", step: Step) -> None:
+        self._leader = leader
+        self._step = step
+        self.reset()
+
+    def reset(self) -> None:
+        self.turns = 0
+        self._repeats = Counter[str]()
+        self._trail: list[str] = []
+        self._stuck: str | None = None
+
+    def note_calls(self, agent: "Agent", calls: tuple[ToolCall, ...], outcomes: list[Outcome]) -> str | None:
+        """A warning for the model, if it has begun to repeat itself."""
+        limit, warning = agent.max_repeats, None
+        marks = {
+            digest(agent.name, call.name, call.arguments, call.malformed, outcome.content): call.name
+            for call, outcome in zip(calls, outcomes, strict=True)
+        }
+        self._repeats.update(marks.keys())
+        for mark, name in marks.items():
+            count = self._repeats[mark]
+            if limit is not None and count >= limit:
+                self._get_stuck(
+                    outcomes[-1],
+                    f"{agent.name} made no progress: it called {name} {count} times "
+                    "with the same arguments and the same result.",
+                )
+            elif limit is not None and count == max(2, limit - 2):
+                warning = (
+                    f"You have now called {name} {count} times with the same arguments and the same result. "
+                    "Do something different, or answer with what you have."
+                )
+        return warning
+
+    def note_transfer(self, source: str, target: str, outcome: Outcome) -> None:
+        self._trail = [*(self._trail or [source]), target]
+        if len(self._trail) - 1 > self._leader.max_transfers:
+            self._get_stuck(
+                outcome,
+                f"The agents made more than {self._leader.max_transfers} transfers without answering: "
+                f"{' → '.join(self._trail)}. Make their descriptions more distinct, or raise max_transfers.",
+            )
+
+    def _get_stuck(self, outcome: Outcome, reason: str) -> None:
+        # Whoever resumes the stopped run has seen this reason, and wants one more try.
+        if outcome.seq > self._step.execution.resumed_at:
+            self._stuck = reason
+
+    def check(self, agent: "Agent") -> None:
+        """Before a model call that is not a replay."""
+        if self._stuck is not None:
+            raise Stopped(self._stuck, path=self._step.path)
+        has_budget = any(meter.budget.model_calls is not None for meter in self._step.inherited.meters)
+        limit = agent.max_turns or (None if has_budget else DEFAULT_MAX_TURNS)
+        kept_back = self._leader.policies.get(Remedies, Remedies()).keeps_last_call
+        if limit is not None and self.turns + kept_back > limit:
+            fix = "Raise its max_turns" if agent.max_turns else "Resume with Budget(model_calls=...)"
+            raise Stopped(
+                f"{agent.name} reached its limit of {limit} turns. {fix} to go on.", path=self._step.path
+            )

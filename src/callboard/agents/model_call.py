@@ -1,19 +1,24 @@
 """One model call as a journaled step, and its exact prompt read back from the journal."""
 
 import asyncio
+import contextlib
 import dataclasses
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from callboard.agents.attachments import with_attachments
-from callboard.agents.thread import Group, Thread, View, store_message
-from callboard.core.node import attempt, outcome_of, reopen_failure
-from callboard.core.records import Entry
-from callboard.core.stand_ins import stand_ins
+from callboard.agents.thread import Group, Thread, View, load_message, store_message
+from callboard.base.errors import CallboardError
+from callboard.base.values import fields_of
+from callboard.core.execution import Execution
+from callboard.core.function import stand_ins
+from callboard.core.node import attempt, outcome_of
+from callboard.core.recovery import reopen_failure
 from callboard.core.step import Step
-from callboard.core.usage import Usage
-from callboard.core.values import fields_of
-from callboard.models import Message, Model, ModelError, Prompt, Reply, ToolSpec
+from callboard.journal.budget import Usage
+from callboard.journal.entries import Data, Entry
+from callboard.models import File, Message, Model, ModelError, Prompt, Reply, ToolSpec
+from callboard.policies.budgets import in_time
+from callboard.tools import attachments
 
 _LEFT_OUT = Message("user", "(Earlier messages are left out.)")
 
@@ -32,6 +37,23 @@ class PreparedCall:
     step_name: Callable[[str], str]  # for a tool that it calls
 
 
+@dataclasses.dataclass(frozen=True)
+class Said:
+    """What a model said in one turn."""
+
+    message: Message
+    steps: list[str]  # the names of its calls' steps
+    is_truncated: bool = False
+    is_in_thread: bool = True  # or else a guardrail has yet to pass its text
+    is_new: bool = True  # since the run was last resumed
+
+    @classmethod
+    def read(cls, data: Data, is_new: bool = True) -> "Said":
+        message = load_message(data["output"])
+        steps = data.get("steps", [call.name for call in message.calls])
+        return cls(message, steps, data.get("truncated", False), "role" in data, is_new)
+
+
 class ModelCalls:
     """The model calls of one agent invocation."""
 
@@ -39,11 +61,8 @@ class ModelCalls:
         self._thread = thread
         self._recorded: dict[str, Any] = {}
 
-    async def make(self, step: Step, prepare: Callable[[], Awaitable[PreparedCall]]) -> dict[str, Any]:
-        """The data of the call's outcome, and whether it `is_new` since the run was last resumed.
-
-        `prepare` is skipped on replay, so prompts are free to change.
-        """
+    async def make(self, step: Step, prepare: Callable[[], Awaitable[PreparedCall]]) -> Said:
+        """`prepare` is skipped on replay, so prompts are free to change."""
         reopen_failure(step)
         cause = None
         if step.outcome is None:
@@ -51,31 +70,31 @@ class ModelCalls:
             cause = await attempt(step, lambda: self._call(step, call))
         outcome_of(step, cause)
         assert step.outcome is not None
-        return {**step.outcome.data, "is_new": step.outcome.seq > step.execution.resumed_at}
+        return Said.read(step.outcome.data, step.outcome.seq > step.execution.resumed_at)
 
     async def _call(self, step: Step, call: PreparedCall) -> dict[str, Any]:
-        async with step.in_time(interrupt=True):
+        async with in_time(step, interrupt=True):
             _reserve(step, call.model)
             step.start(agent=call.agent, model=call.model.name, **self._news(call))
             await step.execution.journal.committed()
             reply = await self._complete(step, call)
         message = reply.message
-        step.extra = {"usage": _nonzero(reply.usage)}
+        step.marks = {"usage": _nonzero(reply.usage)}
         if message.calls or not (call.to_user and step.inherited.holds_text):
             # Text that a guardrail has yet to see becomes a message only once it has passed.
-            step.extra["role"] = "assistant"
+            step.marks["role"] = "assistant"
             step.shared = self._thread.shared or (
                 call.asks_user and not message.calls and not reply.truncated
             )
             if step.shared and not call.to_user:
-                step.extra["inner"] = True  # in the conversation, but not for the user's eyes
+                step.marks["inner"] = True  # in the conversation, but not for the user's eyes
         names = [call.step_name(one.name) for one in message.calls]
         if names != [one.name for one in message.calls]:
-            step.extra["steps"] = names
+            step.marks["steps"] = names
         if reply.truncated:
-            step.extra["truncated"] = True
+            step.marks["truncated"] = True
         if reply.model not in ("", call.model.name):
-            step.extra["model"] = reply.model
+            step.marks["model"] = reply.model
         return store_message(message)
 
     async def _complete(self, step: Step, call: PreparedCall) -> Reply:
@@ -89,12 +108,10 @@ class ModelCalls:
                 shown.append("".join(held))
                 held.clear()
                 if shown[-1]:
-                    execution.emit(
-                        "text" if call.to_user else "inner_text", step.path, text=shown[-1], agent=call.agent
-                    )
+                    execution.say("text" if call.to_user else "inner_text", step.path, shown[-1], call.agent)
 
         try:
-            streams = execution.listener and not inherited.is_helper
+            streams = execution.sink and not inherited.is_helper
             prompt = await with_attachments(call.prompt, call.model, execution)
             reply: Reply = await (
                 given.complete(step, call.model, prompt)
@@ -192,3 +209,22 @@ def prompt_of(started: Entry, journal: list[Entry], conversation: list[Entry]) -
     chosen = [index for span in (*closed, (start, None)) for index in range(len(groups))[slice(*span)]]
     tools = tuple(ToolSpec(**spec) for spec in parts["tools"])
     return Prompt(parts["system"], messages_in(groups, chosen or [-1]), tools, parts["output_schema"])
+
+
+async def with_attachments(prompt: Prompt, model: Model, execution: Execution) -> Prompt:
+    """A file that the model cannot take stays a line of text, for a tool to open."""
+
+    async def shown(message: Message) -> Message:
+        files = list(message.files)
+        for artifact_id in attachments.mentioned(message.text):
+            run = execution.run
+            found = await execution.store.artifact(run.app, run.session, artifact_id)
+            with contextlib.suppress(CallboardError):  # it is neither an image nor a PDF
+                if found and model.accepts((file := File.from_bytes(found[1], found[0].name)).media_type):
+                    files.append(file)
+        return dataclasses.replace(message, files=tuple(files))
+
+    if not any(message.role == "user" and attachments.mentioned(message.text) for message in prompt.messages):
+        return prompt
+    messages = [await shown(message) if message.role == "user" else message for message in prompt.messages]
+    return dataclasses.replace(prompt, messages=tuple(messages))

@@ -1,51 +1,22 @@
 """Who is in a team, and which tools each member's model is offered."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeGuard, cast
 
-from callboard.agents.handover import FinishTask, HandBack, HandOver, ReadResult, Transfer
-from callboard.core.errors import CallboardError
+from callboard.agents.toolset import FinishTask, HandBack, HandOver, Toolset, Transfer
+from callboard.base.errors import CallboardError
 from callboard.core.node import Node, log, perform
 from callboard.core.step import Scope
-from callboard.core.values import digest, dumps
-from callboard.memory.tokens import estimate
-from callboard.models import ToolSpec
-from callboard.tools.source import ToolSource
+from callboard.journal.budget import Budget
+from callboard.policies.guardrails import guardrails_of
+from callboard.policies.remedies import Remedies
+from callboard.tools.tool import ToolSource
 
 if TYPE_CHECKING:
     from callboard.agents.agent import Agent
 
 Listed = Mapping[Node, list[Node] | None]  # what each source of tools gave; None if it failed
-
-
-class Toolset:
-    """Nodes under names that every provider accepts."""
-
-    def __init__(self, owner: str, nodes: list[Node], generated: list[Node]) -> None:
-        self._by_wire_name: dict[str, Node] = {}
-        for node in nodes:
-            if self._by_wire_name.setdefault(wire_name(node), node) is not node or nodes.count(node) > 1:
-                raise CallboardError(f"{owner} has two tools or sub-agents named {node.name!r}. Rename one.")
-        reader = ReadResult()
-        for node in [*generated, reader]:
-            while node.name in self._by_wire_name:  # the user's own tool keeps the name
-                node.name += "_"
-            self._by_wire_name[node.name] = node
-        specs = [
-            ToolSpec(name, _description(name, n), n.parameters) for name, n in self._by_wire_name.items()
-        ]
-        self.specs, self.reader = tuple(specs[:-1]), specs[-1]
-        self.tokens = sum(estimate(spec.name + spec.description + dumps(spec.parameters)) for spec in specs)
-
-    def wire_name(self, name: str) -> str:
-        return next((wire for wire, node in self._by_wire_name.items() if node.name == name), name)
-
-    def find(self, name: str) -> Node | None:
-        """By the name that the model was given, or else by the node's own."""
-        nodes = self._by_wire_name
-        return nodes.get(name) or next((node for node in nodes.values() if node.name == name), None)
 
 
 @dataclass(frozen=True)
@@ -116,11 +87,10 @@ def check_tree(agent: "Agent") -> None:
 
 def _check_shares_conversation(child: "Agent", parent: "Agent") -> None:
     """A chat sub-agent is a speaker in its leader's invocation, and has none of its own to be limited."""
-    supervision = child.supervision
-    has_own = supervision is not None and (
-        supervision.budget
-        or any(supervision.remedies.values())
-        or any(g.on != {"tool"} for g in supervision.guardrails)
+    has_own = (
+        Budget in child.policies
+        or child.policies.get(Remedies, Remedies()) != Remedies()
+        or any(g.on != {"tool"} for g in guardrails_of(child))
     )
     if has_own or not child._history.is_default:
         raise CallboardError(
@@ -148,7 +118,7 @@ def _members(
         *(tool for tool in given if not isinstance(tool, ToolSource)),
         *(tool for source in given for tool in listed.get(source) or ()),
         *(tool for memory in agent._memories for tool in memory.tools),
-        *(HandOver(a) if _is_chat(a) else a for a in agent.sub_agents),
+        *(HandOver(a, a.input_schema is not None) if _is_chat(a) else a for a in agent.sub_agents),
     ]
     generated: list[Node] = []
     if ancestors:
@@ -165,17 +135,3 @@ def _members(
     yield Member(agent, ancestors, tools, guidance)
     for child in filter(_is_chat, agent.sub_agents):
         yield from _members(child, (agent, *ancestors), listed, delegated=False)
-
-
-def wire_name(node: Node) -> str:
-    if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_-]{0,63}", node.name):
-        return node.name
-    # The hash keeps 退款 and 售后 apart, and does not depend on their order.
-    readable = re.sub(r"[^A-Za-z0-9]+", "_", node.name).strip("_")[:40]
-    return "_".join(
-        filter(None, ["agent" if node.kind != "tool" else "tool", readable, digest(node.name, length=6)])
-    )
-
-
-def _description(wire_name: str, node: Node) -> str:
-    return node.description if wire_name == node.name else f"{node.name}: {node.description}".rstrip(": ")

@@ -9,15 +9,18 @@ from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
-from callboard.core.errors import CallboardError
-from callboard.core.execution import user_messages
-from callboard.core.records import Entry
+from callboard.base.errors import CallboardError
+from callboard.base.values import adapter, as_text, jsonable
 from callboard.core.step import Scope
-from callboard.core.values import adapter, as_text
+from callboard.journal.effects import IN_DOUBT, in_words
+from callboard.journal.entries import Entry, Role
+from callboard.journal.views import user_messages
 from callboard.memory.tokens import estimate_message, pages
 from callboard.models import File, Message
 
 MOST_OF_ONE_RESULT = 8000  # tokens
+_MOST_EFFECTS = 10
+_MOST_RUNS = 3
 _PENDING = "No result yet: this call is still pending, for instance on a person's approval. Do not repeat it."
 _ENDED = "No result: the run ended ({}) during this call. It may or may not have taken effect."
 
@@ -57,7 +60,7 @@ class Thread:
         if "role" in entry.data:
             self.entries.append(entry)
 
-    def say(self, name: str, role: str, content: Any, *, share: bool = False, **marks: Any) -> bool:
+    def say(self, name: str, role: Role, content: Any, *, share: bool = False, **marks: Any) -> bool:
         """Add a message, unless this is a replay.
 
         A `synthetic` one has the user's role but not their words, and an `aside` does not open a new turn.
@@ -73,6 +76,26 @@ class Thread:
         if clip != self._view.clip:
             self._view = View(self.shared, clip)
         return self._view.groups(self.entries)
+
+    def delegated_effects(self) -> list[str]:
+        """Those of the nodes that were called and finished, whose own answers may leave them out."""
+        told = (entry for entry in self.entries if "effects" in entry.data and entry.kind == "finished")
+        return [line for entry in told if not _is_cut_short(entry) for line in entry.data["effects"]][
+            -_MOST_EFFECTS:
+        ]
+
+    async def later_news(self) -> list[str]:
+        """What has become of earlier runs' effects since the conversation spoke of them."""
+        execution, found = self._scope.execution, []
+        unsure = (
+            entry.run_id
+            for entry in (self.entries if self.shared else ())
+            if entry.kind == "ended" or (entry.kind == "failed" and IN_DOUBT in entry.data["error"]["text"])
+        )
+        for run_id in list(dict.fromkeys(unsure))[-_MOST_RUNS:]:
+            records = await execution.store.effects(execution.run.app, run_id=run_id, limit=_MOST_EFFECTS)
+            found += [r for r in reversed(records) if r.is_settled or r.status == "undone"]
+        return in_words(found)
 
     def page(self, result_id: str, number: int) -> str:
         entry = next((e for e in self.entries if "call" in e.data and _result_id(e) == result_id), None)
@@ -107,7 +130,7 @@ class View:
         self.clip = clip  # the most tokens of one result that are shown
         self._shared = shared
         self._read = 0
-        self._endings: dict[str, str] = {}
+        self._endings: dict[str, str] = {}  # by run, what stands for a call that has no result
         self._results: dict[tuple[str, str, str], dict[int, Entry]] = {}
         self._said: dict[tuple[str, str, str], list[Entry]] = {}
         self._groups: dict[tuple[str, int], Group] = {}
@@ -118,7 +141,8 @@ class View:
         for entry in entries[self._read :]:
             turn = _turn(entry)
             if entry.kind == "ended":
-                self._endings[entry.run_id] = entry.data["status"]
+                done = _before_it_ended(entry.data.get("effects", []))
+                self._endings[entry.run_id] = _ENDED.format(entry.data["status"]) + done
                 changed |= dict.fromkeys(self._turns_of(entry.run_id))
             elif "call" in entry.data:
                 self._results.setdefault(turn, {})[entry.data["call"]] = entry
@@ -128,14 +152,14 @@ class View:
         self._read = len(entries)
         for turn in changed:
             for entry in self._said.get(turn, ()):
-                found, status = self._results.get(turn, {}), self._endings.get(entry.run_id)
-                self._groups[entry.run_id, entry.seq] = self._group(entry, found, status)
+                found, ending = self._results.get(turn, {}), self._endings.get(entry.run_id)
+                self._groups[entry.run_id, entry.seq] = self._group(entry, found, ending)
         return sorted(filter(attrgetter("messages"), self._groups.values()), key=attrgetter("place"))
 
     def _turns_of(self, run_id: str) -> list[tuple[str, str, str]]:
         return [turn for turn in self._said if turn[0] == run_id]
 
-    def _group(self, entry: Entry, results: dict[int, Entry], status: str | None) -> Group:
+    def _group(self, entry: Entry, results: dict[int, Entry], ending: str | None) -> Group:
         said = _message(entry)
         if not said.calls:
             opens_turn = said.role == "user" and not entry.data.get("aside")
@@ -143,13 +167,13 @@ class View:
         # Calls move down to where they ended, after whatever the user said meanwhile. But when a specialist
         # gave up, the user's new subject has to stay last.
         moves = len(results) == len(said.calls) and not any("handed_back" in r.data for r in results.values())
-        missing = Message("tool", _ENDED.format(status) if status else _PENDING, is_error=bool(status))
+        missing = Message("tool", ending or _PENDING, is_error=bool(ending))
         whole = {index: _message(result) for index, result in results.items()}
         shown = {index: self._clipped(message, results[index]) for index, message in whole.items()}
         messages = (said, *(shown.get(index, missing) for index in range(len(said.calls))))
         place = max(map(self._place, results.values())) if moves else self._place(entry)
         is_paging = any(result.data["type"] == "page" for result in results.values())
-        is_pending = len(results) < len(said.calls) and not status
+        is_pending = len(results) < len(said.calls) and not ending
         return Group(place, messages, False, shown != whole or is_paging, is_pending, self._place(entry))
 
     def _place(self, entry: Entry) -> int:
@@ -174,12 +198,29 @@ def _turn(entry: Entry) -> tuple[str, str, str]:
 def _message(entry: Entry) -> Message:
     data = entry.data
     edit = f"(A person changed the arguments to {as_text(data['edited'])}.)\n" if "edited" in data else ""
+    done = _before_it_ended(data["effects"]) if "effects" in data and _is_cut_short(entry) else ""
     if entry.kind == "failed":
-        return Message("tool", f"{edit}Error: {data['error']['text']}", is_error=True)
+        return Message("tool", f"{edit}Error: {data['error']['text']}{done}", is_error=True)
+    if data.get("earlier"):
+        edit += f"(This call was not made again. {data['earlier']})\n"
     if data["role"] == "assistant" and isinstance(data["output"], dict):
         return load_message(data["output"])
     return Message(
-        data["role"], edit + as_text(data["output"]), files=tuple(File(**f) for f in data.get("files", ()))
+        data["role"],
+        edit + as_text(data["output"]) + done,
+        files=tuple(File(**f) for f in data.get("files", ())),
+    )
+
+
+def _is_cut_short(entry: Entry) -> bool:
+    return entry.kind == "failed" or "handed_back" in entry.data or "incident" in entry.data
+
+
+def _before_it_ended(effects: list[str]) -> str:
+    return (
+        "\n- ".join(["\nThese calls were made before it ended, so do not repeat them:", *effects])
+        if effects
+        else ""
     )
 
 
@@ -191,3 +232,16 @@ def load_message(stored: dict[str, Any]) -> Message:
 def store_message(message: Message) -> dict[str, Any]:
     stored: dict[str, Any] = adapter(Message).dump_python(message, mode="json", exclude_defaults=True)
     return stored
+
+
+def is_file(value: Any) -> bool:
+    """Whether this is the JSON form of a `File`."""
+    return isinstance(value, dict) and value.keys() == {"media_type", "data", "name"}
+
+
+def text_and_files(input: Any) -> tuple[str, list[dict[str, str]]]:
+    """A list that holds files is a message with attachments. Any other value is sent as its JSON."""
+    value = jsonable(input, "The input")
+    parts = value if isinstance(value, list) else [value]
+    files = list(filter(is_file, parts))
+    return "\n".join(as_text(part) for part in parts if not is_file(part)) if files else as_text(value), files

@@ -6,24 +6,20 @@ import sys
 
 import click
 
+from callboard.base.errors import CallboardError
 from callboard.cli.terminal import complain, prepare_streams
-from callboard.core.errors import CallboardError
 
 # By module. Only the one that is called is imported, so that each command starts quickly.
 _COMMANDS = {
     "running": ("run", "resume", "instruct"),
-    "answering": ("inbox", "answer"),
+    "inbox": ("inbox", "answer", "settle"),
     "inspecting": ("runs", "show", "artifacts", "cancel"),
     "cases": ("send", "cases", "migrate"),
     "batch": ("batch",),
     "evaluating": ("eval", "compare", "record"),
-    "web": ("web",),
-    "worker": ("worker",),
-    "mcp": ("mcp",),
-    "checking": ("check", "graph"),
-    "new": ("new",),
-    "cleaning": ("prune", "delete"),
-    "copying": ("copy",),
+    "serving": ("web", "worker", "mcp"),
+    "project": ("check", "graph", "new"),
+    "upkeep": ("prune", "delete", "copy"),
 }
 _MODULES = {name: module for module, names in _COMMANDS.items() for name in names}
 

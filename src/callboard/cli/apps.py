@@ -13,9 +13,9 @@ from types import ModuleType
 from typing import Any
 
 import callboard
-from callboard.core.budget import Budget
-from callboard.core.errors import CallboardError
+from callboard.base.errors import CallboardError
 from callboard.core.node import Node
+from callboard.journal.budget import Budget
 from callboard.runner import Runner
 from callboard.sop import SOP
 from callboard.stores import Location

@@ -1,25 +1,192 @@
-"""The commands for procedures: sending events, listing cases, and migrating them."""
+"""The commands for procedures: opening and watching a case, and sending to, listing and migrating cases."""
 
+import asyncio
+import contextlib
+import shlex
 import sys
+import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 from rich.table import Table
 
+from callboard.base.errors import CallboardError
+from callboard.base.options import seconds
+from callboard.base.threads import wait_for
+from callboard.base.values import count, dumps
 from callboard.cli.desk import Desk, desk_options, exit_for
+from callboard.cli.display import age, local_time, print_trail, usage
 from callboard.cli.inspecting import listing, using
 from callboard.cli.terminal import complain, console, json_option, plain, print_json, say, store_option
-from callboard.cli.trail import age, local_time, print_trail
-from callboard.cli.typed import read_fields, read_pairs
-from callboard.core.durations import seconds
-from callboard.core.errors import CallboardError
-from callboard.core.results import find_run
-from callboard.core.store import Store
-from callboard.core.sync import wait_for
-from callboard.core.values import count, dumps
-from callboard.sop import views
+from callboard.cli.typed import read_answer, read_field, read_fields, read_pairs
+from callboard.journal.records import Run
+from callboard.journal.store import Store
+from callboard.journal.views import Result, find_run
+from callboard.runner import host_of
+from callboard.sop import SOP
+from callboard.sop.cases import Case, Transition, audit_trail, legal_events, list_cases
+
+_POLL_SECONDS = 0.25
+
+
+def run_case(
+    desk: Desk, sop: SOP, message: str | None, session: str | None, user: str | None, files: Sequence[str]
+) -> Result:
+    """With a message, open a case and leave. Without, ask for its fields and stay with it."""
+    try:
+        given = _ask_for_case(sop, desk.as_json) if message is None else message
+    except EOFError:
+        raise CallboardError("No case was opened. Give its fields with -m, as JSON.") from None
+    run_id = wait_for(desk.runner.start(given, session=session, user=user, files=files))
+    follower = _Follower(desk, run_id, user)
+    with contextlib.suppress(KeyboardInterrupt):
+        wait_for(follower.follow(stay=message is None and not desk.as_json))
+    result = wait_for(desk.runner.get(run_id))
+    if result.status == "running":
+        desk.say_interrupted()
+    elif follower.told is None or result.status == "waiting":
+        desk.report_case(result, follower.seen)
+    return result
+
+
+def _ask_for_case(sop: SOP, quiet: bool) -> Any:
+    if quiet or not sop._fields:
+        return _typed("" if quiet else f"The fields of a new case of {sop.name}, as JSON: ") or None
+    say(f"A new case of {sop.name}. {sop.description}".rstrip(), "bold")
+    case: dict[str, Any] = {}
+    for name, schema in sop._fields.items():
+        text = _typed(f"{name}{' (optional)' if schema.get('default', 0) is None else ''}: ")
+        if text.startswith("{") and name == next(iter(sop._fields)) and schema.get("type") != "object":
+            return text  # the whole case, as JSON
+        if text or "default" not in schema:
+            case[name] = read_field(text, schema)
+    return case
+
+
+def _typed(prompt: str) -> str:
+    if sys.stdin.isatty():
+        return input(prompt).strip()
+    if (line := _read_line()) is None:
+        raise EOFError
+    if prompt:
+        say(prompt + line)
+    return line
+
+
+def _read_line() -> str | None:
+    # Unbuffered, since Python cannot exit while a thread waits inside the buffered reader.
+    line: bytes = sys.stdin.buffer.raw.readline()  # type: ignore[union-attr]
+    return line.decode(sys.stdin.encoding, "replace").strip() if line else None
+
+
+class _Follower:
+    def __init__(self, desk: Desk, run_id: str, user: str | None) -> None:
+        self._desk, self._runner, self._run_id, self._user = desk, desk.runner, run_id, user
+        self.seen = 0  # rows of the audit trail
+        self.told: Any = None  # where the case stood when that was last said
+        self._seq = 0
+
+    async def follow(self, stay: bool) -> None:
+        await self._during(self._catch_up())
+        if not stay:
+            return
+        say("Type an event with its fields, or just watch. Ctrl-D leaves, and the case stays open.", "dim")
+        lines = _lines()
+        while (result := await self._tell()).status in ("waiting", "running"):
+            try:
+                line = await asyncio.wait_for(lines.get(), _POLL_SECONDS)
+            except TimeoutError:
+                line = ""
+            if line is None or line in ("/exit", "/quit"):
+                return
+            try:
+                await self._during(self._act(line, result) if line else self._catch_up())
+            except CallboardError as error:
+                complain(str(error))
+
+    async def _catch_up(self) -> None:
+        run = await self._run()
+        if run.due_at is not None and run.due_at <= time.time():
+            await host_of(self._runner).advance(run)
+
+    async def _act(self, line: str, result: Result) -> None:
+        if not sys.stdin.isatty():
+            say(f"> {line}")
+        events = await legal_events(self._desk.store, await self._run())
+        name, _, rest = line.partition(" ")
+        if result.requests and name not in events:
+            request = result.requests[0]
+            await self._runner.answer(request.id, read_answer(line, request), by=self._user)
+            return
+        fields = read_fields(_words(rest.strip(), events.get(name)), events.get(name))
+        await self._runner.send(self._run_id, name, fields, by=self._user)
+
+    async def _during(self, work: Any) -> None:
+        """Print the case's moves as they happen."""
+        task = asyncio.ensure_future(work)
+        while not task.done():
+            await asyncio.wait([task], timeout=_POLL_SECONDS)
+            await self._print_moves()
+        await task
+
+    async def _print_moves(self) -> None:
+        if not self._desk.as_json and (run := await self._run()).seq != self._seq:
+            rows = await audit_trail(self._desk.store, run)
+            print_trail(rows[self.seen :])
+            self.seen, self._seq = len(rows), run.seq
+
+    async def _tell(self) -> Result:
+        await self._print_moves()
+        run, result = await self._run(), await self._runner.get(self._run_id)
+        standing = (run.state_since, result.status, [request.id for request in result.requests])
+        if result.status == run.status != "running" and standing != self.told:
+            await self._print_moves()
+            self.told = standing
+            self._desk.say_standing(run, result)
+            for name, schema in (await legal_events(self._desk.store, run)).items():
+                say(f"  {name} {usage(schema)}".rstrip(), "cyan")
+        return result
+
+    async def _run(self) -> Run:
+        return await find_run(self._desk.store, self._run_id)
+
+
+def _words(text: str, schema: dict[str, Any] | None) -> list[str]:
+    """No shell reads this line, so a value runs on to the next field's name without quotes."""
+    listed = list(schema["properties"]) if schema else []
+    if text.startswith("{") or not text:
+        return [text] if text else []
+    try:
+        parts = shlex.split(text) if '="' in text else text.split()
+    except ValueError:
+        parts = text.split()
+    words: list[str] = []
+    for part in parts:
+        if "=" in part and (part.partition("=")[0] in listed or not words):
+            words.append(part)
+        elif words:
+            words[-1] += f" {part}"
+        else:
+            words.append(f"{listed[0]}={part}" if len(listed) == 1 else part)
+    return words
+
+
+def _lines() -> "asyncio.Queue[str | None]":
+    """What is typed, then None. A thread reads it, so that timers fire while the prompt is open."""
+    loop, lines = asyncio.get_running_loop(), asyncio.Queue[str | None]()
+
+    def read() -> None:
+        with contextlib.suppress(RuntimeError, ValueError):  # the loop or the input has closed
+            for line in iter(_read_line, None):
+                loop.call_soon_threadsafe(lines.put_nowait, line)
+            loop.call_soon_threadsafe(lines.put_nowait, None)
+
+    threading.Thread(target=read, daemon=True).start()
+    return lines
+
 
 _COLUMNS = ("time", "from", "to", "rule", "actor", "reason", "result", "action", "guard", "fields", "error")
 
@@ -48,8 +215,8 @@ def send(
     """Send an event to a case, and advance it. Its fields are a JSON object, or NAME=VALUE pairs."""
     with Desk(**options) as desk:
         run = wait_for(find_run(desk.store, run_id))
-        known = wait_for(views.legal_events(desk.store, run)).get(event)
-        seen = len(wait_for(views.audit(desk.store, run)))
+        known = wait_for(legal_events(desk.store, run)).get(event)
+        seen = len(wait_for(audit_trail(desk.store, run)))
         given = read_fields(fields, known)
         result = desk.advance(
             desk.runner.send(run_id, event, given, id=event_id, by=by, reason=reason, files=files, path=path)
@@ -85,16 +252,16 @@ def cases(
     now, least = time.time(), None if older_than is None else seconds(older_than)
     most = limit or (sys.maxsize if out or as_json else 50)
 
-    async def read(opened: Store) -> list[views.Case]:
-        found: list[views.Case] = []
-        async for case in views.cases(opened, app, now, state=state, age=least, closed=closed):
+    async def read(opened: Store) -> list[Case]:
+        found: list[Case] = []
+        async for case in list_cases(opened, app, now, state=state, age=least, closed=closed):
             found.append(case)
             if len(found) > most:
                 break
         return found
 
-    async def trails(opened: Store, ids: list[str]) -> dict[str, list[views.Transition]]:
-        return {each: await views.audit(opened, await find_run(opened, each)) for each in ids}
+    async def trails(opened: Store, ids: list[str]) -> dict[str, list[Transition]]:
+        return {each: await audit_trail(opened, await find_run(opened, each)) for each in ids}
 
     found = [] if run_id else listing(store, read)
     if len(found) > most and not limit:
@@ -116,9 +283,9 @@ def cases(
             print_trail(trail)
 
 
-def _list(found: list[views.Case], now: float, out: Path | None, as_json: bool) -> None:
+def _list(found: list[Case], now: float, out: Path | None, as_json: bool) -> None:
     if out:
-        columns = views.Case.__slots__
+        columns = Case.__slots__
         return _export(
             out, columns, [{name: getattr(case, name) for name in columns} for case in found], "since"
         )

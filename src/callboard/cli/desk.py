@@ -8,8 +8,9 @@ from typing import Any, Self, TypeVar
 
 import click
 
+from callboard.base.threads import wait_for
 from callboard.cli.apps import load_app, open_runner
-from callboard.cli.live import LiveView, describe_request
+from callboard.cli.display import LiveView, age, describe_request, print_effects, print_trail, usage
 from callboard.cli.terminal import (
     command_line,
     complain,
@@ -20,12 +21,10 @@ from callboard.cli.terminal import (
     store_option,
     temporal_option,
 )
-from callboard.cli.trail import age, print_trail, usage
-from callboard.core.budget import Budget
-from callboard.core.records import Run
-from callboard.core.results import Result, find_run
-from callboard.core.sync import wait_for
-from callboard.sop import views
+from callboard.journal.budget import Budget
+from callboard.journal.records import Run
+from callboard.journal.views import Result, find_run
+from callboard.sop.cases import audit_trail, legal_events
 from callboard.stores import open_store
 
 T = TypeVar("T")
@@ -90,13 +89,20 @@ class Desk:
         else:
             (view or self.view()).conclude(result)
 
+    def report_all(self, results: list[Result]) -> None:
+        if self.as_json:
+            return print_json(results)
+        for result in results:
+            say(f"Run {result.run_id}: {result.status}", "dim")
+            self.report(result)
+
     def report_case(self, result: Result, seen: int) -> None:
         """The moves after the first `seen` (-1 gives the last), and what can happen next."""
         if self.as_json:
             return print_json(result)
         run = wait_for(find_run(self.store, result.run_id))
-        print_trail(wait_for(views.audit(self.store, run))[seen:])
-        events = wait_for(views.legal_events(self.store, run))
+        print_trail(wait_for(audit_trail(self.store, run))[seen:])
+        events = wait_for(legal_events(self.store, run))
         if run.state is None and not events:
             return self.view().conclude(result)
         self.say_standing(run, result)
@@ -109,6 +115,7 @@ class Desk:
         where = f"Case {run.id}" + (f" in {run.state}" if run.state else "")
         if result.status in ("failed", "stopped"):
             complain(f"{where} {result.status}: {result.reason}")
+            print_effects(result)
             complain(f"  {self.command('resume', run.id)}  # tries again", "dim")
         elif result.status == "waiting":
             wait = None if run.due_at is None else age(run.due_at - time.time())

@@ -13,8 +13,10 @@ from typing import Any
 import click
 
 from callboard import evaluation
+from callboard.base.errors import CallboardError
+from callboard.base.threads import wait_for
+from callboard.base.values import count
 from callboard.cli.apps import LoadedApp, load_app
-from callboard.cli.progress import showing
 from callboard.cli.terminal import (
     command_line,
     complain,
@@ -24,18 +26,15 @@ from callboard.cli.terminal import (
     plain,
     print_json,
     say,
+    showing,
     store_option,
 )
 from callboard.cli.typed import read_pairs
-from callboard.core.budget import Budget
-from callboard.core.errors import CallboardError
 from callboard.core.function import as_node
 from callboard.core.node import Node
-from callboard.core.sync import wait_for
-from callboard.core.values import count
-from callboard.evaluation.layout import amount, sides
+from callboard.evaluation.render import amount, renderables, sides
 from callboard.evaluation.running import Evaluation
-from callboard.evaluation.text import renderables
+from callboard.journal.budget import Budget
 
 _STORE = os.path.join(".callboard", "eval.db")
 _LIMITS = ("model_calls", "tokens", "cost", "seconds")

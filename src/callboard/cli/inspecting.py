@@ -6,24 +6,36 @@ import re
 from collections.abc import Awaitable, Callable
 from datetime import datetime
 from pathlib import Path
-from typing import TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 import click
 from rich.table import Table
 
-from callboard.cli.terminal import complain, console, json_option, plain, print_json, say, store_option
-from callboard.cli.trail import print_trail
-from callboard.cli.tree import STATUS_STYLES, print_trace
+from callboard.base.errors import CallboardError
+from callboard.base.threads import wait_for
+from callboard.base.values import count, one_line
+from callboard.cli.desk import Desk
+from callboard.cli.display import STATUS_STYLES, describe_request, print_effects, print_trace, print_trail
+from callboard.cli.terminal import (
+    command_line,
+    complain,
+    console,
+    json_option,
+    plain,
+    print_json,
+    say,
+    store_option,
+    temporal_option,
+)
 from callboard.core.artifacts import find as find_artifact
-from callboard.core.errors import CallboardError
-from callboard.core.execution import Services
-from callboard.core.records import Artifact, Run, Status
-from callboard.core.results import Result, find_run, result_of
-from callboard.core.store import Store
-from callboard.core.sync import wait_for
-from callboard.core.values import count, one_line
-from callboard.drivers.embedded import EmbeddedDriver
-from callboard.sop import Transition, views
+from callboard.forking.family import forks_of
+from callboard.host import cancel_without_code
+from callboard.journal.entries import Status
+from callboard.journal.records import Artifact, Run
+from callboard.journal.store import Store
+from callboard.journal.views import Result, find_run, result_of
+from callboard.sop import Transition
+from callboard.sop.cases import audit_trail
 from callboard.stores import open_store
 from callboard.trace import Span, trace
 
@@ -89,19 +101,25 @@ def runs(
 def show(run_id: str | None, brief: bool, store: str, as_json: bool) -> None:
     """Show a run's steps, timings, tokens and prompts. The default is the latest run."""
 
-    async def read(opened: Store) -> tuple[Run, Result, list[Span], list[Transition]]:
+    async def read(opened: Store) -> tuple[Run, Result, list[Span], list[Transition], list[dict[str, str]]]:
         found = [await find_run(opened, run_id)] if run_id else await opened.runs(limit=1)
         if not found:
             raise CallboardError("This store has no runs yet.")
         run = found[0]
-        return run, await result_of(opened, run), await trace(opened, run), await views.audit(opened, run)
+        result, spans = await result_of(opened, run), await trace(opened, run)
+        return run, result, spans, await audit_trail(opened, run), await forks_of(opened, run)
 
-    run, result, spans, trail = using(store, read)
+    run, result, spans, trail, forks = using(store, read)
     if as_json:
         fields = {name: getattr(result, name) for name in Result.__slots__}
-        print_json({**fields, "app": run.app, "steps": spans, "audit": trail})
+        print_json({**fields, "app": run.app, "steps": spans, "audit": trail, "forks": forks})
     else:
         print_trace(run, spans, brief)
+        print_effects(result)
+        if result.forked_from:
+            say(f"Forked from {result.forked_from}")
+        for link in forks:
+            say(f"Forked at {link['path']} as {link['run_id']}")
         if trail:
             say("\nAudit trail", "bold")
             print_trail(trail)
@@ -148,18 +166,39 @@ def _export(folder: Path, artifact: Artifact, content: bytes) -> Path:
 
 
 @click.command()
-@click.argument("run_id", metavar="RUN")
+@click.argument("names", metavar="[APP] RUN", nargs=-1, required=True)
+@click.option(
+    "--undo", is_flag=True, help="Take its effects back, newest first. It may have failed or stopped."
+)
+@click.option("--by", help="Who is cancelling, for the record.")
+@click.option("--reason", help="Why, for the record.")
 @store_option
+@temporal_option
 @json_option
-def cancel(run_id: str, store: str, as_json: bool) -> None:
-    """End a run, whichever process has it."""
+def cancel(names: tuple[str, ...], store: str, temporal: str | None, as_json: bool, **order: Any) -> None:
+    """End a run, whichever process has it. Without APP, undoing is left to a worker of that app."""
+    if len(names) > 2:
+        raise click.UsageError("Name one run, with its app before it if you like.")
+    app, run_id = names[0] if len(names) == 2 else None, names[-1]
 
     async def work(opened: Store) -> Result:
-        await EmbeddedDriver(Services(opened), None).cancel(await find_run(opened, run_id))
+        await cancel_without_code(opened, await find_run(opened, run_id), **order)
         return await result_of(opened, await find_run(opened, run_id))
 
-    result = using(store, work)
+    if app is None:
+        result = using(store, work)
+    else:
+        with Desk(app, store, temporal=temporal) as desk:
+            result = desk.advance(desk.runner.cancel(run_id, **order))
     if as_json:
         print_json(result)
+    elif result.requests:
+        say(f"Run {run_id} is being undone, and waits for a person.")
+        for request in result.requests:
+            describe_request(request, app or "APP", store)
+    elif order["undo"] and app is None:
+        say(f"Run {run_id} will be undone by a worker of its app. To do it now:")
+        say(f"  {command_line('cancel', 'APP', run_id, '--undo', store=store)}", "dim")
     else:
         say(f"Run {run_id} {'is' if result.status == 'cancelled' else 'had already ended:'} {result.status}.")
+        print_effects(result)

@@ -10,12 +10,13 @@ from typing import Any
 
 import click
 
+from callboard.base.errors import CallboardError
+from callboard.base.threads import wait_for
+from callboard.cli.cases import run_case
 from callboard.cli.desk import Desk, desk_options, exit_for
-from callboard.cli.following import run_case
 from callboard.cli.terminal import complain, print_json, say, store_option
-from callboard.core.errors import CallboardError
-from callboard.core.results import Result
-from callboard.core.sync import wait_for
+from callboard.journal.views import Result
+from callboard.runner import host_of
 from callboard.sop import SOP
 
 _model_calls_option = click.option("--model-calls", type=click.IntRange(0), help="Stop a run at this many.")
@@ -48,7 +49,7 @@ def run(
     if time_scale:
         os.environ["CALLBOARD_TIME_SCALE"] = str(time_scale)
     with Desk(**options) as desk:
-        if isinstance(root := desk.runner._root, SOP):
+        if isinstance(root := host_of(desk.runner).root, SOP):
             exit_for(run_case(desk, root, message, session, user, files))
         elif message is None:
             _chat(desk, session or f"ses_{secrets.token_hex(4)}", user, files)
@@ -84,7 +85,7 @@ def _send(
 async def _input(desk: Desk, message: str, session: str | None) -> Any:
     """Text, unless it starts a run of a root that only takes something else, and is that as JSON."""
     try:
-        desk.runner._root.bind((message,), {})
+        host_of(desk.runner).root.bind((message,), {})
     except CallboardError:
         requests = await desk.store.inbox(app=desk.runner.app, session=session) if session else []
         if not any(request.for_user for request in requests):
@@ -140,24 +141,28 @@ def _typed_lines(prompt: str) -> Iterator[str]:
 @click.command()
 @desk_options
 @click.argument("run_id", metavar="[RUN]", required=False)
+@click.option(
+    "--retry", is_flag=True, help="Run each function that raised again. Without RUN, in all failed runs."
+)
 @_model_calls_option
-def resume(run_id: str | None, model_calls: int | None, **options: Any) -> None:
+def resume(run_id: str | None, retry: bool, model_calls: int | None, **options: Any) -> None:
     """Go on with a run. Without RUN, with all that crashed or have a timer due."""
     if run_id is None and model_calls is not None:
         raise CallboardError("--model-calls raises the budget of one run. Name that run.")
     with Desk(**options, model_calls=model_calls) as desk:
         if run_id is not None:
-            results = [desk.advance(desk.runner.resume(run_id, budget=desk.budget))]
+            results = [desk.advance(desk.runner.resume(run_id, budget=desk.budget, retry=retry))]
         else:
             results = desk.advance(desk.runner.run_due())
+            for failed in wait_for(host_of(desk.runner).failed_runs()) if retry else ():
+                results.append(desk.advance(desk.runner.resume(failed, retry=True)))
+            results = list({result.run_id: result for result in results}.values())
         if desk.as_json:
             print_json(results if run_id is None else results[0])
         elif not results:
-            say("Nothing to resume: no run of this app has crashed or has a timer due.")
+            say(f"Nothing to resume: no run of this app has {'failed, ' * retry}crashed or has a timer due.")
         else:
-            for result in results:
-                say(f"Run {result.run_id}: {result.status}", "dim")
-                desk.report(result)
+            desk.report_all(results)
         exit_for(*results)
 
 

@@ -7,13 +7,18 @@ import os
 import re
 import shlex
 import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any
 
 import click
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
-from callboard.core.values import jsonable
+from callboard.base.values import jsonable
 from callboard.stores import DEFAULT_STORE
 from callboard.stores.urls import without_password
 
@@ -79,3 +84,41 @@ def command_line(*words: str, store: str | None = None) -> str:
     if store is not None and store != os.environ.get("CALLBOARD_STORE", DEFAULT_STORE):
         words += ("--store", without_password(store))
     return f"{os.environ.get('CALLBOARD_COMMAND', 'callboard')} {shlex.join(words)}"
+
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+@contextlib.contextmanager
+def showing(total: int, done: Callable[[], int], status: Callable[[], str]) -> Iterator[None]:
+    """The time left is added to the `status`, at the pace of what this command has done."""
+    from rich.live import Live
+    from rich.progress_bar import ProgressBar
+
+    started, done_before = time.monotonic(), done()
+
+    def text() -> str:
+        if not (made := done() - done_before):
+            return status()
+        left = (time.monotonic() - started) / made * (total - done())
+        return f"{status()}, {timedelta(seconds=round(left))} left"
+
+    def bar() -> Table:
+        line = Table.grid(padding=(0, 1))
+        line.add_row(ProgressBar(total, done(), width=24), plain(text()))
+        return line
+
+    def log() -> None:
+        while not over.wait(_SECONDS_BETWEEN_LINES):
+            complain(text(), "")
+
+    over = threading.Event()
+    with contextlib.ExitStack() as stack:
+        stack.callback(over.set)
+        if error_console.is_interactive:
+            stack.enter_context(
+                Live(get_renderable=bar, console=error_console, transient=True, redirect_stdout=False)
+            )
+        else:
+            threading.Thread(target=log, daemon=True).start()
+        yield

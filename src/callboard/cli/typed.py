@@ -5,9 +5,10 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from callboard.core.answers import first_fitting, readings, schema_problem
-from callboard.core.errors import CallboardError
-from callboard.core.records import Request
+from callboard.answers import first_fitting, readings
+from callboard.base.errors import CallboardError
+from callboard.core.requests import schema_problem
+from callboard.journal.records import Request
 
 
 def read_answer(text: str, request: Request) -> Any:

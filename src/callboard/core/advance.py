@@ -4,13 +4,13 @@ import asyncio
 import dataclasses
 from typing import Any
 
+from callboard.base.errors import Interrupted, Parked, Restart, Stopped
+from callboard.base.values import canonical
 from callboard.core.execution import Execution
-from callboard.core.inherited import Inherited
 from callboard.core.node import Node, perform
-from callboard.core.records import Status
-from callboard.core.signals import Interrupted, Parked, Stopped
-from callboard.core.step import Scope
-from callboard.core.values import canonical
+from callboard.core.step import Inherited, Scope
+from callboard.journal.effects import effects_of, in_words
+from callboard.journal.entries import Data, Status
 
 
 async def advance(execution: Execution, root: Node | None) -> None:
@@ -38,6 +38,8 @@ async def _advance(execution: Execution, root: Node | None) -> None:
         except Parked as parked:
             if await _park(execution, parked):
                 return
+        except Restart:
+            pass
         except Stopped as stop:
             output = stop.output if execution.partial_output is None else execution.partial_output
             return await _end(execution, "stopped", canonical(output), stop.reason)
@@ -46,11 +48,32 @@ async def _advance(execution: Execution, root: Node | None) -> None:
                 raise
         else:
             return await _end(execution, status, output, reason)
-    await _end(execution, "cancelled", execution.partial_output, "The run was cancelled.")
+    await _cancel(execution)
+
+
+async def _cancel(execution: Execution) -> None:
+    run = execution.run
+    orders = [body["cancel"] for body in await execution.store.mail(run.id) if "cancel" in body]
+    while undos := sum("undo" in order for order in orders):
+        if execution.services.undo is None:  # this process does not have the app's code
+            raise Interrupted
+        execution.closing = False
+        await execution.journal.committed()
+        top = Scope(execution, "", await execution.store.entries(run.id, ""), Inherited())
+        try:
+            await perform(execution.services.undo, top.step(f"~undo:{undos}", "node"), run.root)
+            break
+        except Parked as parked:
+            if await _park(execution, parked, to_cancel=True):
+                return
+    by, why = (next((o[key] for o in reversed(orders) if o.get(key)), None) for key in ("by", "reason"))
+    reason = f"The run was cancelled{f' by {by}' if by else ''}{f': {why}' if why else '.'}"
+    await _end(execution, "cancelled", execution.partial_output, reason, by)
 
 
 async def _call_root(execution: Execution, root: Node) -> tuple[Status, Any, str | None]:
     run = execution.run
+    await execution.journal.committed()
     first, *entries = await execution.store.entries(run.id, "")
     inherited = Inherited(execution.services.model, (execution.meter,))
     # The recorded name is used, so that renaming the root does not start a waiting run afresh.
@@ -66,10 +89,10 @@ async def _call_root(execution: Execution, root: Node) -> tuple[Status, Any, str
     return "done", step.outcome.data["output"], step.outcome.data.get("incident")
 
 
-async def _park(execution: Execution, parked: Parked) -> bool:
+async def _park(execution: Execution, parked: Parked, to_cancel: bool = False) -> bool:
     times = [time for time in (parked.wake_at, await execution.outbox.flush()) if time is not None]
     waiting = dataclasses.replace(execution.summary(), status="waiting", due_at=min(times, default=None))
-    while not execution.can_wake(parked) and not execution.run.cancelling:
+    while not execution.can_wake(parked) and execution.run.cancelling == to_cancel:
         waiting.inbox = execution.run.inbox
         if await execution.journal.rest(waiting, parked.requests):
             return True
@@ -77,13 +100,22 @@ async def _park(execution: Execution, parked: Parked) -> bool:
     return False
 
 
-async def _end(execution: Execution, status: Status, output: Any, reason: str | None) -> None:
+async def _end(
+    execution: Execution, status: Status, output: Any, reason: str | None, by: str | None = None
+) -> None:
     run = execution.run
     execution.outbox.close()
     run.notices = {}
     # Later runs of the session learn from this entry why some calls of this one have no result.
     spoke = any(entry.run_id == run.id for entry in execution.conversation)
-    data = {"status": status, "reason": reason}
-    execution.write("", "", "ended", data, spoke and reason is not None)
+    ending: Data = {"status": status, "reason": reason}
+    if by is not None:
+        ending["by"] = by
+    if spoke and reason is not None:
+        await execution.journal.committed()
+        inner = (record for record in await effects_of(execution.store, run) if record.scope != run.root)
+        if told := in_words(inner):
+            ending["effects"] = told
+    execution.write("", "", "ended", ending, spoke and reason is not None)
     ended = dataclasses.replace(execution.summary(), status=status, output=output, reason=reason, due_at=None)
     await execution.journal.rest(ended, frozenset())

@@ -8,20 +8,19 @@ from typing import Any, Generic, Literal, NoReturn, Protocol
 
 from typing_extensions import TypeVar
 
+from callboard.base.errors import CallboardError, Unwind
+from callboard.base.options import Duration, seconds
+from callboard.base.signature import BaseContext
+from callboard.base.values import encode, jsonable
 from callboard.core import artifacts, recovery
-from callboard.core.assignment import Assign
-from callboard.core.durations import Duration, seconds
-from callboard.core.errors import CallboardError
-from callboard.core.execution import user_messages
 from callboard.core.node import Node, perform
 from callboard.core.parallel import Map, OnError, Parallel
-from callboard.core.records import Artifact
-from callboard.core.signals import Unwind
-from callboard.core.signature import BaseContext
+from callboard.core.requests import Assign
 from callboard.core.state import PINNED, State
 from callboard.core.step import Scope, Step
-from callboard.core.values import encode, jsonable
 from callboard.core.waits import Approve, Ask, BreakTie, Correct, Decision, Sleep
+from callboard.journal.records import Artifact
+from callboard.journal.views import user_messages
 
 Deps = TypeVar("Deps", default=Any)
 T = TypeVar("T", default=Any)
@@ -70,7 +69,7 @@ class Context(BaseContext, Generic[Deps]):
         self._unused: set[Call[Any]] = set()
         self._unwinding: BaseException | None = None
         self._note: Callable[[str, Callable[[], Any]], Any] = scope.note if scope else _unrecorded
-        self._state = State(self._execution.state, self._note)
+        self._state = State(self._execution.state, self._note, step.execution.run.id, step.path)
 
     @property
     def state(self) -> State:
@@ -96,7 +95,9 @@ class Context(BaseContext, Generic[Deps]):
 
     @property
     def idempotency_key(self) -> str:
-        """The same on every attempt at this step, and on no other. Give it to the service that you call."""
+        """The same on every try at this effect, and on no other. Give it to the service that you call."""
+        if self._step.kind == "tool":
+            self._step.marks["guarded"] = True
         return self._step.idempotency_key
 
     @property
@@ -220,6 +221,11 @@ class Context(BaseContext, Generic[Deps]):
         self._orchestrating("sleep")
         return Call(self, Sleep(), seconds(duration, or_zero=True))
 
+    def undo(self) -> Call[None]:
+        """Undo the finished effects of this node, nested ones too, newest first."""
+        self._orchestrating("undo")
+        return Call(self, self._execution.services.undo, self._step.path)
+
     def stop(self, reason: str, output: Any = None) -> NoReturn:
         """Give up. As the root, the run is `stopped` with this output; anywhere else, this step fails."""
         self._orchestrating("stop")
@@ -264,7 +270,9 @@ class Context(BaseContext, Generic[Deps]):
 
     def _save_state(self) -> None:
         if self._state._is_dirty():
-            self._note("state write", lambda: self._execution.write_state(self._state._merge()))
+            self._note(
+                "state write", lambda: self._execution.write_state(self._state._merge(), self._step.path)
+            )
         self._state._mark_saved()
 
     def _close(self) -> None:

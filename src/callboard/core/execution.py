@@ -4,20 +4,38 @@ import asyncio
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, Protocol
 
-from callboard.core.budget import Budget, Meter
-from callboard.core.journal import Journal
+from callboard.base.errors import Parked
 from callboard.core.notices import Notice, Outbox
-from callboard.core.records import Answer, Entry, Lease, Run
-from callboard.core.results import RunEvent
-from callboard.core.signals import Parked
-from callboard.core.store import Store
-from callboard.core.usage import Usage
+from callboard.core.state import VERSION, Writes, with_history
+from callboard.journal.budget import Budget, Meter, Usage
+from callboard.journal.entries import Data, Entry, EntryKind
+from callboard.journal.records import Answer, Lease, Run
+from callboard.journal.store import Store
+from callboard.journal.views import RunEvent, seen_by, void_runs
+from callboard.journal.writer import Writer
 
-Listener = Callable[[RunEvent], None]
+
+class Sink(Protocol):
+    """Where text goes as a model writes it. An execution without one does not have its models stream."""
+
+    def say(self, event: RunEvent) -> None: ...
+
+    def flush(self) -> None:
+        """An entry is about to be written, and whatever was said comes before it."""
+
+
+class Spreader(Protocol):
+    """Has the items of a `ctx.map` run elsewhere."""
+
+    async def run_map(self, node: Any, step: Any, scope: Any, input: Any) -> Any:
+        """Give what `node.run_branches(step, scope, input)` would."""
+
+    def set_aside(self, path: str, kind: str) -> float:
+        """What those items may still spend of the budget at this path, and so nothing else may."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,25 +46,31 @@ class Services:
     deps: Any = None
     model: Any = None
     clock: Callable[[], float] = time.time
-    door: tuple[Any, ...] = ()  # the guardrails that all that a user sends has passed before it was stored
+    layers: Sequence[Any] = ()  # the `Layer`s round every call, outermost first
+    before_storing: tuple[Any, ...] = ()  # the guardrails that have passed all that a user sends
+    undo: Any = None  # the node that undoes the effects under the path that it is given
+    functions: Callable[[], Sequence[Any]] = tuple  # those that can be found in the app without running it
     notify: Callable[[Notice], Any] | None = None
     observers: list[Callable[["Execution"], None]] = field(default_factory=list)  # told of each that begins
+    memo: dict[str, Any] = field(default_factory=dict)  # for layers
 
 
 class Execution:
     """What all the steps of a live run share."""
 
-    def __init__(self, services: Services, lease: Lease, run: Run, listener: Listener | None) -> None:
+    def __init__(self, services: Services, lease: Lease, run: Run) -> None:
         self.services = services
         self.store = services.store
         self.now = services.clock
         self.run = run
-        self.listener = listener
-        self.journal = Journal(self.store, lease, run, self.summary, self._announce)
-        self.outbox = Outbox(self)
-        self.meter = Meter("", run.budget, run.usage, run.seconds, since=self.now())
+        self.sink: Sink | None = None
+        self.spreader: Spreader | None = None
+        self.journal = Writer(self.store, lease, run, self.summary, self._announce)
+        self.outbox = Outbox(run, self.journal, self.store, self.now, services.notify)
+        self.meter = Meter("", run.budget, run.usage, run.seconds, self.now(), set_aside=self._set_aside)
         self.instructions: list[str] = []  # what the user has added since the run began
         self.state: dict[str, str] = {}
+        self.state_writes = 0
         self.conversation: list[Entry] = []  # the session before this run, then this run's own part
         self.answers: dict[str, Answer] = {}  # arrived, and not yet in the journal
         self.open_requests: set[str] = set()
@@ -54,6 +78,8 @@ class Execution:
         self.partial_output: Any = None  # the best that there is to show, should the run not finish
         self.closing = False  # start nothing new
         self.fault_path = ""  # for a failed run that is resumed: the step at which its failure began
+        self.is_replay = run.seq > 1  # so other code may have written its journal
+        self.memo: dict[str, Any] = {}  # for layers
         self.is_latest = True  # no later run has spoken in the session
         self.poked = asyncio.Event()
         self._loop = asyncio.get_running_loop()
@@ -63,6 +89,7 @@ class Execution:
         self._meters: dict[str, Meter] = {}
         self.on_commit: list[Callable[[Entry], None]] = []
         self.on_replay: list[Callable[[list[Entry]], None]] = []  # told of each scope that is read back
+        self.on_close: list[Callable[[], None]] = []  # once all that can be committed is
         for observe in tuple(services.observers):
             observe(self)
 
@@ -73,13 +100,16 @@ class Execution:
 
     def set_void(self, void: bool) -> None:
         """A void run is left out of what later runs of the session see."""
-        if void != (self.run.id in _void_runs(self.conversation)):
+        if void != (self.run.id in void_runs(self.conversation)):
             self.write("", "", "note", {"void": void}, shared=True)
 
     async def load(self, horizon: Callable[[Mapping[str, str]], int]) -> None:
         """`horizon` tells from the session's state how much of the conversation need not be read."""
         run = self.run
         self.state = await self.store.state(run.app, run.session)
+        seen, version = run.facts.get("state_seen", []), int(self.state.get(VERSION, 0))
+        if version != (seen[-1][1] if seen else 0):
+            run.learn(state_seen=[*seen, [run.seq, version]])
         if run.history is None:
             run.horizon = horizon(self.state)
         session = await self.store.conversation(run.app, run.session, run.horizon)
@@ -116,7 +146,7 @@ class Execution:
         """The meter of one node's budget. Its count is kept with the run until the node finishes."""
         saved = self.run.meters.pop(path, {"usage": {}, "seconds": 0.0})
         meter = self._meters[path] = Meter(
-            path, budget, Usage(**saved["usage"]), saved["seconds"], self.now()
+            path, budget, Usage(**saved["usage"]), saved["seconds"], self.now(), set_aside=self._set_aside
         )
         try:
             yield meter
@@ -125,6 +155,9 @@ class Execution:
             raise
         finally:
             del self._meters[path]
+
+    def _set_aside(self, path: str, kind: str) -> float:
+        return self.spreader.set_aside(path, kind) if self.spreader else 0
 
     def poke(self) -> None:
         """From any thread: something was sent to this run, so its driver should look now."""
@@ -156,8 +189,10 @@ class Execution:
             return True
         return not self.answers.keys().isdisjoint(parked.requests)
 
-    def write(self, scope: str, name: str, kind: str, data: dict[str, Any], shared: bool = False) -> Entry:
+    def write(self, scope: str, name: str, kind: EntryKind, data: Data, shared: bool = False) -> Entry:
         """Append an entry; a shared one also joins the session's conversation."""
+        if self.sink is not None:
+            self.sink.flush()
         self._last_position += shared
         position = self._last_position if shared else None
         entry = self.journal.append(scope, name, kind, self.now(), data, position)
@@ -165,7 +200,10 @@ class Execution:
             self.conversation.append(entry)
         return entry
 
-    def write_state(self, changes: dict[str, str | None]) -> None:
+    def write_state(self, changes: Writes, path: str = "") -> None:
+        self.state_writes += 1
+        changes, overwrites = with_history(self.state, changes, self.run, path)
+        self.journal.changes.overwrites += overwrites
         for key, text in changes.items():
             self.journal.changes.state[key] = text
             if text is None:
@@ -173,46 +211,12 @@ class Execution:
             else:
                 self.state[key] = text
 
-    def emit(self, kind: str, path: str, **data: Any) -> None:
-        """Tell the listener of something that has no entry of its own."""
-        if self.listener is not None:
-            self.listener(RunEvent(kind, path, self._announced, data, self.run.id))
+    def say(self, kind: Literal["text", "inner_text"], path: str, text: str, agent: str) -> None:
+        """Pass on text that has no entry of its own yet."""
+        if self.sink is not None:
+            self.sink.say(RunEvent(kind, path, self._announced, {"text": text, "agent": agent}, self.run.id))
 
     def _announce(self, entry: Entry) -> None:
         self._announced = entry.seq
         for observe in self.on_commit:
             observe(entry)
-        if self.listener is not None and (event := event_of(entry)):
-            self.listener(event)
-
-
-def event_of(entry: Entry) -> RunEvent | None:
-    """An entry as a stream shows it: without an output that no guardrail has passed yet."""
-    if not entry.name or entry.kind == "note":
-        return None
-    data = dict(entry.data)
-    if data.pop("withheld", False):
-        calls = data["output"].get("calls", []) if data["type"] == "model" else None
-        data["output"] = calls and {"calls": calls}
-        data.pop("reply", None)
-    return RunEvent(entry.kind, entry.path, entry.seq, data, entry.run_id)
-
-
-def seen_by(run: Run, session: list[Entry]) -> list[Entry]:
-    """A run keeps to its own history: it does not see what later runs said while it waited."""
-    seen = [e for e in session if e.run_id == run.id or (e.position or 0) <= (run.history or 0)]
-    void = _void_runs(seen) - {run.id}
-    return [entry for entry in seen if entry.run_id not in void]
-
-
-def _void_runs(conversation: list[Entry]) -> set[str]:
-    latest = {entry.run_id: entry.data["void"] for entry in conversation if "void" in entry.data}
-    return {run_id for run_id, is_void in latest.items() if is_void}
-
-
-def user_messages(conversation: list[Entry]) -> tuple[str, ...]:
-    return tuple(
-        entry.data["output"]
-        for entry in conversation
-        if entry.data.get("role") == "user" and not entry.data.get("synthetic")
-    )

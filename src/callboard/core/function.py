@@ -1,29 +1,40 @@
-"""A plain function as a node: one effect, which is never replayed once it has finished."""
+"""Functions as nodes. A plain one is a single effect; one marked `@node` is replayed, and takes steps."""
 
 import asyncio
+import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+import operator
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextvars import ContextVar
 from functools import lru_cache
-from typing import Any, get_args
+from typing import Any, Protocol, get_args, overload
 
-from pydantic import PydanticUserError, ValidationError
-
-from callboard.core import recovery
-from callboard.core.approval import Gate
-from callboard.core.assignment import Assign
-from callboard.core.calling import Callback, call
-from callboard.core.checks import check_seconds
+from callboard.base.errors import CallboardError, Unrecorded
+from callboard.base.options import check_seconds
+from callboard.base.signature import Signature
+from callboard.base.threads import call
+from callboard.base.values import picture
 from callboard.core.context import Context
-from callboard.core.errors import CallboardError
-from callboard.core.failures import describe
-from callboard.core.guardrail import Blocked, screen
 from callboard.core.node import Node, check_name, preview
-from callboard.core.signature import Signature
-from callboard.core.stand_ins import stand_ins
 from callboard.core.step import Step
-from callboard.core.values import adapter, canonical, decode
+from callboard.journal import failures
+from callboard.journal.effects import IN_DOUBT
+from callboard.journal.entries import Started
 
-Approval = Gate | Callable[..., Any]
+
+class StandIns(Protocol):
+    """The seam by which an evaluation takes the place of functions and models, anywhere in an app."""
+
+    session: str  # of the attempt
+
+    def function(self, step: Step, node: Node, input: Any, context: Any) -> Callable[[], Any] | None:
+        """What to call instead of the node's function, if anything."""
+
+    def complete(self, step: Step, model: Any, prompt: Any) -> Awaitable[Any]:
+        """The reply to a model call."""
+
+
+stand_ins: ContextVar[StandIns | None] = ContextVar("stand_ins", default=None)
 
 
 class FromFunction(Node):
@@ -68,6 +79,8 @@ class FromFunction(Node):
 
 
 class Function(FromFunction):
+    """One effect, which is never replayed once it has finished."""
+
     kind = "tool"
 
     def __init__(
@@ -76,8 +89,6 @@ class Function(FromFunction):
         *,
         name: str | None = None,
         description: str | None = None,
-        allow: Callable[..., Any] | None = None,
-        approval: Approval = False,
         repeatable: bool = False,
         timeout: float | None = None,
     ) -> None:
@@ -91,91 +102,66 @@ class Function(FromFunction):
             check_seconds(timeout, f"The timeout of {self.name}")
         self.repeatable = repeatable
         self._timeout = timeout
-        self._approval = approval_rule(approval, self._argument_names(), self.name)
-        if allow is not None and not callable(allow):
-            raise CallboardError(
-                f"The allow rule of {self.name} must be a function of ctx and its arguments."
-            )
-        self._allow = allow and Callback(
-            allow, self._argument_names(), "arguments", f"The allow rule of {self.name}"
-        )
 
     def _argument_names(self) -> list[str]:
         return self._signature.names
 
-    async def admit(self, step: Step, input: dict[str, Any]) -> dict[str, Any]:
-        if any("tool" in guardrail.on for guardrail in step.inherited.guardrails):
-            call = {"tool": self.name, "arguments": canonical(input)}
-            screened = await screen(step.inherited.guardrails, "tool", step, call)
-            if screened != call:
-                input = self.bind((), screened["arguments"])
-        # Asked again after an approval, however late that comes; but not once the call may have happened.
-        if (
-            self._allow
-            and step.started is None
-            and not await decide(self._allow, step, self._signature.with_defaults(input))
-        ):
-            raise Blocked(f"This call to {self.name} is not permitted, so it was not made.")
-        return input
-
-    async def needs_approval(self, step: Step, input: dict[str, Any]) -> Gate:
-        if self._approval is False:
-            return False
-        return await decide(self._approval, step, self._signature.with_defaults(input))
-
     async def execute(self, step: Step, input: dict[str, Any]) -> Any:
-        if step.started is not None and not self.repeatable:
-            answer = recovery.unknown_outcome(step, self.name, preview(input), self._result_schema())
-            if answer != "retry":
-                try:
-                    result = decode(answer["result"], self.output_type)
-                except (ValidationError, PydanticUserError):
-                    result = answer["result"]
-                return await self._conclude(step, input, result, Context(step))
-            step.write("retry")
-        step.start(input=preview(input), **({"repeatable": True} if self.repeatable else {}))
+        intent: Started = {"input": preview(input)}
+        if self.repeatable:
+            intent["repeatable"] = True
+        step.start(**intent)
         await step.execution.journal.committed()
+        step.execution.journal.has_acted |= self.acts(step)
         context = Context(step)
+        left = functools.partial(step.memo.__setitem__, "thread")
         try:
             async with asyncio.timeout(self._timeout) as limit:
                 other = given.function(step, self, input, context) if (given := stand_ins.get()) else None
-                result = await call(other or self._signature.apply(self._function, input, context))
+                result = await call(other or self._signature.apply(self._function, input, context), left)
         except TimeoutError:
             if not limit.expired():
                 raise
-            doubt = "" if self.repeatable else f" {recovery.IN_DOUBT}, so do not simply repeat it."
+            advice = "" if self.repeatable else ", so do not simply repeat it"
+            doubt = f" {IN_DOUBT}{advice}." if self.acts(step) else ""
             raise TimeoutError(f"{self.name} timed out after {self._timeout:g} s.{doubt}") from None
-        return await self._conclude(step, input, result, context)
+        return await self.conclude(step, input, result, context)
 
-    async def _conclude(self, step: Step, input: dict[str, Any], result: Any, context: Context[Any]) -> Any:
-        step.state_to_save = context._save_state
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return self._signature.defaults
+
+    def acts(self, step: Step) -> bool:
+        """Whether this call is an effect."""
+        return not self.repeatable or "guarded" in step.marks
+
+    async def conclude(self, step: Step, input: dict[str, Any], result: Any, context: Context[Any]) -> Any:
+        """A function that has returned has finished, whatever then goes wrong."""
+
+        def save() -> None:
+            try:
+                context._save_state()
+            except CallboardError as error:
+                if not self.acts(step):
+                    raise
+                fault = Unrecorded(
+                    f"{self.name} succeeded, but its changes to the state were not saved. {error}"
+                )
+                step.marks["fault"] = failures.record(fault, step.path)
+
+        step.state_to_save = save
         return result
 
-    def _result_schema(self) -> dict[str, Any]:
+    def store(self, step: Step, output: Any) -> Any:
         try:
-            return adapter(self.output_type).json_schema()
-        except PydanticUserError:
-            return {}
-
-
-def approval_rule(approval: Approval, names: list[str], owner: str) -> Gate | Callback:
-    if isinstance(approval, Gate):
-        return approval
-    if not callable(approval):
-        raise CallboardError(
-            f"The approval of {owner} must be True, False, an Assign, or a function of its arguments."
-        )
-    return Callback(approval, names, "arguments", f"The approval rule of {owner}")
-
-
-async def decide(rule: Gate | Callback, step: Step, arguments: dict[str, Any]) -> Gate:
-    if isinstance(rule, Gate):
-        return rule
-    try:
-        verdict = await rule(arguments, ctx=Context(step), arguments=arguments)
-        return verdict if isinstance(verdict, Assign) else bool(verdict)
-    except Exception as error:
-        raise Blocked(f"The call was not made, because a rule about it failed: {describe(error)}") from error
+            return super().store(step, output)
+        except CallboardError as error:
+            if not (self.acts(step) and step.started):
+                raise
+            if step.by_model:
+                return f"{self.name} succeeded. Its result, a {type(output).__name__}, cannot be shown."
+            step.write("settled", effect="done", output=picture(output), guarded="guarded" in step.marks)
+            raise Unrecorded(str(error)) from None
 
 
 def as_node(target: Node | Callable[..., Any]) -> Node:
@@ -185,3 +171,54 @@ def as_node(target: Node | Callable[..., Any]) -> Node:
 
 
 _wrap = lru_cache(maxsize=1024)(Function)
+
+
+AsyncFunction = Callable[..., Awaitable[Any]]
+
+
+class Orchestration(FromFunction):
+    """An async function that is replayed, and acts only through its context."""
+
+    kind = "node"
+    is_scope = True
+
+    def __init__(self, function: AsyncFunction, name: str | None, description: str | None) -> None:
+        super().__init__(function, name, description)
+        if not inspect.iscoroutinefunction(function):
+            raise CallboardError(
+                f"@node needs an async function, and {self.name} is not one. "
+                "A function that does its own work needs no decorator."
+            )
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise CallboardError(f"Run {self.name} with `await ctx.call({self.name}, ...)`, or with a Runner.")
+
+    async def execute(self, step: Step, input: dict[str, Any]) -> Any:
+        scope = await step.enter(input=preview(input))
+        scope.precedes = operator.ne  # one step at a time
+        context: Context[Any] = Context(step, scope)
+        try:
+            output = await self._signature.apply(self._function, input, context)()
+        except Exception:
+            context._raise_if_unwinding()
+            raise
+        context._close()
+        return output
+
+
+@overload
+def node(function: AsyncFunction, /) -> Node: ...
+@overload
+def node(*, name: str | None = None, description: str | None = None) -> Callable[[AsyncFunction], Node]: ...
+def node(
+    function: AsyncFunction | None = None, /, *, name: str | None = None, description: str | None = None
+) -> Any:
+    """Mark an async function as orchestration.
+
+    It runs again from its first line whenever its run resumes, with finished steps returning their recorded
+    results. So it must do all its work through `ctx.call`, `ctx.parallel`, `ctx.map`, `ctx.ask`, `ctx.sleep`
+    and `ctx.now`.
+    """
+    if function is None:
+        return lambda function: Orchestration(function, name, description)
+    return Orchestration(function, name, description)

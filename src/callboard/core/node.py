@@ -1,25 +1,24 @@
 """Nodes, and the one routine that runs any of them or replays it."""
 
+import functools
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from callboard.core import failures, recovery
-from callboard.core.approval import Gate, approved, gate_of
-from callboard.core.errors import CallboardError
-from callboard.core.signals import Interrupted, Stopped
+from callboard.base.errors import CallboardError, Interrupted, Stopped
+from callboard.base.values import canonical, clip, decode, digest, dumps, encode, explain, jsonable
+from callboard.core import recovery
 from callboard.core.step import Step
-from callboard.core.values import canonical, clip, decode, digest, dumps, encode, explain, jsonable
-
-if TYPE_CHECKING:
-    from callboard.core.supervision import Supervision
+from callboard.journal import failures
+from callboard.journal.entries import StepType
 
 log = logging.getLogger("callboard")
 _PREVIEW_LENGTH = 2000
-Work = Callable[["Node", Step, Any], Awaitable[Any]]
+T = TypeVar("T")
 
 
 class Node(ABC):
@@ -31,10 +30,17 @@ class Node(ABC):
     name: str
     description: str = ""
     output_type: Any = Any
-    kind: str  # what traces and events call its steps
+    kind: StepType  # what traces and events call its steps
     repeatable: bool = False  # doing it twice does no harm
     is_scope: bool = False  # it acts only through steps of its own, so it can always be entered again
-    supervision: "Supervision | None" = None
+    policies: Mapping[type, Any] = MappingProxyType({})  # its settings for layers, each under its class
+
+    def policy(self, kind: type[T]) -> T | None:
+        return self.policies.get(kind)
+
+    def parts(self) -> Sequence["Node"]:
+        """The nodes to which it may pass a user's message on."""
+        return ()
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """Validate the arguments of a call made by code, and return them as this node's input."""
@@ -64,18 +70,6 @@ class Node(ABC):
         """The part of the input that must not change between a run and its replay; None if nothing."""
         return input
 
-    async def admit(self, step: Step, input: Any) -> Any:
-        """Refuse a call that may not be made, by raising; or give the input to go on with."""
-        return input
-
-    async def needs_approval(self, step: Step, input: Any) -> Gate:
-        return False
-
-    def approval_title(self, arguments: Any) -> str:
-        pairs = arguments.items() if isinstance(arguments, dict) else None
-        shown = dumps(arguments) if pairs is None else ", ".join(f"{k}={dumps(v)}" for k, v in pairs)
-        return f"Approve {self.name}({clip(shown, 200)})?"
-
     @abstractmethod
     async def execute(self, step: Step, input: Any) -> Any:
         """Do the work. Only called for a step that has no outcome yet."""
@@ -93,6 +87,24 @@ class Node(ABC):
 
     def restore(self, stored: Any, input: Any) -> Any:
         return decode(stored, self.output_type)
+
+
+Next = Callable[[Node, Step, Any], Awaitable[Any]]
+
+
+class Layer(ABC):
+    """One concern round a call, such as a budget or an approval. `policies.pipeline` lists them in order.
+
+    A finished step is replayed without its layers. One that waits passes through them again each time, so
+    a layer keeps what must not change in steps of its own: see `Step.aside`.
+    """
+
+    def covers(self, node: Node, step: Step) -> bool:
+        return True
+
+    @abstractmethod
+    async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
+        """Give the call's output, as a rule from `await next(node, step, input)`; or raise."""
 
 
 def check_name(name: str) -> str:
@@ -125,7 +137,7 @@ async def perform(node: Node, step: Step, input: Any, before: Callable[[], None]
                 raise Interrupted
             if before is not None:
                 before()
-            cause = await attempt(step, lambda: _supervise(node, step, input))
+            cause = await attempt(step, lambda: _stored_output(node, step, input))
         stored = outcome_of(step, cause)
         if stored is not None and not step.inherited.is_helper:
             step.scope.finished.append((step.name, stored))
@@ -133,8 +145,10 @@ async def perform(node: Node, step: Step, input: Any, before: Callable[[], None]
             return stored if step.by_model else node.restore(stored, input)
         except ValidationError as error:
             problem = f"The recorded result of {step.path} no longer fits its type ({explain(error)})."
-            if node.kind != "parallel":  # its branches can speak for themselves
-                recovery.diverged(step, problem, {"retry": "run it again"}, None, "output")
+            # A parallel step's branches can speak for themselves.
+            if node.kind != "parallel" and (answer := recovery.misfit(step, problem)) != "retry":
+                step.write("finished", output=answer["result"], earlier="")
+                continue
             step.write("retry")
 
 
@@ -145,9 +159,9 @@ async def attempt(step: Step, work: Callable[[], Awaitable[Any]]) -> Exception |
         step.save_state()
     except Exception as error:
         log.debug("%s failed", step.path, exc_info=True)
-        step.end("failed", error=failures.record(error, step.path))
+        step.fail(error)
         return error
-    step.end("finished", output=output)
+    step.finish(output)
     return None
 
 
@@ -156,20 +170,14 @@ def outcome_of(step: Step, cause: Exception | None = None) -> Any:
     assert outcome is not None
     if outcome.kind == "failed":
         raise failures.rebuild(outcome.data["error"]) from cause
+    if "fault" in outcome.data and outcome.seq > step.execution.resumed_at:
+        raise failures.rebuild(outcome.data["fault"])
     return outcome.data["output"]
 
 
-def reopen_failure(step: Step) -> None:
-    """When a failed run is resumed, forget the failures on the way from its root to the fault."""
-    execution, outcome = step.execution, step.outcome
-    on_the_way = f"{execution.fault_path}/".startswith((f"{step.path}/", f"{step.path}~"))
-    if on_the_way and outcome and outcome.kind == "failed" and outcome.seq <= execution.resumed_at:
-        step.write("retry")
-
-
 def _reconcile(node: Node, step: Step, input: Any) -> None:
-    if node.repeatable or node.is_scope:
-        reopen_failure(step)
+    if node.repeatable or node.is_scope or node.kind == "tool":
+        recovery.reopen_failure(step)
     if step.fingerprint is None:
         return
     if not node.is_scope:
@@ -178,25 +186,20 @@ def _reconcile(node: Node, step: Step, input: Any) -> None:
         step.write("retry")  # enter it again: each step inside checks its own arguments
 
 
-async def _supervise(node: Node, step: Step, input: Any) -> Any:
-    supervision = node.supervision
-    output = await (supervision.run(node, step, input, _work) if supervision else _work(node, step, input))
-    return node.store(step, output)
+async def _stored_output(node: Node, step: Step, input: Any) -> Any:
+    return node.store(step, await _through(step.execution.services.layers, node, step, input))
 
 
-async def _work(node: Node, step: Step, input: Any) -> Any:
-    if not node.is_scope:
-        await step.inherited.cleared()
-    admitted = await node.admit(step, input)
-    gate = step.gated if step.gated is not None and admitted is input else await gate_of(node, step, admitted)
-    if gate:
-        await step.inherited.cleared()
-        admitted = await approved(node, step, admitted, gate)
-    if not node.is_scope:
-        async with step.in_time(interrupt=node.repeatable):
-            return await node.execute(step, admitted)
+def _through(layers: Sequence[Layer], node: Node, step: Step, input: Any) -> Awaitable[Any]:
+    for passed, layer in enumerate(layers, 1):
+        if layer.covers(node, step):
+            return layer.run(node, step, input, functools.partial(_through, layers[passed:]))
+    return _execute_scope(node, step, input) if node.is_scope else node.execute(step, input)
+
+
+async def _execute_scope(node: Node, step: Step, input: Any) -> Any:
     try:
-        return await node.execute(step, admitted)
+        return await node.execute(step, input)
     except Stopped as stop:
         if stop.output is None and step.inner and (finished := step.inner.finished):
             stop.output = dict(finished) if node.kind == "parallel" else finished[-1][1]

@@ -3,16 +3,16 @@
 import asyncio
 import functools
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from callboard.core.calling import call
-from callboard.core.failures import describe
-from callboard.core.records import Request
-from callboard.core.values import digest
-
-if TYPE_CHECKING:
-    from callboard.core.execution import Execution
+from callboard.base.threads import call
+from callboard.base.values import digest
+from callboard.journal.failures import describe
+from callboard.journal.records import Request, Run
+from callboard.journal.store import Journals
+from callboard.journal.writer import Writer
 
 log = logging.getLogger("callboard")
 _PAUSES = (5, 60, 300, 1800, 7200, 21600, 43200)  # seconds before each further try
@@ -34,15 +34,21 @@ class Notice:
 class Outbox:
     """A run's undelivered notices. They are kept in its summary, and so commit with their requests."""
 
-    def __init__(self, execution: "Execution") -> None:
-        self._execution = execution
-        self._hook = execution.services.notify
+    def __init__(
+        self,
+        run: Run,
+        journal: Writer,
+        store: Journals,
+        now: Callable[[], float],
+        hook: Callable[[Notice], Any] | None,
+    ) -> None:
+        self._run, self._journal, self._store, self._now, self._hook = run, journal, store, now, hook
         self._sender: asyncio.Task[None] | None = None
 
     def add(self, event: str, request_id: str, seq: int) -> None:
         if self._hook is not None:
             pending = {"event": event, "request": request_id, "tries": 0, "due": 0.0}
-            self._execution.run.notices["ntc_" + digest(request_id, seq)] = pending
+            self._run.notices["ntc_" + digest(request_id, seq)] = pending
             self.start()
 
     def start(self) -> None:
@@ -54,7 +60,7 @@ class Outbox:
         self.start()
         if self._sender is not None:
             await self._sender
-        pending = self._execution.run.notices.values() if self._hook else ()
+        pending = self._run.notices.values() if self._hook else ()
         return min((notice["due"] for notice in pending), default=None)
 
     def close(self) -> None:
@@ -62,23 +68,23 @@ class Outbox:
             self._sender.cancel()
 
     def _due(self) -> list[str]:
-        notices = self._execution.run.notices if self._hook else {}
-        return [key for key, notice in notices.items() if notice["due"] <= self._execution.now()]
+        notices = self._run.notices if self._hook else {}
+        return [key for key, notice in notices.items() if notice["due"] <= self._now()]
 
     async def _send_all(self) -> None:
         try:
             while due := self._due():
-                await self._execution.journal.committed()
+                await self._journal.committed()
                 for first in range(0, len(due), _AT_ONCE):
                     await asyncio.gather(*map(self._send, due[first : first + _AT_ONCE]))
         finally:
             self._sender = None
 
     async def _send(self, key: str) -> None:
-        execution, run = self._execution, self._execution.run
+        run = self._run
         pending: dict[str, Any] = run.notices[key]
         try:
-            found = await execution.store.request(pending["request"])
+            found = await self._store.request(pending["request"])
             if self._hook is not None and found is not None and found[1] == "open":
                 notice = Notice(key, pending["event"], found[0], run.app, run.session)
                 async with asyncio.timeout(_TIMEOUT_SECONDS):
@@ -88,6 +94,6 @@ class Outbox:
             outlook = f"Next try in {_PAUSES[tries]} s" if tries < len(_PAUSES) else "That was the last try"
             log.warning("Could not notify of %s (%s). %s.", pending["request"], describe(error), outlook)
             if tries < len(_PAUSES):
-                run.notices[key] = {**pending, "tries": tries + 1, "due": execution.now() + _PAUSES[tries]}
+                run.notices[key] = {**pending, "tries": tries + 1, "due": self._now() + _PAUSES[tries]}
                 return
         del run.notices[key]

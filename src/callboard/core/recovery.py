@@ -1,60 +1,79 @@
-"""Going on after a fault: trying a failed step again, and asking where only a person can tell how."""
+"""Going on after a fault or a change of code: trying again, and asking where only a person can tell."""
 
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn
 
-from callboard.core.asking import Asking
-from callboard.core.errors import CallboardError, RunFault, StepError
-from callboard.core.signals import Stopped
+from callboard.base.errors import CallboardError, Restart, RunFault, Stopped
+from callboard.base.values import digest, jsonable
+from callboard.core.requests import Asking
 from callboard.core.step import Scope, Step
-from callboard.core.values import digest, jsonable
+from callboard.journal.effects import fold, is_under, status_of
+from callboard.journal.entries import Failure
 
-IN_DOUBT = "It may still have taken effect"  # in the error of a function that was cut off
-
-
-def unknown_outcome(step: Step, name: str, arguments: Any, result_schema: dict[str, Any]) -> Any:
-    """For a function that a crash caught in flight: "retry", or {"result": ...}. "fail" raises."""
-    schema: dict[str, Any] = {"$defs": result_schema.pop("$defs")} if "$defs" in result_schema else {}
-    supplied = {
-        "properties": {"result": result_schema},
-        "required": ["result"],
-        "additionalProperties": False,
-    }
-    schema["anyOf"] = [{"enum": ["retry", "fail"]}, {"type": "object", **supplied}]
-    answer = Asking(
-        step,
-        "unknown_outcome",
-        f"{name} was interrupted, and may or may not have taken effect. "
-        'Answer "retry" to run it again, {"result": ...} if it did finish, or "fail".',
-        schema,
-        {"tool": name, "arguments": arguments, "idempotency_key": step.idempotency_key},
-        key=step.count("retry"),
-    ).answer()
-    if answer.value == "fail":
-        raise StepError(
-            f"{name} was interrupted, and a person marked it as failed. {answer.reason or ''}".strip()
-        )
-    return answer.value
+ADVICE = "Put the old code back and resume, or answer"
+RESULT = {"type": "object", "required": ["result"], "additionalProperties": False}  # an answer that gives one
 
 
-def diverged(step: Step, problem: str, choices: dict[str, str], payload: Any, key: Any) -> str:
-    """Ask what to do where the code no longer matches the journal. "fail" raises."""
-    options = ", ".join(f'"{choice}" to {meaning}' for choice, meaning in choices.items())
+def diverged(
+    step: Step, problem: str, choices: dict[str, str], payload: Any, key: Any, displaces: Sequence[str] = ()
+) -> Any:
+    """Ask what to do where the code no longer matches the journal. "fail" raises.
+
+    Any other answer leaves the steps at the paths in `displaces` behind: an equal call takes their results.
+    """
+    options = "".join(f"{_shown(choice)} to {meaning}, " for choice, meaning in choices.items())
+    schema: dict[str, Any] = {"enum": [*(choice for choice in choices if choice != "result"), "fail"]}
+    if "result" in choices:
+        schema = {"anyOf": [schema, {**RESULT, "properties": {"result": {}}}]}
+    title = f'{problem} {ADVICE} {options}or "fail".'
     # The request is about the old arguments as much as the new, so it must not record the new as the step's.
     fingerprint, step.fingerprint = step.fingerprint, None
     try:
-        answer = Asking(
-            step,
-            "diverged",
-            f'{problem} Put the old code back and resume, or answer {options}, or "fail".',
-            {"enum": [*choices, "fail"]},
-            payload,
-            key=[key, step.count("retry")],
-        ).answer()
+        answer = Asking(step, "diverged", title, schema, payload, key=[key, step.count("retry")]).answer()
     finally:
         step.fingerprint = fingerprint
     if answer.value == "fail":
         raise RunFault(problem)
-    return str(answer.value)
+    for path in displaces:
+        displace(
+            step.scope, path, next(entry.seq for entry in reversed(step.entries) if entry.kind == "answer")
+        )
+    return answer.value
+
+
+def _shown(choice: str) -> str:
+    return '{"result": ...}' if choice == "result" else f'"{choice}"'
+
+
+def diverged_in(scope: Scope, name: str, problem: str, choices: dict[str, str], payload: Any) -> str:
+    """The same for a whole scope, about which several branches may ask. Only a replay tells them all."""
+    step = Step(scope, name, "check", scope.unvisited.get(name, []))
+    is_fresh = not step.count("answer")
+    try:
+        answer: str = diverged(step, problem, choices, payload, None)
+    finally:
+        if step.entries:
+            scope.unvisited[name] = step.entries
+    if is_fresh:
+        raise Restart
+    return answer
+
+
+def displace(scope: Scope, path: str, seq: int, heir: str | None = None) -> None:
+    run = scope.execution.run
+    displaced = run.facts.get("displaced", {})
+    until, earlier_heir = displaced.get(path, (0, None))
+    if seq > until:
+        run.learn(displaced=displaced | {path: [seq, heir or earlier_heir]})
+
+
+def rename(scope: Scope, names: dict[str, str]) -> None:
+    """From new names to old. The replay begins again, to find the old steps under them."""
+    run = scope.execution.run
+    renamed = run.facts.get("renamed", {})
+    if not names.items() <= renamed.get(scope.path, {}).items():
+        run.learn(renamed=renamed | {scope.path: renamed.get(scope.path, {}) | names})
+        raise Restart
 
 
 def check_arguments(step: Step, arguments: Any) -> None:
@@ -67,45 +86,89 @@ def check_arguments(step: Step, arguments: Any) -> None:
         choices = {"keep": "use the recorded result", **choices}
     recorded = marked[-1].data.get("input", marked[-1].data.get("payload"))
     problem = f"{step.path} is now called with other arguments than the journal records."
-    if (
-        diverged(step, problem, choices, {"recorded": recorded, "now": arguments}, step.fingerprint)
-        == "retry"
-    ):
+    payload = {"recorded": recorded, "now": arguments}
+    if diverged(step, problem, choices, payload, step.fingerprint, [step.path]) == "retry":
         step.write("retry")
 
 
-def check_skipped(scope: Scope, remaining: set[str] | None = None) -> None:
+def misfit(step: Step, problem: str) -> Any:
+    """For a recorded result that no longer fits its type: "retry", or {"result": ...}."""
+    effects = [record for record in fold(step.entries) if record.is_effect] if step.kind == "tool" else []
+    choices = {"retry": "run it a second time" if effects else "run it again"}
+    if effects:
+        choices = {**({} if effects[-1].guarded else choices), "result": "give its result in the new form"}
+    replaced = sum("earlier" in entry.data for entry in step.entries)
+    return diverged(step, problem, choices, None, ["output", replaced] if replaced else "output")
+
+
+def left_behind(scope: Scope) -> list[str]:
+    """The names of the recorded steps that the replay has not reached, and of which nobody has been told."""
+    facts = scope.execution.run.facts
+    displaced, new_names = facts.get("displaced", {}), facts.get("renamed", {}).get(scope.path, {})
+    return [
+        name
+        for name, entries in scope.unvisited.items()
+        if entries[0].kind != "note"
+        and entries[0].data["type"] not in ("sleep", "check")
+        and "~" not in name
+        and entries[-1].seq > displaced.get(f"{scope.path}/{name}", [0])[0]
+        and base_of(name) not in new_names
+    ]
+
+
+def base_of(name: str) -> str:
+    return name.partition("#")[0]
+
+
+def check_skipped(scope: Scope, remaining: set[str] | None = None, added: Sequence[str] = ()) -> None:
     """Has the code passed over a step that the journal records?
 
-    `remaining` names all the steps still to come, where that is known. Otherwise a step counts as skipped
-    once the replay has reached a later one.
+    `remaining` names all the steps still to come, where that is known, and `added` those that may be old ones
+    renamed. Otherwise a step counts as skipped once the replay has reached a later one.
     """
     skipped = [
         name
-        for name, (first, *_) in scope.unvisited.items()
-        if first.kind != "note"
-        and first.data["type"] not in ("sleep", "check")
-        and "~" not in name
-        and (first.seq < scope.furthest if remaining is None else name not in remaining)
+        for name in (left_behind(scope) if scope.unvisited else ())
+        if (scope.unvisited[name][0].seq < scope.furthest if remaining is None else name not in remaining)
     ]
     if not skipped:
         return
-    name = "skipped:" + digest(skipped, length=8)
-    step = Step(scope, name, "check", scope.unvisited.get(name, []))
     problem = f"{scope.path} no longer takes these steps, which the journal records: {', '.join(skipped)}."
-    diverged(step, problem, {"skip": "go on without them"}, {"steps": skipped}, None)
-    for name in skipped:
-        del scope.unvisited[name]
+    choices = {"skip": "go on without them"}
+    if pairs := dict(zip(added, dict.fromkeys(map(base_of, skipped)), strict=False)):
+        choices["same"] = "say that " + " and ".join(f"{new} is {old} renamed" for new, old in pairs.items())
+    name = "skipped:" + digest(skipped, *pairs.items(), length=8)  # an answer holds only for what was shown
+    if diverged_in(scope, name, problem, choices, {"steps": skipped}) == "same":
+        for new, old in pairs.items():  # should the old function still be called too, it must not run again
+            if any(entry.data["type"] == "tool" for entry in scope.unvisited.get(old, ())):
+                displace(scope, f"{scope.path}/{old}", scope.unvisited[name][-1].seq, f"as {new}")
+        rename(scope, pairs)
+    for old in skipped:
+        displace(scope, f"{scope.path}/{old}", scope.unvisited[name][-1].seq)
 
 
-async def reopen(step: Step, *, functions: bool) -> bool:
+def reopen_failure(step: Step) -> None:
+    """When a failed run is resumed, forget the failures on the way from its root to the fault."""
+    execution, outcome = step.execution, step.outcome
+    if not (outcome and outcome.kind == "failed" and outcome.seq <= execution.resumed_at):
+        return
+    if is_under(execution.fault_path, step.path) and not _is_undone(step):
+        if step.kind != "tool" or outcome.data["error"]["origin"] != step.path:
+            step.write("retry")
+        elif not was_refused(step):
+            _reopen_function(step, outcome.data["error"], "ask")
+
+
+async def reopen(step: Step, functions: Literal["run", "ask", "leave"], error: Failure | None = None) -> bool:
     """Forget a step's failure, and those inside it on the way to its origin. Finished work stays finished.
 
-    It declines if a person chose the failure, or, without `functions`, if a function would run again.
-    A function that was cut off goes back to being in flight, so that a person decides about it.
+    `functions` says what to do with one that failed and is not repeatable. One that was cut off never simply
+    runs again. It declines if a person chose the failure, or the work has been undone since.
     """
-    assert step.outcome is not None
-    error, way = step.outcome.data["error"], [step]
+    if error is None:
+        assert step.outcome is not None
+        error = step.outcome.data["error"]
+    way = [step]
     while way[-1].path != error["origin"]:
         scope = await way[-1].enter()
         rest = f"{error['origin']}/".removeprefix(f"{scope.path}/")
@@ -114,29 +177,48 @@ async def reopen(step: Step, *, functions: bool) -> bool:
             break
         for part in dict.fromkeys([name.partition("~")[0], name]):  # a fallback fails its owner too
             way.append(scope.step(part, scope.unvisited[part][0].data["type"]))
-    is_function = way[-1].kind == "tool"
-    if (is_function and not functions) or [e.kind for e in way[-1].entries[-2:]] == ["answer", "failed"]:
+    last = way.pop()
+    is_function = last.kind == "tool"
+    if (is_function and functions == "leave") or was_refused(last, functions != "ask") or _is_undone(last):
         return False
     for ended in way:
         if ended.outcome is not None:
             ended.write("retry")
-    if is_function and IN_DOUBT in error["text"]:
-        way[-1].write("started")
+    if last.outcome is not None and not is_function:
+        last.write("retry")
+    elif last.outcome is not None and last.outcome.kind == "failed":
+        _reopen_function(last, error, functions)
     return True
+
+
+def _reopen_function(step: Step, error: Failure, how: str) -> None:
+    """Left as started, it is put to a person, who says whether it took effect."""
+    started, status = step.started, status_of(error)
+    step.write("retry")
+    is_risky = started is not None and "repeatable" not in started.data and status != "declined"
+    if is_risky and (how == "ask" or status == "in_doubt"):
+        step.write("started")
+
+
+def was_refused(step: Step, even_as_failed: bool = False) -> bool:
+    """By a person. One who marked a call as failed may think again, and resume."""
+    kinds = [entry.kind for entry in step.entries if entry.kind != "settled"]
+    asked = [entry.data["kind"] for entry in step.entries if entry.kind == "request"]
+    is_marked = step.started is not None or asked[-1:] == ["unknown_outcome"]
+    return kinds[-2:] == ["answer", "failed"] and (even_as_failed or not is_marked)
+
+
+def _is_undone(step: Step) -> bool:
+    undone, outcome = step.execution.run.facts.get("undone", {}), step.outcome
+    return any(outcome and outcome.seq < seq and is_under(step.path, path) for path, seq in undone.items())
 
 
 def reopen_collected(step: Step) -> None:
     """On resuming: a step that collected its branches' errors finished, yet one of them failed the run."""
     execution, outcome = step.execution, step.outcome
-    if outcome and outcome.seq <= execution.resumed_at and execution.fault_path.startswith(f"{step.path}/"):
+    is_at_fault = execution.fault_path.startswith(f"{step.path}/")
+    if outcome and outcome.seq <= execution.resumed_at and is_at_fault and not _is_undone(step):
         step.write("retry")
-
-
-def stop(step: Step, reason: str, output: Any) -> NoReturn:
-    """End a node that cannot go on. Only the root stops the run: any other's caller may have a way round."""
-    if not step.is_root:
-        raise CallboardError(reason)
-    raise Stopped(reason, jsonable(output, "The work so far"), path=step.path)
 
 
 async def reopen_branch(parent: Step, branch: Step, repeatable: bool) -> None:
@@ -145,4 +227,12 @@ async def reopen_branch(parent: Step, branch: Step, repeatable: bool) -> None:
     if outcome is None or outcome.kind != "failed":
         return
     if any(entry.kind == "retry" and entry.seq > outcome.seq for entry in parent.entries):
-        await reopen(branch, functions=repeatable)
+        is_resumed = outcome.seq <= branch.execution.resumed_at
+        await reopen(branch, "ask" if is_resumed else "run" if repeatable else "leave")
+
+
+def stop(step: Step, reason: str, output: Any) -> NoReturn:
+    """End a node that cannot go on. Only the root stops the run: any other's caller may have a way round."""
+    if not step.is_root:
+        raise CallboardError(reason)
+    raise Stopped(reason, jsonable(output, "The work so far"), path=step.path)

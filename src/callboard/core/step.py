@@ -1,23 +1,63 @@
 """Scopes and steps: the structure by which a replay finds its own past in the journal."""
 
 import asyncio
-import contextlib
+import dataclasses
 from collections import deque
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Unpack
 
+from callboard.base.values import digest
 from callboard.core.execution import Execution
-from callboard.core.inherited import Inherited
-from callboard.core.records import Entry
-from callboard.core.usage import Usage
-from callboard.core.values import digest
+from callboard.journal import failures
+from callboard.journal.budget import Meter, Usage
+from callboard.journal.entries import Data, Entry, EntryKind, Marks, Started, StepType
+
+
+@dataclass(frozen=True, slots=True)
+class Inherited:
+    """What a step takes over from the nodes above it."""
+
+    model: Any = None
+    meters: tuple[Meter, ...] = ()
+    guardrails: tuple[Any, ...] = ()  # those in force
+    verdicts: tuple[asyncio.Task[Any], ...] = ()  # input checks that run beside the work
+    request: str = ""  # the arguments with which a model called the nearest node above
+    is_helper: bool = False  # a judge or a summariser: it serves the run, not the user
+
+    @property
+    def holds_text(self) -> bool:
+        """Nothing that is produced here may be shown before an output guardrail has seen it."""
+        return any("output" in guardrail.on for guardrail in self.guardrails)
+
+    def for_helper(self) -> "Inherited":
+        return dataclasses.replace(self, guardrails=(), verdicts=(), is_helper=True)
+
+    @property
+    def is_cleared(self) -> bool:
+        return all(task.done() and not task.cancelled() and not task.exception() for task in self.verdicts)
+
+    async def cleared(self) -> None:
+        """Wait for the checks that run beside the work. Raises what they raise."""
+        for verdict in self.verdicts:
+            await asyncio.shield(verdict)
 
 
 class Scope:
     """The steps that one node takes directly. Only an unfinished scope is ever read back."""
 
-    def __init__(self, execution: Execution, path: str, entries: list[Entry], inherited: Inherited) -> None:
+    def __init__(
+        self,
+        execution: Execution,
+        path: str,
+        entries: list[Entry],
+        inherited: Inherited,
+        owner: "Step | None" = None,
+    ) -> None:
         self.execution = execution
+        self.owner = owner
+        # Whether the step of the second name can only follow that of the first. None if all are parallel.
+        self.precedes: Callable[[str, str], bool] | None = None
         self.path = path
         self.inherited = inherited
         self.on_write: Callable[[Entry], None] | None = None
@@ -30,14 +70,21 @@ class Scope:
         for observe in execution.on_replay:
             observe(entries)
 
+    def known_as(self, name: str) -> str:
+        """A step that a person has said was renamed goes on under its old name."""
+        renamed = self.execution.run.facts.get("renamed")
+        return renamed.get(self.path, {}).get(name, name) if renamed else name
+
     def unique(self, name: str) -> str:
         """Counting each name by itself means that adding another step shifts no path."""
+        name = self.known_as(name)
         count = self._uses[name] = self._uses.get(name, 0) + 1
         return name if count == 1 else f"{name}#{count}"
 
-    def step(self, name: str, kind: str) -> "Step":
+    def step(self, name: str, kind: StepType) -> "Step":
         entries = self.unvisited.pop(name, [])
-        if entries and entries[0].kind != "note":
+        inserted = self.execution.run.facts.get("inserted", ())
+        if entries and entries[0].kind != "note" and entries[0].path not in inserted:
             self.furthest = max(self.furthest, entries[0].seq)
         return Step(self, name, kind, entries)
 
@@ -51,7 +98,7 @@ class Scope:
 class Step:
     """One call at one path, with the entries written for it so far."""
 
-    def __init__(self, scope: Scope, name: str, kind: str, entries: list[Entry]) -> None:
+    def __init__(self, scope: Scope, name: str, kind: StepType, entries: list[Entry]) -> None:
         self.scope = scope
         self.execution = scope.execution
         self.name = name
@@ -60,11 +107,13 @@ class Step:
         self.path = f"{scope.path}/{name}" if scope.path else name
         self.inherited = scope.inherited
         self.fingerprint: str | None = None
-        self.extra: dict[str, Any] = {}  # goes into the outcome's entry
+        self.marks: Marks = {}  # these go into the outcome's entry
+        self.intent: Started = {}  # and this into the entry with which it starts
+        self.on_write: Callable[[Entry], None] | None = None
         self.shared = False  # the outcome joins the session's conversation
         self.state_to_save: Callable[[], None] | None = None
         self.caller: Any = None  # the agent whose model made this call
-        self.gated: Any = None  # whether it needs approval, if the caller has found that out
+        self.memo: dict[str, Any] = {}  # what layers have worked out about the call; it is not stored
         self.inner: Scope | None = None
         self._asides: dict[str, Step] = {}
 
@@ -86,18 +135,16 @@ class Step:
         return self._latest("started")
 
     @property
-    def was_gated(self) -> bool:
-        asked = (entry.data["kind"] for entry in self.entries if entry.kind == "request")
-        return self.kind != "ask" and "approval" in asked
-
-    @property
     def idempotency_key(self) -> str:
-        return digest(self.execution.run.id, self.path, self.fingerprint, length=32)
+        """Its own, unless it tries again what an earlier call tried."""
+        tries = (e.data for e in reversed(self.entries) if e.data.get("fingerprint") == self.fingerprint)
+        taken_over = self.intent.get("key") or next((data["key"] for data in tries if "key" in data), None)
+        return taken_over or digest(self.execution.run.id, self.path, self.fingerprint, length=32)
 
-    def count(self, kind: str) -> int:
+    def count(self, kind: EntryKind) -> int:
         return sum(entry.kind == kind for entry in self.entries)
 
-    def _latest(self, *kinds: str) -> Entry | None:
+    def _latest(self, *kinds: EntryKind) -> Entry | None:
         for entry in reversed(self.entries):
             if entry.kind in kinds:
                 return entry
@@ -105,26 +152,27 @@ class Step:
                 break
         return None
 
-    def write(self, kind: str, /, *, shared: bool = False, **data: Any) -> Entry:
+    def write(self, kind: EntryKind, /, *, shared: bool = False, **data: Unpack[Data]) -> Entry:
         if self.fingerprint is not None and kind in ("started", "request", "retry"):
             data["fingerprint"] = self.fingerprint
         if "output" in data and kind != "note" and (self.inherited.holds_text or self.inherited.is_helper):
             data["withheld"] = True
         entry = self.execution.write(self.scope.path, self.name, kind, {"type": self.kind, **data}, shared)
         self.entries.append(entry)
-        if self.scope.on_write is not None:
-            self.scope.on_write(entry)
+        for observe in (self.scope.on_write, self.on_write):
+            if observe is not None:
+                observe(entry)
         return entry
 
-    def start(self, **data: Any) -> None:
+    def start(self, **data: Unpack[Started]) -> None:
         if self.by_model and not self.count("started"):
             for meter in self.scope.inherited.meters:
                 meter.check_tool_call()
             for meter in self.scope.inherited.meters:
                 meter.usage += Usage(tool_calls=1)
-        self.write("started", **data)
+        self.write("started", **(data | self.intent))
 
-    def aside(self, label: str, kind: str = "check", *, helper: bool = False) -> "Step":
+    def aside(self, label: str, kind: StepType = "check", *, helper: bool = False) -> "Step":
         """A step that stands beside this one, such as a guardrail's verdict. Code may add and drop these."""
         name = f"{self.name}~{label.replace('/', '_')}"
         if name not in self._asides:
@@ -133,35 +181,19 @@ class Step:
         aside.inherited = self.inherited.for_helper() if helper else self.inherited
         return aside
 
-    @contextlib.asynccontextmanager
-    async def in_time(self, interrupt: bool) -> AsyncIterator[None]:
-        """Stop if a budget's working time is up; with `interrupt`, also in the middle of the block."""
-        now = self.execution.now()
-        timed = [(left, m) for m in self.inherited.meters if (left := m.seconds_left(now)) is not None]
-        if not timed:
-            yield
-            return
-        left, meter = min(timed, key=lambda pair: pair[0])
-        if left <= 0:
-            raise meter.out_of_time()
-        try:
-            async with asyncio.timeout(left if interrupt else None) as limit:
-                yield
-        except TimeoutError:
-            if limit.expired():
-                raise meter.out_of_time() from None
-            raise
-
     def save_state(self) -> None:
         """Write what the step changed in the session's state, so that it commits with the result."""
         save, self.state_to_save = self.state_to_save, None
         if save is not None:
             save()
 
-    def end(self, kind: str, **data: Any) -> Entry:
-        return self.write(kind, shared=self.shared, **data, **self.extra)
+    def finish(self, output: Any) -> Entry:
+        return self.write("finished", shared=self.shared, output=output, **self.marks)
 
-    async def enter(self, **data: Any) -> Scope:
+    def fail(self, error: Exception) -> Entry:
+        return self.write("failed", shared=self.shared, error=failures.record(error, self.path), **self.marks)
+
+    async def enter(self, **data: Unpack[Started]) -> Scope:
         """Open this step as a scope for steps of its own."""
         entries = []
         if self.count("started"):
@@ -169,5 +201,5 @@ class Step:
             entries = await self.execution.store.entries(self.execution.run.id, self.path)
         if self.started is None:
             self.start(**data)
-        self.inner = Scope(self.execution, self.path, entries, self.inherited)
+        self.inner = Scope(self.execution, self.path, entries, self.inherited, self)
         return self.inner

@@ -8,15 +8,12 @@ from typing import Any, Generic, Literal
 from pydantic import ValidationError
 from typing_extensions import TypeVar
 
-from callboard.core.answers import asked_again, with_edit
-from callboard.core.asking import Asking, Expired
-from callboard.core.assignment import Assign
-from callboard.core.errors import Rejected
+from callboard.base.errors import Parked, Rejected
+from callboard.base.values import adapter, decode, explain
 from callboard.core.node import Node
-from callboard.core.records import Answer
-from callboard.core.signals import Parked
+from callboard.core.requests import Asking, Assign, Expired, asked_again, with_edit
 from callboard.core.step import Step
-from callboard.core.values import adapter, decode, explain
+from callboard.journal.records import Answer
 
 T = TypeVar("T", default=Any)
 
@@ -52,17 +49,7 @@ class Ask(Node):
         return [input]  # the title is a prompt, and may be reworded
 
     async def execute(self, step: Step, input: Any) -> Any:
-        guardrails = step.inherited.guardrails if self.for_user and self.screens else ()
-        if not guardrails:
-            return await self._ask(step, self.title, input)
-        # Guardrails need a Context, which needs this module.
-        from callboard.core.screening import screen_or_stop, screen_sent
-
-        title = await screen_or_stop(guardrails, "output", step, self.title)
-        return await screen_sent(guardrails, step, await self._ask(step, title, input))
-
-    async def _ask(self, step: Step, question: str, input: Any) -> Any:
-        (kind, schema), title = self._form(input), question
+        (kind, schema), title = self._form(input), self.title
         for refused in itertools.count():
             key = [step.fingerprint, step.count("retry"), refused]
             asking = Asking(step, kind, title, schema, input, key, self.for_user)
@@ -75,7 +62,7 @@ class Ask(Node):
             try:
                 return self._read(answer, input)
             except ValidationError as error:
-                title = asked_again(question, explain(error))
+                title = asked_again(self.title, explain(error))
 
     def _form(self, payload: Any) -> tuple[str, dict[str, Any]]:
         kind = "approval" if self.output_type is bool else "question"

@@ -3,21 +3,24 @@
 import asyncio
 import contextlib
 import logging
+import os
+import secrets
+import socket
 import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
+from callboard.base.errors import CallboardError, Interrupted, StoreError
 from callboard.core.advance import advance
-from callboard.core.budget import LOANS, Budget
-from callboard.core.errors import CallboardError, StoreError
-from callboard.core.execution import Execution, Listener, Services
+from callboard.core.execution import Execution, Services
 from callboard.core.node import Node
-from callboard.core.records import Changes, Lease, Run
-from callboard.core.signals import Interrupted
-from callboard.drivers.owners import is_dead, new_owner
+from callboard.journal.budget import Budget
+from callboard.journal.records import Changes, Lease, Run
 
 T = TypeVar("T")
 log = logging.getLogger("callboard")
@@ -25,36 +28,42 @@ POLL_SECONDS = 0.25
 GRACE_SECONDS = 5.0
 
 
+Execute = Callable[["Driver", Lease, Run], Awaitable[None]]
+
+
+async def execute_plainly(driver: "Driver", lease: Lease, run: Run) -> None:
+    await driver.execute(Execution(driver.services, lease, run), driver.root, lease)
+
+
 class Driver(ABC):
     inbox_seconds = POLL_SECONDS  # how often a live run looks for what other processes sent it
-    is_cluster = False
 
-    def __init__(self, services: Services, root: Node | None) -> None:
-        """Without a root it can only cancel."""
+    def __init__(self, services: Services, root: Node | None, execute: Execute, lease_seconds: float) -> None:
+        """Without a root it can only cancel.
+
+        Args:
+            execute: What to do with a run that is due, once this process has its lease.
+            lease_seconds: How long a process that has gone silent keeps its runs.
+        """
         self.on_advance: Callable[[str], None] | None = None  # is told each run that came to rest here
-        self._services = services
-        self._store = services.store
-        self._root = root
-        self._live: dict[str, Execution] = {}
+        self.services = services
+        self.store = services.store
+        self.root = root
+        self.live: dict[str, Execution] = {}
+        self._execute = execute
+        self._lease_seconds = lease_seconds
         self._changing_live = threading.Lock()
         self._tasks: dict[asyncio.Task[Any], str] = {}
         self._queues: weakref.WeakValueDictionary[Any, asyncio.Lock] = weakref.WeakValueDictionary()
 
-    @property
-    @abstractmethod
-    def lease_seconds(self) -> float:
-        """How long a process that has gone silent keeps its runs."""
-
     @abstractmethod
     def advance(
-        self,
-        run: Run,
-        *,
-        listener: Listener | None = None,
-        resume: bool = False,
-        budget: Budget | None = None,
+        self, run: Run, *, streamed: bool = False, resume: bool = False, budget: Budget | None = None
     ) -> asyncio.Task[Any]:
-        """Have a run advanced if it is due; with `resume`, unless it is over. The task ends when it rests."""
+        """Have a run advanced if it is due; with `resume`, unless it is over. The task ends when it rests.
+
+        With `streamed`, this process wants its text as it is written, wherever it is advanced.
+        """
 
     @abstractmethod
     def start(self, run: Run) -> None:
@@ -74,31 +83,33 @@ class Driver(ABC):
 
     async def check(self, app: str) -> None:
         """Raise if something that serving needs cannot be reached."""
-        await self._store.runs(app=app, session="", limit=1)
+        await self.store.runs(app=app, session="", limit=1)
 
-    async def cancel(self, run: Run) -> None:
-        await self._store.cancel(run.id)
-        await self.cancel_children(run.meters.get(LOANS, ()))
+    async def cancel(self, run: Run, also: Iterable[str] = (), order: dict[str, Any] | None = None) -> None:
+        await self.store.cancel(run.id, order)
+        await self.cancel_soon(also)
         task = self.advance(run)
-        # Only a running run has to be waited for; another's session may be busy for a long time.
-        await asyncio.wait([task], timeout=None if run.status == "running" else 2 * POLL_SECONDS)
+        # Only a run with work to do has to be waited for; another's session may be busy for a long time.
+        has_work = run.status == "running" or (order and order.get("undo"))
+        await asyncio.wait([task], timeout=None if has_work else 2 * POLL_SECONDS)
         if task.done():
             task.result()
 
-    async def cancel_children(self, ids: Iterable[str]) -> None:
+    async def cancel_soon(self, ids: Iterable[str]) -> None:
+        """Without waiting for them to end."""
         for run_id in list(ids):
-            await self._store.cancel(run_id)
-            if (child := await self._store.run(run_id)) and self.is_due(child):
-                self.start(child)
+            await self.store.cancel(run_id)
+            if (run := await self.store.run(run_id)) and self.is_due(run):
+                self.start(run)
 
     async def make_due(self, known: Run, budget: Budget | None = None) -> None:
         """Write down that a run is to be resumed, so that it is, by whichever process comes to it."""
         async with self.lease(known) as lease:
             while (
-                lease and (run := await self._store.run(known.id)) and run.status not in ("done", "cancelled")
+                lease and (run := await self.store.run(known.id)) and run.status not in ("done", "cancelled")
             ):
                 run.budget, run.due_at = budget or run.budget, 0.0
-                if await self._store.commit(lease, run, Changes()):
+                if await self.store.commit(lease, run, Changes()):
                     return
 
     async def close(self, grace: float = GRACE_SECONDS) -> None:
@@ -106,7 +117,7 @@ class Driver(ABC):
         loop = asyncio.get_running_loop()
         tasks = [task for task in list(self._tasks) if task.get_loop() is loop]
         for task in tasks:
-            if execution := self._live.get(self._tasks[task]):
+            if execution := self.live.get(self._tasks[task]):
                 execution.closing = True
             else:
                 task.cancel()
@@ -117,13 +128,12 @@ class Driver(ABC):
             await asyncio.wait(tasks)
 
     def is_due(self, run: Run) -> bool:
-        return run.due_at is not None and run.due_at <= self._services.clock()
+        return run.due_at is not None and run.due_at <= self.services.clock()
 
     @contextlib.asynccontextmanager
     async def lease(self, run: Run, queue: bool = True) -> AsyncIterator[Lease | None]:
         """The right to write to a run. If its session is busy, wait; without `queue`, give None."""
-        # Child runs write nothing that their session shares, so each has a lease of its own.
-        name = f"{run.session}/{run.id}" if run.parent else run.session
+        name = run.lease_name
         # The lock keeps this process's messages to one session in order; the lease keeps other processes out.
         turn = self._queues.setdefault((asyncio.get_running_loop(), run.app, name), asyncio.Lock())
         if turn.locked() and not queue:
@@ -133,7 +143,7 @@ class Driver(ABC):
             with new_owner() as owner:
                 pause = 0.01
                 while not (
-                    lease := await self._store.acquire(run.app, name, owner, self.lease_seconds, is_dead)
+                    lease := await self.store.acquire(run.app, name, owner, self._lease_seconds, is_dead)
                 ):
                     if not queue:
                         break
@@ -143,59 +153,43 @@ class Driver(ABC):
                 finally:
                     with contextlib.suppress(StoreError):  # then it lapses with its owner
                         if lease is not None and not lease.is_given_up:
-                            await self._store.release(lease)
+                            await self.store.release(lease)
 
-    def _track(self, run_id: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def track(self, run_id: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
         self._tasks[task] = run_id
         task.add_done_callback(self._tasks.pop)
         return task
 
-    async def _advance_here(
+    async def advance_here(
         self,
         known: Run,
-        listener: Listener | None = None,
         *,
         queue: bool,
         resume: bool = False,
         budget: Budget | None = None,
     ) -> bool:
         """Tells whether there was anything to do."""
-        if execution := self._live.get(known.id):
+        if execution := self.live.get(known.id):
             execution.poke()
         async with self.lease(known, queue) as lease:
-            run = await self._store.run(known.id) if lease else None
+            run = await self.store.run(known.id) if lease else None
             if lease is None or run is None or run.status in ("done", "cancelled"):
                 return False
-            if not (resume or self.is_due(run)) or (self._root is None and not run.cancelling):
+            if not (resume or self.is_due(run)) or (self.root is None and not run.cancelling):
                 return False
             run.budget = budget or run.budget
-            if self.is_cluster or run.parent or LOANS in run.meters:
-                await self._execute_with_children(lease, run, listener)
-            else:
-                await self._execute(Execution(self._services, lease, run, listener), self._root, lease)
+            await self._execute(self, lease, run)
         if self.on_advance is not None:
             self.on_advance(run.id)
         return True
 
-    async def _execute_with_children(self, lease: Lease, run: Run, listener: Listener | None) -> None:
-        from callboard.drivers.children.child import Child, Share  # most processes never need them
-        from callboard.drivers.children.parent import Parent
-
-        if run.parent:
-            child = Child(self._services, lease, run, self)
-            return await self._execute(child, self._root and Share(child, self._root), lease)
-        await self._execute(Parent(self._services, lease, run, listener, self), self._root, lease)
-        ended = await self._store.run(run.id) if run.meters.get(LOANS) else None
-        if ended and ended.status in ("done", "cancelled"):  # nothing will ever read their results
-            await self.cancel_children(run.meters[LOANS])
-
-    async def _execute(self, execution: Execution, root: Node | None, lease: Lease) -> None:
+    async def execute(self, execution: Execution, root: Node | None, lease: Lease) -> None:
         with self._changing_live:
-            self._live[execution.run.id] = execution
+            self.live[execution.run.id] = execution
         watcher = asyncio.create_task(self._watch(execution, lease))
         try:
-            await execution.load(self._root.horizon if self._root else lambda state: 0)
+            await execution.load(self.root.horizon if self.root else lambda state: 0)
             await advance(execution, root)
         except Interrupted:
             message = f"The runner closed before run {execution.run.id} ended. Resume it to go on."
@@ -204,10 +198,12 @@ class Driver(ABC):
             watcher.cancel()
             with self._changing_live:
                 # Its last commit freed the lease, so another thread may have taken the run up already.
-                if self._live.get(execution.run.id) is execution:
-                    del self._live[execution.run.id]
+                if self.live.get(execution.run.id) is execution:
+                    del self.live[execution.run.id]
             with contextlib.suppress(Interrupted):
                 await execution.journal.committed()
+            for close in execution.on_close:
+                close()
 
     async def _watch(self, execution: Execution, lease: Lease) -> None:
         renewed = time.monotonic()
@@ -218,8 +214,8 @@ class Driver(ABC):
             execution.poked.clear()
             try:
                 await execution.check_inbox()
-                if time.monotonic() - renewed > self.lease_seconds / 6:
-                    await self._store.renew(lease, self.lease_seconds)
+                if time.monotonic() - renewed > self._lease_seconds / 6:
+                    await self.store.renew(lease, self._lease_seconds)
                     renewed = time.monotonic()
             except StoreError as error:
                 log.debug("%s", error)  # if it lasts, the run's next commit reports it
@@ -233,3 +229,59 @@ def report_failure(task: asyncio.Task[Any]) -> None:
     """For work that nobody awaits."""
     if not task.cancelled() and task.exception() is not None:
         log.warning("A run was left unfinished: %s", task.exception())
+
+
+# Who holds a lease, and whether they are known to be dead. In doubt, the lease has to expire.
+_in_use: set[str] = set()
+
+
+@contextlib.contextmanager
+def new_owner() -> Iterator[str]:
+    """A name for one stretch of work in this process. It counts as dead once the block is left."""
+    pid = os.getpid()
+    owner = f"{_machine()} {pid} {_own_start(pid)} {secrets.token_hex(4)}"
+    _in_use.add(owner)
+    try:
+        yield owner
+    finally:
+        _in_use.discard(owner)
+
+
+def is_dead(owner: str) -> bool:
+    machine, pid_text, start, _ = owner.rsplit(" ", 3)
+    pid = int(pid_text)
+    if machine != _machine():
+        return False
+    if pid == os.getpid():
+        return owner not in _in_use
+    if os.name != "posix":
+        return False
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:
+        pass
+    return _start(pid) not in (start, "unknown")
+
+
+@cache
+def _machine() -> str:
+    """Equal only where a process id means the same process: one boot, one pid namespace."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii").strip()
+        return f"{boot}:{os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return socket.gethostname()
+
+
+def _start(pid: int) -> str:
+    """When a process began, which tells it from a later one with the same id."""
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return "unknown"
+    return "zombie" if fields[0] in (b"Z", b"X") else fields[19].decode()
+
+
+_own_start = cache(_start)

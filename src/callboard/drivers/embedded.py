@@ -5,32 +5,31 @@ import time
 from collections import deque
 from typing import Any
 
-from callboard.core.budget import Budget
-from callboard.core.errors import StoreError
-from callboard.core.execution import Listener
-from callboard.core.records import Run
-from callboard.drivers.base import POLL_SECONDS, Driver, log, report_failure
+from callboard.base.errors import StoreError
+from callboard.core.execution import Services
+from callboard.core.node import Node
+from callboard.drivers.base import POLL_SECONDS, Driver, Execute, execute_plainly, log, report_failure
+from callboard.journal.budget import Budget
+from callboard.journal.records import Run
 
 LEASE_SECONDS = 30.0
 _DUE_AT_ONCE = 64
 
 
 class EmbeddedDriver(Driver):
-    @property
-    def lease_seconds(self) -> float:
-        return LEASE_SECONDS
+    def __init__(
+        self,
+        services: Services,
+        root: Node | None,
+        execute: Execute = execute_plainly,
+        lease_seconds: float = LEASE_SECONDS,
+    ) -> None:
+        super().__init__(services, root, execute, lease_seconds)
 
     def advance(
-        self,
-        run: Run,
-        *,
-        listener: Listener | None = None,
-        resume: bool = False,
-        budget: Budget | None = None,
+        self, run: Run, *, streamed: bool = False, resume: bool = False, budget: Budget | None = None
     ) -> asyncio.Task[Any]:
-        return self._track(
-            run.id, self._advance_here(run, listener, queue=True, resume=resume, budget=budget)
-        )
+        return self.track(run.id, self.advance_here(run, queue=True, resume=resume, budget=budget))
 
     def start(self, run: Run) -> None:
         self.advance(run).add_done_callback(report_failure)
@@ -46,14 +45,14 @@ class EmbeddedDriver(Driver):
             async with slots:
                 return await self._advance_due(ids)
 
-        due = await self._store.due(app, self._services.clock())
+        due = await self.store.due(app, self.services.clock())
         advanced = await asyncio.gather(*map(in_turn, due.values()))
         return [run_id for ids in advanced for run_id in ids]
 
     async def serve(self, app: str, concurrency: int = _DUE_AT_ONCE) -> None:
         busy: dict[str, asyncio.Task[list[str]]] = {}
         # After downtime a great many may be due, so a session gets a task only when there is a slot for it.
-        backlog = deque((await self._store.due(app, self._services.clock())).items())
+        backlog = deque((await self.store.due(app, self.services.clock())).items())
         looked = time.monotonic()
         try:
             while True:
@@ -67,7 +66,7 @@ class EmbeddedDriver(Driver):
                 else:
                     await asyncio.sleep(looked + POLL_SECONDS - time.monotonic())
                     try:
-                        backlog.extend((await self._store.due(app, self._services.clock())).items())
+                        backlog.extend((await self.store.due(app, self.services.clock())).items())
                     except StoreError as error:
                         log.warning("%s", error)
                     looked = time.monotonic()
@@ -79,8 +78,8 @@ class EmbeddedDriver(Driver):
     async def _advance_due(self, ids: list[str], patient: bool = False) -> list[str]:
         advanced = []
         for run_id in ids:
-            if run_id not in self._live and (run := await self._store.run(run_id)):
-                task = self._track(run_id, self._advance_here(run, queue=False))
+            if run_id not in self.live and (run := await self.store.run(run_id)):
+                task = self.track(run_id, self.advance_here(run, queue=False))
                 # When serving stops, its runs go on until `close`, which ends them more gently.
                 if await (asyncio.shield(task) if patient else task):
                     advanced.append(run_id)

@@ -1,7 +1,7 @@
 """Measuring an app on cases, comparing two apps, and turning real runs into cases."""
 
 from callboard.evaluation.app import App
-from callboard.evaluation.recording import record
+from callboard.evaluation.replay import record
 from callboard.evaluation.report import Attempt, Comparison, Report
 from callboard.evaluation.running import compare, evaluate
 

@@ -2,25 +2,23 @@
 
 import inspect
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from callboard.agents.agent import Agent
-from callboard.core.budget import Budget
-from callboard.core.checks import closest
-from callboard.core.function import FromFunction, Function, as_node
+from callboard.agents.agent import Agent, check_models
+from callboard.base.options import closest
+from callboard.base.values import canonical, digest
+from callboard.core.function import FromFunction, Function, Orchestration, as_node
 from callboard.core.node import Node
-from callboard.core.orchestration import Orchestration
-from callboard.core.remedies import Fallback
-from callboard.core.values import canonical, digest
+from callboard.host import Host
+from callboard.journal.budget import Budget
 from callboard.models import Model, load_model
-from callboard.runner import Runner
+from callboard.outline.parts import ITSELF, START, walk_all
 from callboard.sop.procedure import SOP
-from callboard.workflow.composite import ITSELF, START, Outline
-from callboard.workflow.survey import walk
+from callboard.stores import open_store
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class Subject:
         self.root = as_node(app.root)
         self.name = app.name or self.root.name
         self.model = None if app.model is None else load_model(app.model)
-        self._parts = list(_walk(self.root))
+        self._parts = list(walk_all(self.root))
         self.nodes = [node for node, _ in self._parts]
         # A workflow or a procedure may give a node another name.
         named = [
@@ -60,7 +58,7 @@ class Subject:
     @cached_property
     def destinations(self) -> set[str]:
         """The names of the nodes to which a model or a route may send an input."""
-        found = {node.name for agent in self._agents for node in (*agent.sub_agents, *agent._delegates())}
+        found = {node.name for agent in self._agents for node in (*agent.sub_agents, *agent.parts())}
         for _, outline in self._parts:
             for source, target, label in outline.arrows:
                 if label and source not in (ITSELF, START) and target in outline.parts:
@@ -81,16 +79,16 @@ class Subject:
 
     def check_models(self, needs_price: bool) -> None:
         if isinstance(self.root, Agent):
-            self.root._check_models(self.model, needs_price)
+            check_models(self.root, self.model, needs_price)
         elif self._agents and not self.model_names:
             self._agents[0]._choose_model(None)
 
     @cached_property
-    def _door(self) -> Runner:
-        return Runner(self.root, store="memory")  # never opened
+    def _intake(self) -> Host:
+        return Host(self.root, open_store("memory"))  # never opened
 
     def fitted(self, value: Any) -> Any:
-        return self._door._intake.fitted(value)
+        return self._intake.fitted(value)
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
@@ -102,22 +100,6 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if near := nearest(name, names):
         return f"Did you mean {near!r}?"
     return f"There are: {', '.join(names[:30]) or 'none'}."
-
-
-def _walk(root: Node) -> Iterator[tuple[Node, Outline]]:
-    """With fallbacks and the tools of memories, which no drawing shows."""
-    seen: dict[int, Node] = {}
-    pending = [root]
-    while pending:
-        for node, outline in walk(pending.pop()):
-            if id(node) in seen:
-                continue
-            seen[id(node)] = node
-            yield node, outline
-            for remedies in node.supervision.remedies.values() if node.supervision else ():
-                pending += [as_node(remedy.node) for remedy in remedies if isinstance(remedy, Fallback)]
-            if isinstance(node, Agent):
-                pending += [tool for memory in node._memories for tool in memory.tools]
 
 
 def _wording(node: Node) -> str:

@@ -8,10 +8,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
-from callboard.core import durations
-from callboard.core.checks import closest
-from callboard.core.errors import CallboardError
-from callboard.core.values import as_text
+from callboard.base.errors import CallboardError
+from callboard.base.options import closest, seconds
+from callboard.base.values import as_text
 from callboard.tables.table import folded, is_blank
 
 _LABELS = {"name", "user"}  # a column that is only like one of these is no misspelt check
@@ -59,7 +58,7 @@ def _compiles(patterns: list[str]) -> list[str]:
 
 def _seconds(value: Any) -> float:
     try:
-        return durations.seconds(value)
+        return seconds(value)
     except CallboardError as error:
         raise ValueError(str(error)) from None
 

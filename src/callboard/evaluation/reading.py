@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
 from pydantic import ValidationError
 
-from callboard.core.errors import CallboardError
-from callboard.core.values import explain, jsonable
+from callboard.base.errors import CallboardError
+from callboard.base.text import NotText, decode_yaml
+from callboard.base.values import DEEPEST, explain, jsonable
+from callboard.base.yaml import BadYaml, Place, documents, line_of, plain, value_of
 from callboard.evaluation.app import suggestion
 from callboard.evaluation.cases import Case
-from callboard.evaluation.yaml_files import MOST_BYTES, read_yaml
 from callboard.tables import read_table
-from callboard.tables.encodings import decode
 from callboard.tables.table import Unreadable, folded, places_of
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -71,9 +72,11 @@ def _rows_of(
                 data = file.read(MOST_BYTES + 1)
             if len(data) > MOST_BYTES:
                 raise Unreadable(f"is larger than {MOST_BYTES // 10**6} MB. Split it, or write it as JSONL.")
-            found = read_yaml(decode(data, encoding, notes))
+            found = read_yaml(decode_yaml(data, encoding))
         except OSError as error:
             raise CallboardError(f"Cannot read {path}: {error.strerror}.") from None
+        except NotText as error:
+            raise CallboardError(f"{path} {error}. Save it as UTF-8, or give its encoding.") from None
         except Unreadable as error:
             raise CallboardError(f"{path} {error}") from None
         return [(f"line {line}", case) for line, case in found]
@@ -122,3 +125,47 @@ def _listing(title: str, faults: dict[str, list[str]]) -> str:
     if len(faults) > _SHOWN:
         lines.append(f"  There are {len(faults) - _SHOWN:,} other kinds of fault.")
     return "\n".join(lines)
+
+
+MOST_BYTES = 64_000_000
+_AS_WRITTEN = {"contains", "notcontains", "matches", "notmatches"}  # 89.00 is not 89.0 there
+
+
+def read_yaml(text: str) -> list[tuple[int, Any]]:
+    """Each case, with the line where it starts."""
+    try:
+        found = documents(text, deepest=DEEPEST, most_values=2_000_000, most_characters=MOST_BYTES)
+        cases = [case for document in found for case in _cases_in(document)]
+        return [(line_of(case), value_of(case, stays_text=_is_pattern, bare_keys=False)) for case in cases]
+    except BadYaml as bad:
+        raise Unreadable(f"{bad.problem} in line {bad.line}. {bad.fix}") from None
+
+
+def _cases_in(document: yaml.Node) -> list[yaml.Node]:
+    if isinstance(document, yaml.MappingNode):
+        document = next((value for key, value in document.value if key.value == "cases"), document)
+    if isinstance(document, yaml.SequenceNode):
+        return list(document.value)
+    return [document] if document.value else []
+
+
+def _is_pattern(place: Place) -> bool:
+    """Whether a value is under a key, of its case or its turn, that is compared with text."""
+    keys = (folded(part) for part in place if isinstance(part, str))
+    return next((key for key in keys if key != "turns"), None) in _AS_WRITTEN
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True  # their names would clash with those of the file that this is added to
+
+    def represent_text(self, text: str) -> yaml.Node:
+        is_plain = plain(text) is text and text.isprintable()
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if is_plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def as_yaml(case: dict[str, Any]) -> str:
+    return yaml.dump([case], Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=110)

@@ -1,32 +1,32 @@
 """A whole evaluation: every case, on one app or two, within a budget."""
 
 import asyncio
+import contextlib
 import dataclasses
+import json
 import os
 import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 from callboard.agents.model_call import check_priced
-from callboard.core import failures
-from callboard.core.budget import Budget, Meter
-from callboard.core.calling import call
-from callboard.core.checks import check_count
+from callboard.base.errors import CallboardError, Stopped
+from callboard.base.options import check_count
+from callboard.base.threads import call
+from callboard.base.values import adapter, canonical, digest, dumps
 from callboard.core.context import Target
-from callboard.core.errors import CallboardError
-from callboard.core.signals import Stopped
-from callboard.core.store import Store
-from callboard.core.usage import Usage
-from callboard.core.values import canonical, digest
 from callboard.evaluation.app import App, Subject
-from callboard.evaluation.attempting import CutOff, Rules, Trial
-from callboard.evaluation.progress import Progress
+from callboard.evaluation.attempt import CutOff, Rules, Trial
 from callboard.evaluation.reading import Source, read_cases
 from callboard.evaluation.report import Attempt, Comparison, Report
 from callboard.evaluation.scoring import Scorer
 from callboard.evaluation.stand_ins import budget_used, function_names, replacements
+from callboard.journal import failures
+from callboard.journal.budget import Budget, Meter, Usage
+from callboard.journal.store import Store
 from callboard.models import Model, load_model
 from callboard.stores import open_store
 
@@ -247,3 +247,34 @@ async def _one_of(running: set[asyncio.Task[None]]) -> None:
     for task in finished:
         running.remove(task)
         task.result()
+
+
+class Progress:
+    def __init__(self, store: str | os.PathLike[str], identity: str) -> None:
+        name = os.fspath(store)
+        if "://" in name:
+            raise CallboardError('An evaluation keeps a store of its own. Give a file path, or "memory".')
+        is_kept = name not in ("memory", ":memory:")
+        self._path = Path(f"{os.path.expanduser(name)}.{identity}.jsonl") if is_kept else None
+
+    def read(self) -> dict[str, Attempt]:
+        found: dict[str, Attempt] = {}
+        for line in self._path.read_bytes().splitlines() if self._path and self._path.exists() else ():
+            with contextlib.suppress(ValueError):  # a kill cut it short
+                key, attempt = json.loads(line)
+                found[key] = adapter(Attempt).validate_python(attempt)
+        return found
+
+    def add(self, key: str, attempt: Attempt) -> None:
+        if self._path is None:
+            return
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("a", encoding="utf-8") as file:
+                file.write("\n" + dumps([key, dataclasses.asdict(attempt)]))
+        except OSError as error:
+            raise CallboardError(f"Cannot write {self._path}: {error.strerror}.") from None
+
+    def forget(self) -> None:
+        if self._path and self._path.exists():
+            self._path.unlink(missing_ok=True)

@@ -11,12 +11,12 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from callboard.agents.agent import Agent
-from callboard.core.calling import Callback
-from callboard.core.errors import CallboardError
-from callboard.core.values import as_text, clip, dumps, jsonable
+from callboard.base.errors import CallboardError
+from callboard.base.threads import Callback
+from callboard.base.values import as_text, clip, dumps, jsonable
 from callboard.evaluation.app import Subject
 from callboard.evaluation.cases import Case, Checks, from_cell
-from callboard.evaluation.observing import Observed
+from callboard.evaluation.observed import Observed
 
 _ABSENT = object()
 

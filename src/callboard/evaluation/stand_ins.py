@@ -5,25 +5,24 @@ import functools
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 from pydantic import PydanticUserError, ValidationError
 
 from callboard.agents.model_call import check_priced
 from callboard.agents.thread import load_message
-from callboard.core import failures
-from callboard.core.budget import Meter
-from callboard.core.calling import Callback
-from callboard.core.errors import CallboardError
+from callboard.base.errors import CallboardError, Stopped
+from callboard.base.threads import Callback
+from callboard.base.values import clip, decode, digest, explain, jsonable
 from callboard.core.function import Function, as_node
 from callboard.core.node import Node
-from callboard.core.signals import Stopped
 from callboard.core.step import Step
-from callboard.core.usage import Usage
-from callboard.core.values import clip, decode, digest, explain, jsonable
 from callboard.evaluation import cases
 from callboard.evaluation.app import Subject, suggestion
-from callboard.evaluation.observing import name_of
+from callboard.evaluation.observed import name_of
+from callboard.journal import failures
+from callboard.journal.budget import Meter, Usage
+from callboard.journal.entries import Failure
 from callboard.models import Model, ModelError, Prompt, Reply, constrained
 
 NOT_RECORDED = "The recording has no such step."
@@ -165,7 +164,9 @@ class StandIns:
         if recorded is None:
             raise missing(NOT_RECORDED)
         if recorded.error is not None:
-            raise failures.rebuild({"class": "", "text": "", **recorded.error, "origin": step.path})
+            raise failures.rebuild(
+                cast(Failure, {"class": "", "text": "", **recorded.error, "origin": step.path})
+            )
         return recorded
 
     def _key(self, step: Step) -> tuple[int, str]:

@@ -1,92 +1,31 @@
-"""From a file's bytes to pieces of text that each make sense alone."""
+"""From a document's bytes to pieces of text that each make sense alone."""
 
-import codecs
 import re
 from collections.abc import Iterator
-from html.parser import HTMLParser
 
-from callboard.core.values import clip
+from callboard.base.text import NotText, decode
+from callboard.base.values import clip
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # it begins like UTF-16's
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_DECLARED = re.compile(rb"""<meta[^>]+charset=["']?([\w-]+)""", re.IGNORECASE)
 _CONTROLS = re.compile("[\x00-\x08\x0e-\x1a]")
 _HEADING = re.compile(r"(#{1,6})\s+(\S.*)")
 # Where to cut, best first: paragraphs, lines, sentences, clauses, words.
 _BREAKS = [re.compile(f"(?<={end})") for end in ("\n\n", "\n", "[。！？]|(?<=[.!?]) ", "[，；、,;]", " ")]
 
 
-def decode(data: bytes, charset: str | None = None) -> str:
-    """Raises ValueError for what is not text. `charset` is what its sender claims."""
-    text = data.decode(_encoding(data, charset), "replace")
+def text_of(data: bytes, *, is_html: bool = False, charset: str | None = None, seconds: float = 60) -> str:
+    """Raises ValueError, saying why, for a file that gives no text. `charset` is what its sender declares."""
+    try:
+        text, _ = decode(data, charset, "replace")
+    except NotText as error:
+        raise ValueError(f"it {error}") from None
     if len(_CONTROLS.findall(text)) > len(text) / 100 + 1:
         raise ValueError("it is not text")
-    return _CONTROLS.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+    text = _CONTROLS.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+    if not is_html:
+        return text
+    from callboard.memory.html import to_markdown  # markdownify is slow to import
 
-
-def _encoding(data: bytes, charset: str | None) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    if b"\0" in data:
-        spaces = {e: len(re.findall("[ \n]", data.decode(e, "replace"))) for e in ("utf-16-le", "utf-16-be")}
-        if max(spaces.values()) > len(re.findall(b"[ \n]", data)) / 8:
-            return max(spaces, key=spaces.__getitem__)
-    declared = _DECLARED.search(data[:2048])
-    for encoding in filter(None, ("utf-8", declared and declared[1].decode(), charset, "gb18030")):
-        encoding = "gb18030" if encoding.lower() in ("gb2312", "gbk") else encoding  # as browsers do
-        try:
-            text = data.decode(encoding, "replace")
-        except (LookupError, UnicodeError):
-            continue
-        # A few damaged bytes do not make it another encoding.
-        if text.count("\ufffd") <= (len(text) - len(text.encode("ascii", "ignore"))) / 20:
-            return encoding
-    return "cp1252"
-
-
-class _Page(HTMLParser):
-    _HIDDEN = frozenset({"script", "style", "template", "svg", "nav"})
-    _BLOCKS = frozenset({"p", "div", "section", "article", "table", "ul", "ol", "pre", "blockquote", "title"})
-    _LINES = frozenset({"br", "li", "tr", "dt", "dd", "hr"})
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.parts: list[str] = []
-        self._hidden = self._verbatim = 0
-
-    def handle_starttag(self, tag: str, attrs: object) -> None:
-        self._hidden += tag in self._HIDDEN
-        self._verbatim += tag == "pre"
-        if re.fullmatch("h[1-6]", tag):
-            self.parts.append(f"\n\n{'#' * int(tag[1])} ")
-        elif tag in self._BLOCKS or tag in self._LINES:
-            self.parts.append("\n" if tag in self._LINES else "\n\n")
-        elif tag in ("td", "th"):
-            self.parts.append(" | ")
-
-    def handle_endtag(self, tag: str) -> None:
-        self._hidden = max(0, self._hidden - (tag in self._HIDDEN))
-        self._verbatim = max(0, self._verbatim - (tag == "pre"))
-        if tag in self._BLOCKS or re.fullmatch("h[1-6]", tag):
-            self.parts.append("\n\n")
-
-    def handle_data(self, data: str) -> None:
-        if not self._hidden:
-            self.parts.append(data if self._verbatim else re.sub(r"\s+", " ", data))
-
-
-def from_html(html: str) -> str:
-    """The text that a reader sees, with its headings as in Markdown."""
-    page = _Page()
-    page.feed(html)
-    page.close()
-    return re.sub(r"\n\s*\n *", "\n\n", "".join(page.parts))
+    return to_markdown(text, seconds)
 
 
 def chunks(text: str, size: int) -> Iterator[str]:

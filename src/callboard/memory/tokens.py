@@ -2,7 +2,7 @@
 
 import math
 
-from callboard.core.values import dumps
+from callboard.base.values import dumps
 from callboard.models import Message
 
 _PER_MESSAGE = 4

@@ -1,11 +1,10 @@
 """Language models: `load_model` turns a string into one."""
 
-from callboard.core.usage import Usage
-from callboard.models.base import Model
-from callboard.models.embeddings import Embedder, load_embedder
-from callboard.models.errors import (
+from callboard.journal.budget import Usage
+from callboard.models.base import (
     AuthenticationError,
     ContextLengthError,
+    Model,
     ModelError,
     QuotaError,
     RateLimitError,
@@ -13,6 +12,7 @@ from callboard.models.errors import (
     TruncationError,
     UnavailableError,
 )
+from callboard.models.embeddings import Embedder, load_embedder
 from callboard.models.loading import load_model
 from callboard.models.messages import File, Message, Prompt, Reply, ToolCall, ToolSpec
 

@@ -1,4 +1,4 @@
-"""The one seam between Callboard and a language model."""
+"""The one seam between Callboard and a language model: how a call can fail, and `Model` itself."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -7,15 +7,48 @@ from typing import Any, TypeVar, overload
 
 from pydantic import PydanticUserError, ValidationError
 
-from callboard.core.errors import CallboardError
-from callboard.core.values import adapter, clip, explain
-from callboard.models.errors import ModelError, TruncationError
+from callboard.base.errors import CallboardError, RunFault
+from callboard.base.options import require
+from callboard.base.values import adapter, clip, explain
+from callboard.models.connections import close_connections as close_connections
 from callboard.models.messages import File, Message, Prompt, Reply
 
 OnText = Callable[[str], None]
 T = TypeVar("T")
 
 _OUTPUT_ATTEMPTS = 3
+
+
+class ModelError(RunFault):
+    """A model call failed. Subclasses take one argument, the message, so that replay can rebuild them."""
+
+
+class AuthenticationError(ModelError):
+    """The key is missing, wrong, or not allowed to use this model."""
+
+
+class QuotaError(ModelError):
+    """The account is out of credit or quota, so waiting a little does not help."""
+
+
+class RateLimitError(ModelError):
+    """The provider still asked us to slow down after every retry."""
+
+
+class UnavailableError(ModelError):
+    """The server was unreachable, overloaded or silent, or its reply broke off. Later it may work."""
+
+
+class ContextLengthError(ModelError):
+    """The prompt does not fit in the model's context window."""
+
+
+class RefusalError(ModelError):
+    """The model, or its provider's content filter, declined to answer."""
+
+
+class TruncationError(ModelError):
+    """The output limit cut the answer short."""
 
 
 class Model(ABC):
@@ -108,3 +141,11 @@ def _json_schema(annotation: Any) -> dict[str, Any] | None:
         f"output_schema must be a type that Pydantic can check, such as a BaseModel or list[int], "
         f"not {clip(repr(annotation), 80)}."
     )
+
+
+def require_for_model(extra: str, *modules: str) -> None:
+    """A missing extra is a `ModelError` here, so that a fallback list goes on to its next model."""
+    try:
+        require(extra, *modules)
+    except CallboardError as error:
+        raise ModelError(str(error)) from None

@@ -11,14 +11,16 @@ turns of the conversation, which a small model copies far better than it follows
 
 import json
 import re
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from callboard.core.values import dumps
+from callboard.base.values import dumps
+from callboard.models.base import OnText
 from callboard.models.hosted.parts import read_arguments
 from callboard.models.hosted.schemas import inline, open_root
-from callboard.models.messages import Message, Prompt, ToolCall, ToolSpec
+from callboard.models.messages import Message, Prompt, Reply, ToolCall, ToolSpec
 
 Json = dict[str, Any]
 
@@ -136,6 +138,38 @@ def text_so_far(prompt: Prompt, output: str) -> str:
     start = _REPLY_START.match(output) if prompt.output_schema is None else None
     string = _STRING_SO_FAR.match(output, start.end()) if start else None
     return str(json.loads(string[0] + '"', strict=False)) if string else ""
+
+
+async def complete(
+    chat: Callable[[Prompt, OnText | None], Awaitable[Reply]], prompt: Prompt, on_text: OnText | None
+) -> Reply:
+    """Answer through `chat`: an endpoint that has no tool calls, but can hold its output to a schema."""
+    output, shown = "", ""
+
+    def show(text: str) -> None:
+        nonlocal shown
+        if on_text and len(text) > len(shown):
+            on_text(text[len(shown) :])
+            shown = text
+
+    def on_output(piece: str) -> None:
+        nonlocal output
+        output += piece
+        show(text_so_far(prompt, output))
+
+    reply = await chat(_without_tools(prompt), on_output if on_text else None)
+    message = read_answer(prompt, reply.message.text)
+    show(message.text)
+    return replace(reply, message=replace(message, reasoning=reply.message.reasoning))
+
+
+def _without_tools(prompt: Prompt) -> Prompt:
+    messages = [
+        Message("user" if turn["role"] == "user" else "assistant", turn["content"])
+        for turn in chat_messages(prompt)
+    ]
+    messages[-1] = replace(messages[-1], files=tuple(file for each in prompt.messages for file in each.files))
+    return Prompt(system_text(prompt), tuple(messages), (), answer_schema(prompt), prompt.stop)
 
 
 def _calls_only(prompt: Prompt) -> bool:

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from callboard.models.base import Model, OnText
-from callboard.models.errors import ContextLengthError, ModelError
+from callboard.models.base import ContextLengthError, Model, ModelError, OnText
 from callboard.models.messages import Prompt, Reply
 
 

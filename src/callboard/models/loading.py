@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from callboard.core.errors import CallboardError
+from callboard.base.errors import CallboardError
 from callboard.models.base import Model
 from callboard.models.fallback import FallbackModel
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from callboard.core.errors import CallboardError
-from callboard.core.usage import Usage
+from callboard.base.errors import CallboardError
+from callboard.journal.budget import Usage
 
 _MEDIA_TYPES = {
     b"%PDF": "application/pdf",

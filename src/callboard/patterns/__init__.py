@@ -1,15 +1,14 @@
 """Ready ways to compose nodes. Each returns a node, so they nest freely."""
 
-from callboard.patterns.chaining import chain, gate
-from callboard.patterns.fanning import fan_out
-from callboard.patterns.feedback import Verdict
-from callboard.patterns.orchestrating import orchestrate
-from callboard.patterns.refining import Refined, refine
-from callboard.patterns.routes import route
-from callboard.patterns.sections import parallel
-from callboard.patterns.voting import Voted, vote
-from callboard.planning.plan import Brief, Plan, Task
-from callboard.workflow.event import Failure
+from callboard.outline.types import Failure
+from callboard.patterns._chain import chain, gate
+from callboard.patterns._critic import Verdict
+from callboard.patterns._orchestrate import orchestrate
+from callboard.patterns._orchestrate.plan import Brief, Plan, Task
+from callboard.patterns._parallel import fan_out, parallel
+from callboard.patterns._refine import Refined, refine
+from callboard.patterns._route import route
+from callboard.patterns._vote import Voted, vote
 
 __all__ = [
     "Brief",

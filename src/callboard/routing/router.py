@@ -10,12 +10,11 @@ from functools import partial
 from itertools import chain, islice
 from weakref import WeakValueDictionary
 
-from callboard.core.calling import in_thread
-from callboard.core.errors import CallboardError
-from callboard.core.values import clip
+from callboard.base.errors import CallboardError
+from callboard.base.threads import in_thread
+from callboard.base.values import clip
 from callboard.models.embeddings import EmbedderSpec, load_embedder
-from callboard.routing.scoring import Scorer
-from callboard.routing.spaces import PROBES, Dense, Embeddings, NGrams
+from callboard.routing.scoring import PROBES, Dense, Embeddings, NGrams, Scorer
 
 log = logging.getLogger("callboard.routing")
 _LONGEST_TEXT = 4000  # characters that are read; a request says early what it is about

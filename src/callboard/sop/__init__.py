@@ -1,7 +1,7 @@
 """Standard operating procedures: state machines that code enforces, one case to a run."""
 
-from callboard.sop.migrating import Migration
+from callboard.sop.cases import Case, Transition
+from callboard.sop.migration import Migration
 from callboard.sop.procedure import SOP
-from callboard.sop.views import Case, Transition
 
 __all__ = ["SOP", "Case", "Migration", "Transition"]

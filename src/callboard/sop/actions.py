@@ -5,10 +5,10 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from callboard.core.errors import CallboardError
+from callboard.base.errors import CallboardError
+from callboard.base.values import decode
 from callboard.core.function import FromFunction, Function, as_node
 from callboard.core.node import Node
-from callboard.core.values import decode
 
 
 def by_name(given: Any) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from callboard.core.checks import closest
+from callboard.base.options import closest
 from callboard.sop.actions import needs
 from callboard.sop.faults import Faults, suggest
 from callboard.sop.reading import Json, Reader

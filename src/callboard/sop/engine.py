@@ -7,16 +7,13 @@ request, by compare-and-set, so whatever races, exactly one of them moves the ca
 import contextlib
 from typing import TYPE_CHECKING, Any
 
-from callboard.core.asking import Asking
-from callboard.core.errors import CallboardError
+from callboard.base.errors import CallboardError, Parked
 from callboard.core.node import perform
-from callboard.core.records import Entry
-from callboard.core.signals import Parked
+from callboard.core.requests import Asking
 from callboard.core.step import Scope, Step
+from callboard.journal.entries import Entry
 from callboard.sop import guards
-from callboard.sop.deciding import decision
-from callboard.sop.judging import chosen, judge
-from callboard.sop.moves import Move, take
+from callboard.sop.moves import Move, chosen, decision, judge, take
 from callboard.sop.reading import Json
 from callboard.sop.snapshot import Snapshot
 
@@ -32,7 +29,7 @@ class Engine:
 
     def __init__(self, sop: "SOP", step: Step) -> None:
         self._sop, self._step, self._execution = sop, step, step.execution
-        self._scope = Scope(self._execution, step.path, [], step.inherited)
+        self._scope = Scope(self._execution, step.path, [], step.inherited, step)
 
     async def run(self, input: Any) -> Snapshot:
         await self._load(input)
@@ -79,7 +76,7 @@ class Engine:
             self._pinned(sop._version, sop._definition)
             row = {"from": None, "to": sop._definition["initial"], "rule": "start", "fields": case}
             row["actor"] = self._execution.run.user
-            first = self._scope.step("0:start", Move.kind).end("finished", output=row)
+            first = self._scope.step("0:start", Move.kind).finish(row)
             self.at = self.at.after(row, first.at)
         elif saved := self._execution.run.cases.get(step.path):
             self.at = Snapshot(**saved)
@@ -97,7 +94,7 @@ class Engine:
         self._save()
         if self.at.doing is not None:
             entries = await self._entries(step.path, after=self.at.seq)
-            self._scope = Scope(self._execution, step.path, entries, step.inherited)
+            self._scope = Scope(self._execution, step.path, entries, step.inherited, step)
 
     def _holds(self, way: Json, fields: Json | None = None) -> bool:
         return guards.holds(way.get("when"), self.at.case | (fields or {}), self._definition["unset"])
@@ -147,7 +144,7 @@ class Engine:
                 waits = [Parked([asking.id], min(times.values(), default=None))]
                 self._save(request=asking.id, due=waits[0].wake_at)
             else:
-                gate.end("finished", output=None)
+                gate.finish(None)
                 return self._heard({"actor": answer.by, "reason": answer.reason} | answer.value)
             message, until = None, self._execution.now()
             try:
@@ -236,7 +233,8 @@ class Engine:
         state, case, actions = self._state, self.at.case, self._sop._actions
         row = {"from": self.at.state, **{k: v for k, v in doing.items() if k not in ("way", "tick")}}
         if "version" in doing:
-            return row | {"rule": "migration", "stays": True}
+            then = self._pinned(doing["version"]).entries[0].data["output"]["states"][doing["to"]]
+            return row | {"rule": "migration", "stays": True, "timers": self.at.timers_under(state, then)}
         if "event" in doing:
             way, row = self._event(row)
         elif "choice" in doing:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from callboard.core.checks import closest
+from callboard.base.options import closest
 
 Place = tuple[str | int, ...]
 

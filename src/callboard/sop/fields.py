@@ -7,12 +7,11 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from callboard.core.answers import schema_problem
-from callboard.core.checks import closest
-from callboard.core.errors import CallboardError
-from callboard.core.nesting import TOO_DEEP, refuse_deep
-from callboard.core.records import Artifact
-from callboard.core.values import jsonable
+from callboard.base.errors import CallboardError
+from callboard.base.options import closest
+from callboard.base.values import TOO_DEEP, jsonable, refuse_deep
+from callboard.core.requests import schema_problem
+from callboard.journal.records import Artifact
 from callboard.sop.faults import suggest
 
 Schema = dict[str, Any]

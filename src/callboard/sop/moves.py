@@ -1,15 +1,29 @@
-"""One move of a case: a scope for its judgement and its action, which ends as a row of the audit trail."""
+"""One move of a case: an agent's judgement or a person's decision, its action, and its audit row."""
 
+import dataclasses
+import itertools
 from collections.abc import Awaitable, Callable
-from typing import Any
+from functools import lru_cache
+from typing import Annotated, Any, Literal
 
-from callboard.core import failures, recovery
+from pydantic import AfterValidator, create_model
+
+from callboard.agents.agent import Agent
+from callboard.base.errors import CallboardError, Rejected, Unrecorded
+from callboard.base.threads import Callback
+from callboard.base.values import dumps, jsonable
+from callboard.core import recovery
+from callboard.core.context import Context
 from callboard.core.function import as_node
 from callboard.core.node import Node, log, perform
+from callboard.core.requests import Asking, Assign, Default, history, terms_of
 from callboard.core.step import Scope, Step
-from callboard.core.values import jsonable
+from callboard.journal import failures
+from callboard.journal.entries import Entry, Terms
+from callboard.policies.effects.doubts import must_try_again
 from callboard.sop.actions import input_for
 from callboard.sop.reading import Json
+from callboard.sop.snapshot import Snapshot
 
 Work = Callable[[Step, Scope], Awaitable[Json]]
 
@@ -36,11 +50,10 @@ async def take(way: Json, row: Json, case: Json, actions: dict[str, Any], move: 
         return taken | {"error": ask_about_missing(name, scope)}
     try:
         action = as_node(actions[name])
-        result = await attempt(
-            action, name, input_for(action, case | taken["fields"], way.get("input")), move, scope
-        )
+        input = input_for(action, case | taken["fields"], way.get("input"))
+        result = await attempt(action, name, input, move, scope, "on_error" in way)
     except Exception as error:
-        if "on_error" not in way:
+        if "on_error" not in way or isinstance(error, Unrecorded):
             raise
         failed = row | {"action": name, "error": failures.describe(error)}
         if "timer" not in row:
@@ -51,15 +64,21 @@ async def take(way: Json, row: Json, case: Json, actions: dict[str, Any], move: 
     return taken | ({"into": way["into"]} if "into" in way else {})
 
 
-async def attempt(node: Node, name: str, input: Any, move: Step, scope: Scope) -> Any:
+async def attempt(node: Node, name: str, input: Any, move: Step, scope: Scope, has_fallback: bool) -> Any:
     """Run a step of a move. If it had failed the run, and someone has resumed that, try it again."""
     while True:
         step = scope.step(scope.unique(name), node.kind)
         failed = step.outcome if step.outcome and step.outcome.kind == "failed" else None
         again = failed and any(entry.kind == "retry" and entry.seq > failed.seq for entry in move.entries)
-        if again and not await recovery.reopen(step, functions=True) and not node.is_scope:
+        how: Literal["ask", "run"] = "ask" if failed and failed.seq <= move.execution.resumed_at else "run"
+        if again and not await recovery.reopen(step, how) and not node.is_scope:
             continue  # a person's refusal stands at its own step, so asking again takes a new one
-        return await perform(node, step, input)
+        while True:
+            try:
+                return await perform(node, step, input)
+            except Exception as error:
+                if not (has_fallback and await must_try_again(step, error)):
+                    raise
 
 
 def ask_about_missing(name: str, scope: Scope) -> str:
@@ -68,3 +87,146 @@ def ask_about_missing(name: str, scope: Scope) -> str:
     recovery.diverged(step, problem, {"skip": "go on without it"}, {"action": name}, name)
     by = next(entry.data["by"] for entry in reversed(step.entries) if entry.kind == "answer")
     return f"{name} is no longer in the code, and {by or 'a person'} chose to skip it."
+
+
+_PLAIN = Agent("judge")
+
+
+async def judge(
+    rule: Json, case: Json, holds: Callable[[Json, Json], bool], actions: Json, move: Step, scope: Scope
+) -> tuple[Json, Json]:
+    """The transition to take, and what the audit row says of it.
+
+    A choice that its guard refuses leads to `otherwise`; without that, the agent chooses among the rest.
+    """
+    for name in (rule.get("agent"), *rule["tools"]):
+        if name is not None and name not in actions:
+            ask_about_missing(name, scope)
+    base = actions.get(rule.get("agent", ""), _PLAIN)
+    tools = [as_node(actions[name]) for name in rule["tools"] if name in actions]
+    choices, refused, row = dict(rule["choices"]), list[str](), {"actor": base.name}
+    try:
+        while choices:
+            agent = _agent(base, rule.get("instruction", ""), choices, tools)
+            verdict = await attempt(agent, base.name, _question(rule, case), move, scope, "on_error" in rule)
+            label, way = verdict.choice, choices.pop(verdict.choice)
+            fields = chosen(rule, label)
+            if holds(way, fields):
+                reason = " ".join([*refused, verdict.reason])
+                return way, row | {"rule": f"choice {label}", "reason": reason, "fields": fields}
+            refused.append(f"The guard {way['when']} refused {label} ({verdict.reason}).")
+            if other := next((way for way in rule.get("otherwise", ()) if holds(way, {})), None):
+                return other, row | {"rule": "otherwise", "reason": " ".join(refused)}
+        raise CallboardError(f"No choice is legal. {' '.join(refused)}")
+    except Exception as error:
+        if "on_error" not in rule or isinstance(error, Unrecorded):
+            raise
+        return {"to": rule["on_error"]}, row | {"error": failures.describe(error)}
+
+
+def chosen(rule: Json, label: str) -> Json:
+    """The field that a choice sets, if any."""
+    return {rule["into"]: label} if "into" in rule else {}
+
+
+def seen(rule: Json, case: Json) -> Json:
+    return {name: case.get(name) for name in rule["sees"]} if "sees" in rule else case
+
+
+def _question(rule: Json, case: Json) -> str:
+    values = list((shown := seen(rule, case)).values())
+    is_text = "sees" in rule and len(values) == 1 and isinstance(values[0], str) and values[0].strip()
+    return values[0] if is_text else dumps(shown)
+
+
+def _agent(base: Agent, instruction: str, choices: Json, tools: list[Any]) -> Agent:
+    lines = [
+        f"- {': '.join(filter(None, [label, way.get('description')]))}" for label, way in choices.items()
+    ]
+    task = "\n".join([instruction, "Choose one:", *lines, "Give the reason in one short sentence."]).strip()
+    own = base._instruction
+
+    async def both(ctx: Context) -> str:
+        assert isinstance(own, Callback)
+        return f"{await own({}, ctx=ctx)}\n{task}"
+
+    return dataclasses.replace(
+        base,
+        instruction=f"{own}\n{task}".strip() if isinstance(own, str) else both,
+        tools=tools,
+        sub_agents=(),
+        router=None,
+        reply=None,
+        mode="single_turn",
+        input_schema=None,
+        output_schema=_verdict(tuple(choices)),
+    )
+
+
+@lru_cache(maxsize=256)
+def _verdict(labels: tuple[str, ...]) -> Any:
+    # The reason comes first, so that a model writes it before it has committed to a choice.
+    fields: Json = {"reason": Annotated[str, AfterValidator(_not_blank)], "choice": Literal[labels]}
+    return create_model("Verdict", **fields)
+
+
+def _not_blank(reason: str) -> str:
+    if not reason.strip():
+        raise ValueError("give the reason for your choice")
+    return reason.strip()
+
+
+async def decision(
+    step: Step, rule: Json, legal: list[str], at: Snapshot, withdrawn: list[Entry]
+) -> tuple[Json, float]:
+    """The person's choice as a message for the case's gate, and its time. Until they choose, it parks.
+
+    `withdrawn` holds the entries of a decision that an event has just interrupted.
+    """
+    is_approval = set(rule["choices"]) == set(legal) == {"approve", "reject"}
+    values: dict[str, Any] = {label: label == "approve" if is_approval else label for label in legal}
+    kind, schema = ("approval", {"type": "boolean"}) if is_approval else ("question", {"enum": legal})
+    payload = {"state": at.state, "case": seen(rule, at.case)}
+    if described := {k: way["description"] for k, way in rule["choices"].items() if "description" in way}:
+        payload["choices"] = {label: described.get(label, "") for label in legal}
+    assign = _assign(rule["assign"], values, at.scale) if rule["assign"] else None
+    # A timer's action can change the case. An answer must be about what was shown, so that asks anew.
+    shown = [entry.data["payload"]["case"] for entry in step.entries if entry.kind == "request"]
+    changes = sum(one != other for one, other in itertools.pairwise([*shown, payload["case"]]))
+    key = [legal, changes] if changes else legal
+    held = [entry.data for entry in (*withdrawn, *step.entries) if "terms" in entry.data]
+    asking = Asking(step, kind, rule["title"], schema, payload, key)
+    if assign and held and not history(step, kind, key):
+        # Asked anew, it stays with the same person, whose time does not start again.
+        asking.open("request", _escalated_like(terms_of(assign), held[-1]["terms"]), held[-1]["deadline"])
+    try:
+        answer = await asking.answer_in_time(assign)
+    except Rejected as late:
+        message = {"choice": "reject", "actor": "deadline", "reason": str(late)}
+        return message, step.entries[-1].at
+    choice = next(label for label, value in values.items() if value == answer.value)
+    actor = "deadline" if answer.expired else answer.by
+    return {"choice": choice, "actor": actor, "reason": answer.reason}, answer.at
+
+
+def _escalated_like(terms: Terms, old: Terms) -> Terms:
+    """The old terms cannot simply be kept, since the guards may now refuse their default."""
+    return _escalations(terms)[-len(_escalations(old)) :][0]
+
+
+def _escalations(terms: Terms) -> list[Terms]:
+    then = terms["then"]
+    return [terms, *(_escalations(then["escalate"]) if isinstance(then, dict) and "escalate" in then else [])]
+
+
+def _assign(given: Json, values: dict[str, Any], scale: float) -> Assign:
+    if "deadline" not in given:
+        return Assign(given.get("assignee"))
+    then = given["then"]
+    if isinstance(then, dict) and "default" not in then:
+        then = _assign(then, values, scale)
+    elif then != "remind":
+        label = then if then == "reject" else then["default"]
+        # Silence cannot take a transition that its guard refuses.
+        then = "remind" if label not in values else then if then == "reject" else Default(values[label])
+    return Assign(given.get("assignee"), deadline=given["deadline"] / scale, then=then)

@@ -1,28 +1,30 @@
-"""The definition of a procedure, as a node."""
+"""The definition of a procedure, as a node and as a diagram."""
 
 import contextlib
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
-from callboard.core.artifacts import with_mentions
-from callboard.core.errors import CallboardError
-from callboard.core.nesting import refuse_deep
+from callboard.base.errors import CallboardError
+from callboard.base.values import clip, digest, jsonable, refuse_deep
 from callboard.core.node import Node
-from callboard.core.records import Artifact
 from callboard.core.step import Step
-from callboard.core.values import clip, digest, jsonable
+from callboard.journal.records import Artifact
+from callboard.outline.mermaid import escape
+from callboard.outline.parts import ITSELF, Composite, Outline
 from callboard.sop import checks, fields
 from callboard.sop.actions import by_name, may_set
+from callboard.sop.checks import Arrow, arrows
 from callboard.sop.engine import Engine
 from callboard.sop.faults import Faults
 from callboard.sop.reading import Json, Reader
+from callboard.tools.attachments import with_mentions
 from callboard.workflow.checks import refuse
-from callboard.workflow.composite import ITSELF, Composite, Outline
 
 Action = Node | Callable[..., Any]
 Actions = Mapping[str, Action] | Sequence[Action] | ModuleType | None
@@ -117,7 +119,7 @@ class SOP(Composite):
         self._open(input)
         self._scale()
 
-    def _with_files(self, input: Any, files: Sequence[Artifact]) -> Json:
+    def with_files(self, input: Any, files: Sequence[Artifact]) -> Json:
         """A new case's input, with its attachments in its fields for files; or else named in its message."""
         case = self._given(input)
         listed = {name: schema for name, schema in (self._fields or {}).items() if case.get(name) is None}
@@ -168,3 +170,41 @@ def _checked_scale(given: Any, what: str) -> float:
     raise CallboardError(
         f"{what} must be a positive number, such as 3600 for an hour a second, not {given!r}."
     )
+
+
+# Names that Mermaid or JavaScript has a use for. After a label that ends in "direction", so is one like TBD.
+_RESERVED = re.compile(
+    r"s\d+|as|class(def)?|click|default|direction|end|hide|href|note|scale|state(diagram)?|style"
+    r"|acc(title|descr)|root(_start|_end)?|constructor|tostring|valueof|(tb|bt|rl|lr).*",
+    re.IGNORECASE,
+)
+_SIGNS = {">=": "≥", "<=": "≤", "!=": "≠", "==": "="}
+_HARMLESS = re.compile("|".join(f"#{ord(sign)};" for sign in "'()=≠≤≥"))
+
+
+def state_diagram(sop: SOP) -> str:
+    states = sop._definition["states"]
+    ids = {name: name if _is_plain(name) else f"s{number}" for number, name in enumerate(states)}
+    lines = [f'state "{escape(name)}" as {own}' for name, own in ids.items() if own != name]
+    lines.append(f"[*] --> {ids[sop._definition['initial']]}")
+    for name, state in states.items():
+        for arrow in arrows(state):
+            line = f"{ids[name]} --> {ids[arrow.way.get('to', name)]}"
+            lines.append(f"{line}: {label}" if (label := _label(arrow)) else line)
+        if state.get("final"):
+            lines.append(f"{ids[name]} --> [*]")
+    return "\n  ".join(["stateDiagram-v2", *lines])
+
+
+def _is_plain(name: str) -> bool:
+    return bool(re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)) and not _RESERVED.fullmatch(name)
+
+
+def _label(arrow: Arrow) -> str:
+    guard = re.sub("|".join(_SIGNS), lambda sign: _SIGNS[sign[0]], arrow.way.get("when", ""))
+    parts = [escape(arrow.trigger.replace(": ", " ")).strip()]
+    if guard:
+        parts.append(f"[{_HARMLESS.sub(lambda code: chr(int(code[0][1:-1])), escape(guard))}]")
+    if "do" in arrow.way:
+        parts.append(f"/ {escape(arrow.way['do'])}")
+    return " ".join(filter(None, parts))

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from callboard.agents.agent import Agent
-from callboard.core.durations import seconds
-from callboard.core.errors import CallboardError
+from callboard.base.errors import CallboardError
+from callboard.base.options import seconds
+from callboard.base.values import clip, jsonable
 from callboard.core.function import as_node
 from callboard.core.node import Node, check_name
-from callboard.core.values import clip, jsonable
 from callboard.sop import fields, guards
 from callboard.sop.faults import Faults, Place, suggest
 

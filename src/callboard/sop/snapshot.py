@@ -41,7 +41,30 @@ class Snapshot:
         if "timer" in row:
             return moved.but(timers=self.timers | {row["rule"]: row["timer"]})
         moved = moved.but(gate=None, request=None, due=None, deadline=None)
+        if "timers" in row:
+            return moved.but(timers=row["timers"])
         return moved if row.get("stays") else moved.but(since=at, timers={})
+
+    def timers_under(self, old: Json, new: Json) -> dict[str, float | None]:
+        """The timers that have fired, by their names in a new definition of the state.
+
+        One whose period is changed or respelt is known by its action, and one whose action is by its period.
+        """
+        kept = {rule: time for rule, time in self.timers.items() if rule in new["timers"]}
+        fired = {
+            rule: old["timers"][rule] for rule in self.timers if rule not in kept and rule in old["timers"]
+        }
+        for trait in (_actions, lambda timer: timer["seconds"]):
+            for rule, timer in new["timers"].items():
+                alike = (
+                    r
+                    for r, was in fired.items()
+                    if (was["repeats"], trait(was)) == (timer["repeats"], trait(timer))
+                )
+                if rule not in kept and rule not in old["timers"] and (earlier := next(alike, None)):
+                    del fired[earlier]
+                    kept[rule] = self.timers[earlier]
+        return kept
 
     def times(self, state: Json) -> dict[str, float]:
         """When each timer is due. `after` comes before `every`, and so wins a tie."""
@@ -53,3 +76,7 @@ def changes_of(row: Json) -> Json:
     result = row.get("result")
     returned = {row["into"]: result} if "into" in row else result if isinstance(result, dict) else {}
     return {**row.get("fields", {}), **returned}
+
+
+def _actions(timer: Json) -> list[Any]:
+    return [(way.get("do"), way.get("set"), way.get("to")) for way in timer["ways"]]

@@ -6,11 +6,10 @@ from typing import Any
 
 import yaml
 
-from callboard.core.errors import CallboardError
-from callboard.core.yaml_values import BadYaml, Place, documents, line_of, value_of
+from callboard.base.errors import CallboardError
+from callboard.base.text import NotText, decode_yaml
+from callboard.base.yaml import BadYaml, Place, documents, line_of, value_of
 from callboard.sop.faults import Faults
-from callboard.tables.encodings import decode
-from callboard.tables.table import Unreadable
 from callboard.workflow.checks import CheckError
 
 _MOST_BYTES = 1_000_000
@@ -35,11 +34,11 @@ def _text_of(path: Path) -> str:
             data = file.read(_MOST_BYTES + 1)
         if len(data) > _MOST_BYTES:
             raise CallboardError(f"{path} is larger than 1 MB, which no procedure is. Check the path.")
-        return decode(data, None, [])
+        return decode_yaml(data)
     except OSError as error:
         raise CallboardError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except Unreadable as error:
-        raise CallboardError(f"{path} {str(error).partition('. ')[0]}. Save it as UTF-8 text.") from None
+    except NotText as error:
+        raise CallboardError(f"{path} {error}. Save it as UTF-8 text.") from None
 
 
 def _lines(node: yaml.Node, place: Place) -> Iterator[tuple[Place, int]]:

@@ -9,9 +9,9 @@ from typing import Any
 
 import psycopg
 
-from callboard.core.errors import StoreError
+from callboard.base.errors import StoreError
 from callboard.stores import sqlite_schema
-from callboard.stores.postgres_connection import Address, Connection, escape, is_passing
+from callboard.stores.postgres import Address, Connection, escape, is_passing
 from callboard.stores.postgres_schema import TABLES
 from callboard.stores.sql.base import column, marks
 from callboard.stores.sql.shelves import tokens_of
@@ -25,6 +25,7 @@ _MUST_BE_NEW = {
     ("runs", "id", "app"): "the run {0!r}",
     ("runs", "session", "app"): "the session {0!r} of the app {1!r}",
     ("run_keys", "key", "app"): "the key {0!r} of the app {1!r}",
+    ("claims", "digest", "app"): "a business key ({0}) that this store has too, of the app {1!r}",
     ("shelves", "owner", "app", "kind"): "memories of the {2} {0!r} in the app {1!r}",
 }
 
@@ -130,7 +131,7 @@ def _copy_table(
 ) -> None:
     names = column(old, "SELECT name FROM pragma_table_info(?)", table)
     order = "ORDER BY number" if "number" in names else ""
-    if table in ("state", "requests", "artifacts"):  # their numbers only keep them in order
+    if table in ("state", "requests", "artifacts", "effects"):  # their numbers only keep them in order
         names.remove("number")
     renumber = [numbers.get(table if name == "number" else _POINTS_TO.get(name, "")) for name in names]
     pointers = [(index, mapping) for index, mapping in enumerate(renumber) if mapping is not None]

@@ -1,21 +1,36 @@
 """The store on SQLite: a file, or a database in memory that follows the same rules."""
 
+import asyncio
+import contextlib
+import os
+import queue
+import sqlite3
+import threading
 import time
 import weakref
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
 
-from callboard.core.errors import StoreError
+from callboard.base.errors import StoreBusy, StoreError
+from callboard.stores import sqlite_schema
 from callboard.stores.sql import SQLStore
 from callboard.stores.sql.base import Database, column
-from callboard.stores.sqlite_worker import Worker
 
 T = TypeVar("T")
 
 
 class SQLiteStore(SQLStore):
-    def __init__(self, path: str | None, create: bool = True) -> None:
-        self._worker = Worker(path, create)
+    def __init__(
+        self,
+        path: str | None,
+        create: bool = True,
+        *,
+        busy_seconds: float = 5.0,
+        migrations: Sequence[str] = sqlite_schema.MIGRATIONS,
+    ) -> None:
+        """`busy_seconds` is how long to wait for another program's lock."""
+        self._worker = Worker(path, create, busy_seconds, migrations)
         weakref.finalize(self, self._worker.stop)
 
     async def compact(self) -> None:
@@ -55,3 +70,178 @@ class SQLiteStore(SQLStore):
     def _having(self, db: Database, tokens: list[str], limit: int) -> list[int]:
         sql = "SELECT rowid FROM terms WHERE terms MATCH ? ORDER BY rowid DESC LIMIT ?"
         return column(db, sql, " ".join(f'"{token}"' for token in tokens), limit)
+
+
+Work = Callable[[sqlite3.Connection], Any]
+Mode = Literal["read", "write", "alone", "close"]  # alone: outside any transaction
+
+_CAUSES = {
+    "BUSY": "is locked by another program. Close whatever holds a transaction on it, and try again",
+    "READONLY": "is read-only. Make the file and its folder writable, or choose another path",
+    "FULL": "cannot grow, because the disk is full. Free some space, then resume the run",
+    "IOERR": "hit a disk error; the disk may be full. Check the disk, then resume the run",
+    "CORRUPT": "is corrupt. Restore it from a backup, or try the sqlite3 program's .recover command",
+    "NOTADB": "is corrupt, or is not a database. Check the path, or restore it from a backup",
+    "CANTOPEN": "cannot be opened. Check that the path names a file, in a folder that is not read-only",
+}
+
+
+@dataclass(slots=True)
+class _Job:
+    work: Work
+    mode: Mode
+    future: "asyncio.Future[Any]"
+    result: Any = None
+    error: Exception | None = None
+
+    def deliver(self) -> None:
+        if self.future.done():
+            return
+        if self.error is None:
+            self.future.set_result(self.result)
+        else:
+            self.future.set_exception(self.error)
+
+
+class Worker:
+    """The thread that writes to the store. Writes that arrive together share one sync to disk."""
+
+    def __init__(
+        self, path: str | None, create: bool, busy_seconds: float, migrations: Sequence[str]
+    ) -> None:
+        self._busy_seconds = busy_seconds
+        self._migrations = migrations
+        self._path = path
+        self._create = create
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._db: sqlite3.Connection | None = None
+        self._reader: sqlite3.Connection | None = None  # for other threads; open whenever a file's `_db` is
+        self._reading = threading.Lock()
+        self._starting = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    async def submit(self, work: Work, mode: Mode) -> Any:
+        with self._starting:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="callboard-store", daemon=True)
+                self._thread.start()
+        job = _Job(work, mode, asyncio.get_running_loop().create_future())
+        self._jobs.put(job)
+        return await job.future
+
+    async def read_here(self, work: Work) -> Any:
+        """Do a short read on the caller's thread, which takes less time than handing it over does."""
+        await asyncio.sleep(0)  # a caller that polls must not starve the runs that it waits for
+        with self._reading, contextlib.suppress(Exception):  # the thread waits out a lock, or explains
+            if self._reader is not None:
+                return work(self._reader)
+        return await self.submit(work, "read")
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while self._serve_batch():
+            pass
+        self._disconnect()
+
+    def _serve_batch(self) -> bool:
+        batch = [self._jobs.get()]
+        while not self._jobs.empty():
+            batch.append(self._jobs.get())
+        jobs = [job for job in batch if job is not None]
+        # Writes go first, so that a read always sees what was submitted before it.
+        for mode, begin in (("write", "BEGIN IMMEDIATE"), ("read", "BEGIN")):
+            if group := [job for job in jobs if job.mode == mode]:
+                self._run(group, begin)
+        for job in jobs:
+            if job.mode == "alone":
+                self._run_alone(job)
+        if self._path is not None and any(job.mode == "close" for job in jobs):
+            self._disconnect()
+        for loop in {job.future.get_loop() for job in jobs}:
+            with contextlib.suppress(RuntimeError):  # that loop has closed
+                loop.call_soon_threadsafe(_deliver, [job for job in jobs if job.future.get_loop() is loop])
+        return len(jobs) == len(batch)
+
+    def _run(self, jobs: list[_Job], begin: str) -> None:
+        """In one transaction. If a job fails, all are rolled back, and the others are done again."""
+        while jobs:
+            failing = jobs
+            try:
+                db = self._connection()
+                db.execute(begin)
+                with db:
+                    for job in jobs:
+                        failing = [job]
+                        job.result = job.work(db)
+                    failing = jobs
+                return
+            except Exception as error:
+                for job in failing:
+                    job.error = self._explain(error)
+            jobs = [job for job in jobs if job.error is None]
+
+    def _run_alone(self, job: _Job) -> None:
+        try:
+            job.result = job.work(self._connection())
+        except Exception as error:
+            job.error = self._explain(error)
+
+    def _connection(self) -> sqlite3.Connection:
+        if self._db is None:
+            self._db = self._connect()
+            if self._path is not None:
+                self._reader = sqlite3.connect(self._path, timeout=0, check_same_thread=False)
+        return self._db
+
+    def _connect(self) -> sqlite3.Connection:
+        if self._path is not None and not os.path.exists(self._path):
+            if not self._create:
+                raise StoreError(f"There is no store at {self._path}. Check the path given with --store.")
+            os.makedirs(os.path.dirname(self._path), exist_ok=True)
+        give_up = time.monotonic() + self._busy_seconds
+        while True:
+            db = sqlite3.connect(self._path or ":memory:", timeout=self._busy_seconds, isolation_level=None)
+            try:
+                db.execute("PRAGMA synchronous = FULL")
+                db.create_function("clock", 0, time.time)
+                sqlite_schema.prepare(db, self._path or "memory", self._migrations)
+                return db
+            except Exception as error:
+                db.close()
+                # Switching a new file to WAL does not wait for a rival by itself.
+                if _code(error) != "BUSY" or time.monotonic() > give_up:
+                    raise
+                time.sleep(0.02)
+
+    def _disconnect(self) -> None:
+        with self._reading:
+            connections, self._reader, self._db = (self._reader, self._db), None, None
+        for db in filter(None, connections):
+            db.close()
+
+    def _explain(self, error: Exception) -> Exception:
+        if isinstance(error, StoreError):
+            return error
+        if isinstance(error, OSError):
+            cause = f"cannot be created ({error.strerror}). Choose a folder that you can write to"
+        elif isinstance(error, UnicodeEncodeError):
+            cause = "was given a name that is not valid Unicode"
+        else:
+            cause = _CAUSES.get(_code(error), f"could not be used ({error}). It may be corrupt")
+        explained = (StoreBusy if _code(error) == "BUSY" else StoreError)(
+            f"The store {self._path or 'in memory'} {cause}."
+        )
+        explained.__cause__ = error
+        return explained
+
+
+def _code(error: Exception) -> str:
+    """SQLITE_IOERR_WRITE gives IOERR."""
+    return str(getattr(error, "sqlite_errorname", "_")).split("_")[1]
+
+
+def _deliver(jobs: list[_Job]) -> None:
+    for job in jobs:
+        job.deliver()

@@ -1,8 +1,9 @@
 """The layout of a SQLite store, and how a file is checked and brought up to date."""
 
 import sqlite3
+from collections.abc import Sequence
 
-from callboard.core.errors import StoreError
+from callboard.base.errors import StoreError
 
 APPLICATION_ID = 0x43616C6C  # "Call"
 
@@ -78,12 +79,43 @@ MIGRATIONS = [
         shelf INTEGER NOT NULL, source TEXT NOT NULL, version TEXT NOT NULL, PRIMARY KEY (shelf, source)
     ) WITHOUT ROWID
     """,
+    """
+    CREATE TABLE effects (
+        number INTEGER PRIMARY KEY, run_id TEXT NOT NULL, place TEXT NOT NULL, app TEXT NOT NULL,
+        session TEXT NOT NULL, identity TEXT NOT NULL, status TEXT NOT NULL, guarded INTEGER NOT NULL,
+        attempt INTEGER NOT NULL, certainty INTEGER NOT NULL, record TEXT NOT NULL, UNIQUE (run_id, place)
+    );
+    CREATE INDEX effects_by_identity ON effects (session, identity, app);
+    CREATE INDEX effects_by_status ON effects (session, status, app) WHERE guarded;
+    CREATE INDEX effects_unindexed ON effects (app, status) WHERE identity = '';
+    INSERT INTO effects (run_id, place, app, session, identity, status, guarded, attempt, certainty, record)
+        SELECT id, '', app, session, '',
+            CASE WHEN status IN ('done', 'cancelled') THEN 'done' ELSE 'waiting' END, FALSE, 0, 0, '{}'
+        FROM runs WHERE EXISTS (
+            SELECT 1 FROM entries WHERE run = runs.number AND substr(data, 1, 14) = '{"type":"tool"'
+        );
+    CREATE TABLE claims (
+        app TEXT NOT NULL, digest TEXT NOT NULL, tool TEXT NOT NULL, holder TEXT NOT NULL,
+        run_id TEXT NOT NULL, place TEXT NOT NULL, made INTEGER NOT NULL, PRIMARY KEY (app, digest)
+    ) WITHOUT ROWID;
+    CREATE INDEX claims_unused ON claims (run_id, place) WHERE NOT made;
+    CREATE TABLE overwrites (
+        app TEXT NOT NULL, session TEXT NOT NULL, version INTEGER NOT NULL, key TEXT NOT NULL,
+        run_id TEXT NOT NULL, seq INTEGER NOT NULL, path TEXT NOT NULL, patch TEXT NOT NULL, at REAL NOT NULL,
+        PRIMARY KEY (app, session, version, key)
+    );
+    ALTER TABLE artifacts ADD COLUMN seq INTEGER;
+    ALTER TABLE runs ADD COLUMN origin TEXT;
+    UPDATE runs SET origin = json_extract(summary, '$.forked_from[0]')
+        WHERE summary NOT LIKE '%"forked_from":[]}';
+    CREATE INDEX runs_by_origin ON runs (origin) WHERE origin IS NOT NULL
+    """,
 ]
 
 
-def prepare(db: sqlite3.Connection, path: str) -> None:
+def prepare(db: sqlite3.Connection, path: str, migrations: Sequence[str] = MIGRATIONS) -> None:
     """Refuse a file that is not ours to change; otherwise migrate it, all or nothing."""
-    if _version(db, path) == len(MIGRATIONS):
+    if version_of(db, path, migrations) == len(migrations):
         return
     # Small pages pack journal rows tightly: a tool loop's store is 30% smaller than with the default.
     db.execute("PRAGMA page_size = 1024")
@@ -91,22 +123,22 @@ def prepare(db: sqlite3.Connection, path: str) -> None:
     db.execute("BEGIN IMMEDIATE")
     with db:
         # Asked again under the lock, since another process may have got here first.
-        for migration in MIGRATIONS[_version(db, path) :]:
+        for migration in migrations[version_of(db, path, migrations) :]:
             for statement in migration.split(";"):
                 db.execute(statement)
         db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
-        db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+        db.execute(f"PRAGMA user_version = {len(migrations)}")
 
 
-def _version(db: sqlite3.Connection, path: str) -> int:
+def version_of(db: sqlite3.Connection, path: str, migrations: Sequence[str]) -> int:
     application, version, tables = db.execute(
         "SELECT *, (SELECT count(*) FROM sqlite_master) FROM pragma_application_id, pragma_user_version"
     ).fetchone()
     if application != APPLICATION_ID and (tables or application or version):
         raise StoreError(f"{path} is a SQLite database, but not a Callboard store. Choose another path.")
-    if version > len(MIGRATIONS):
+    if version > len(migrations):
         raise StoreError(
             f"The store {path} has format {version}, from a newer Callboard; this one reads up to format "
-            f"{len(MIGRATIONS)}. Upgrade Callboard. The store was not changed."
+            f"{len(migrations)}. Upgrade Callboard. The store was not changed."
         )
     return int(version)

@@ -3,7 +3,7 @@
 import re
 from urllib.parse import unquote
 
-from callboard.core.errors import StoreError
+from callboard.base.errors import StoreError
 
 _POOL_SIZE = 8
 

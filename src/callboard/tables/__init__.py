@@ -1,4 +1,4 @@
-"""CSV, TSV, JSONL and xlsx files, read as people save them. Only `read_table` is public."""
+"""CSV, TSV and JSONL files and workbooks, read as people save them. Only `read_table` is public."""
 
 from callboard.tables.reading import read_table
 

@@ -1,17 +1,54 @@
 """From a file to a table: its kind is told by what it holds, since names are often wrong."""
 
+import csv
+import json
+import math
 import os
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from callboard.core.errors import CallboardError
-from callboard.tables.delimited import read_delimited
-from callboard.tables.encodings import decode
-from callboard.tables.jsonl import read_jsonl
-from callboard.tables.table import Table, Typed, Unreadable, places_of
+from callboard.base.errors import CallboardError
+from callboard.base.text import NotText, decode
+from callboard.base.values import TOO_DEEP, too_deep
+from callboard.tables.table import (
+    ABSENT,
+    MOST_ROWS,
+    Line,
+    Row,
+    Table,
+    Typed,
+    Unreadable,
+    check_size,
+    filled,
+    find_header,
+    is_blank,
+    no_column,
+    no_header,
+    places_of,
+    table_under,
+    top_of,
+    trim,
+)
 
 MOST_BYTES = 256_000_000
+_FENCE = re.compile(r"```\w*(?=[\r\n])")
+_NOT_ASCII = re.compile(r"[^\x00-\x7f][^\r\n]{0,19}")
 _ROUNDED_NUMBER = re.compile(r"\d(\.\d+)?[eE]\+(1[1-9]|2\d)")
+
+_DELIMITERS = ",;\t|，"
+_NO_DELIMITER = "\x1f"
+_LINES = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # str.splitlines knows too many line ends
+_SEARCHED = 1_000_000  # characters
+_LONGEST_CELL = 2**31 - 1
+
+_BETWEEN = re.compile(r"[\s,\[\]\ufeff]*")
+_DECODER = json.JSONDecoder(
+    strict=False,
+    parse_constant=lambda _: None,  # pandas writes NaN for an empty cell
+    parse_float=lambda text: float(text) if math.isfinite(float(text)) else text,
+)
 
 
 def read_table(
@@ -21,7 +58,7 @@ def read_table(
     sheet: str | None = None,
     encoding: str | None = None,
 ) -> Table:
-    """Read a CSV, TSV, JSONL or xlsx file that has these columns, among any others.
+    """Read a CSV, TSV, JSONL, xlsx, xls or ods file that has these columns, among any others.
 
     Iterating over the table gives its rows, which map column names to cells and have a `number`. Cells are
     text, or JSON values from JSONL. The table's `notes` say what had to be assumed.
@@ -47,18 +84,36 @@ def _parse(
     notes: list[str] = []
     if len(data) > MOST_BYTES:
         raise Unreadable(f"is larger than {MOST_BYTES // 10**6} MB. Split it.")
-    if data.startswith(b"PK\x03\x04"):
-        from callboard.tables.xlsx import read_xlsx  # openpyxl is slow to import
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):  # a zip archive, or Office's older container
+        from callboard.tables.workbook import read_workbook
 
-        return read_xlsx(data, wanted, sheet, notes)
-    if data.startswith(b"\xd0\xcf\x11\xe0"):
-        raise Unreadable("is an old xls workbook, or has a password. Save it as xlsx, without one.")
+        return read_workbook(data, wanted, sheet, notes)
     if sheet is not None:
-        raise Unreadable("is not an xlsx workbook, so it has no sheets to choose from.")
-    text = decode(data, encoding, notes)
+        raise Unreadable("is not a workbook, so it has no sheets to choose from.")
+    text = _text_of(data, encoding, notes)
     del data
     is_json = suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', text)
-    return (read_jsonl if is_json else read_delimited)(text, wanted, notes)
+    return (_read_jsonl if is_json else _read_delimited)(text, wanted, notes)
+
+
+def _text_of(data: bytes, given: str | None, notes: list[str]) -> str:
+    try:
+        text, encoding = decode(data, given)
+    except NotText as error:
+        raise Unreadable(
+            f"{error}. Save it as CSV UTF-8 or as xlsx, or give its encoding, such as gbk, big5 or cp1251."
+        ) from None
+    if not given and not encoding.lower().startswith("utf") and (sample := _NOT_ASCII.search(text)):
+        # A guess can be wrong, and only a person who sees the result can tell.
+        line = text.count("\n", 0, sample.start()) + 1
+        notes.append(
+            f"It is not UTF-8, and was read as {encoding}, which gives {sample[0]!r} in line {line}. "
+            "If that is garbled, give its encoding."
+        )
+    text = text.rstrip("\0\x1a")  # what old programs pad or end a file with
+    if fence := _FENCE.match(text):  # copied from a chat; the rows keep their numbers
+        return text[fence.end() :].rstrip().removesuffix("```")
+    return text
 
 
 def _check_column(table: Table, name: str) -> None:
@@ -77,3 +132,111 @@ def _check_column(table: Table, name: str) -> None:
             rounded.append(f"Row {row.number} has {cell} as its {name}")
     if rounded:
         table.notes.append(f"{rounded[0]}. If that is an id, a spreadsheet has dropped its last digits.")
+
+
+# CSV and TSV
+
+
+def _read_delimited(text: str, wanted: Sequence[str], notes: list[str], most_rows: int = MOST_ROWS) -> Table:
+    csv.field_size_limit(_LONGEST_CELL)
+    tops = {delimiter: _top(text, delimiter) for delimiter in _DELIMITERS}
+    headers = {delimiter: line for delimiter, top in tops.items() if (line := find_header(top, wanted))}
+    if not headers:
+        raise no_header(max(tops.values(), key=_widest_early), wanted)
+    delimiter = max(headers, key=lambda each: (filled(headers[each]), len(headers[each][1])))
+    header = headers[delimiter]
+    if len(header[1]) == 1:  # a list, whose commas are just text
+        delimiter = _NO_DELIMITER
+    check_size(cells=text.count(delimiter))
+    options: dict[str, Any] = {"delimiter": delimiter, "strict": True}
+    raw_header = next(line for number, line in enumerate(_split(text), 1) if number == header[0])
+    options["skipinitialspace"] = f"{delimiter} " in raw_header
+    try:
+        table = table_under(header, _lines(text, header[0], options), notes, most_rows)
+    except Unreadable:
+        if delimiter not in ("\t", _NO_DELIMITER):
+            raise
+        # Programs often write such files with no quoting at all.
+        table = table_under(
+            header, _lines(text, header[0], options | {"quoting": csv.QUOTE_NONE}), notes, most_rows
+        )
+        if any(len(row.cells) != len(table.columns) for row in table):
+            raise
+        notes.append("Its quotes do not pair up, so each line was read as one row, quotes and all.")
+    for row in table:
+        if not all(map(is_blank, row.cells[len(table.columns) :])):
+            raise Unreadable(
+                f"has {len(row.cells)} cells in line {row.number}, but {len(table.columns)} columns. "
+                f"Put double quotes around a cell that holds {delimiter!r}, or name the extra column."
+            )
+    trim(table)
+    return table
+
+
+def _split(text: str) -> Iterator[str]:
+    return (line[0] for line in _LINES.finditer(text))
+
+
+def _top(text: str, delimiter: str) -> list[Line]:
+    return top_of(_lines(text[:_SEARCHED], 1, {"delimiter": delimiter, "skipinitialspace": True}))
+
+
+def _widest_early(top: list[Line]) -> int:
+    return sum(map(filled, top[:5]))
+
+
+def _lines(text: str, header_at: int, options: dict[str, Any]) -> Iterator[Line]:
+    source = _split(text)
+    for number in range(1, header_at):
+        yield number, [next(source).strip(_DELIMITERS + '"\r\n')]
+    reader = csv.reader(source, **options)
+    start = header_at
+    try:
+        for cells in reader:
+            yield start, cells
+            start = header_at + reader.line_num
+    except csv.Error:
+        raise Unreadable(
+            f"has a double quote that is not closed properly, in the row that starts at line {start}. "
+            'Put quotes around the whole cell, and write a quote inside it as "".'
+        ) from None
+
+
+# JSONL
+
+
+def _read_jsonl(text: str, wanted: Sequence[str], notes: list[str], most_rows: int = MOST_ROWS) -> Table:
+    table = Table([], notes=notes)
+    keys: dict[str, None] = {}
+    for number, fields in _objects(text):
+        keys.update(dict.fromkeys(fields))
+        check_size(
+            rows=len(table) + 1, columns=len(keys), cells=len(keys) * (len(table) + 1), most_rows=most_rows
+        )
+        table.rows.append(Row(table.columns, number, tuple(fields.get(key, ABSENT) for key in keys)))
+    table.columns += keys
+    if not table.rows:
+        raise Unreadable("is empty.")
+    if not all(places_of(name, table.columns) for name in wanted):
+        raise no_column(table.columns, wanted)
+    return table
+
+
+def _objects(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    number, start, end = 1, 0, 0
+    while (gap := _BETWEEN.match(text, end)) and gap.end() < len(text):
+        number += text.count("\n", start, gap.end())
+        start = gap.end()
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+            if too_deep(value):
+                raise RecursionError
+        except RecursionError:
+            raise Unreadable(f"{TOO_DEEP} in line {number}. Flatten or remove it.") from None
+        except ValueError as error:
+            cause = getattr(error, "msg", "a number is too long").removesuffix(" at")
+            raise Unreadable(f"is not valid JSON in line {number} ({cause}). Mend or remove it.") from None
+        if not isinstance(value, dict):
+            raise Unreadable(f'has no object in line {number}. Write each row like {{"text": "…"}}.')
+        if value:
+            yield number, value

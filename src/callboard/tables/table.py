@@ -1,26 +1,32 @@
-"""A table in memory, whatever file it came from."""
+"""A table in memory, whatever file it came from, and finding its header among the file's first rows."""
 
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import islice
 from typing import Any
+
+from callboard.base.options import closest
+from callboard.base.values import clip
 
 Line = tuple[int, Sequence[Any]]  # a row's number in its file, and its cells
 
 MOST_ROWS = 1_000_000
 MOST_COLUMNS = 2_000
 MOST_CELLS = 50_000_000  # empty ones too, since a small file can stand for any number of them
+SEARCHED_ROWS = 50  # for the header
+EXACT_DIGITS = 15  # of a spreadsheet's numbers
 
 
 class Unreadable(Exception):
     """What is wrong with a file, to be put after its name."""
 
 
-def check_size(*, rows: int = 0, columns: int = 0, cells: int = 0) -> None:
-    if rows > MOST_ROWS:
-        raise Unreadable(f"has more than {MOST_ROWS:,} rows. Split it.")
+def check_size(*, rows: int = 0, columns: int = 0, cells: int = 0, most_rows: int = MOST_ROWS) -> None:
+    if rows > most_rows:
+        raise Unreadable(f"has more than {most_rows:,} rows. Split it.")
     if columns > MOST_COLUMNS:
         raise Unreadable(f"has more than {MOST_COLUMNS:,} columns. Delete those that are not needed.")
     if cells > MOST_CELLS:
@@ -32,7 +38,13 @@ class Typed(str):
 
     __slots__ = ("number_format", "value")
     value: Any  # None for a formula that was never calculated
-    number_format: str
+    number_format: str  # empty where the workbook gives none
+
+
+def typed(text: str, value: Any, number_format: str = "") -> Typed:
+    cell = Typed(text)
+    cell.value, cell.number_format = value, number_format
+    return cell
 
 
 class _Absent(str):
@@ -94,3 +106,66 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+
+# Finding the header, and the rows under it
+
+
+def filled(line: Line) -> int:
+    return sum(not is_blank(cell) for cell in line[1])
+
+
+def top_of(lines: Iterable[Line]) -> list[Line]:
+    return list(islice(filter(filled, lines), SEARCHED_ROWS))
+
+
+def find_header(top: list[Line], wanted: Sequence[str]) -> Line | None:
+    found = [i for i, (_, cells) in enumerate(top) if all(places_of(name, cells) for name in wanted)]
+    if found and filled(top[found[0]]) == 1:
+        # A title may be the same word as a column.
+        found = [i for i in found if min(map(filled, top[i : i + 2])) > 1 and top[i + 1 :]] or found
+    return top[found[0]] if found else None
+
+
+def no_header(top: list[Line], wanted: Sequence[str]) -> Unreadable:
+    if not top:
+        return Unreadable("is empty.")
+    return no_column([cell.strip() for cell in max(top, key=filled)[1] if cell.strip()], wanted)
+
+
+def no_column(columns: Sequence[str], wanted: Sequence[str]) -> Unreadable:
+    name = next((name for name in wanted if not places_of(name, columns)), wanted[0])
+    near = closest(name, columns, fold=folded)
+    hint = f"Did you mean {near!r}?" if near else "Name one of those, or add a header row."
+    return Unreadable(
+        f"has no column {name!r}. Its header seems to be: {clip(', '.join(columns), 300)}. {hint}"
+    )
+
+
+def table_under(header: Line, lines: Iterator[Line], notes: list[str], most_rows: int = MOST_ROWS) -> Table:
+    """The rows below the header, without empty ones and without repeats of the header."""
+    first, names = header
+    check_size(columns=filled(header))
+    table = Table([name.strip() for name in names], notes=notes)
+    is_wide, above = filled(header) > 1, 0
+    for number, cells in filter(filled, lines):
+        if number < first:
+            above += 1
+        elif number > first and not (is_wide and list(cells) == list(names)):
+            table.rows.append(Row(table.columns, number, tuple(cells)))
+            check_size(rows=len(table), most_rows=most_rows)
+    if above:
+        notes.append(f"Its header is in row {first}, and what is above that is left out.")
+    return table
+
+
+def trim(table: Table) -> None:
+    """Spreadsheets save empty columns that were once touched. Data without a name gets an unnamed column."""
+    width = len(table.columns)
+    while not table.columns[width - 1]:
+        width -= 1
+    for row in table:
+        used = (place for place in range(width, len(row.cells)) if not is_blank(row.cells[place]))
+        width = max(used, default=width - 1) + 1
+    check_size(columns=width, cells=width * len(table))
+    table.columns[:] = [*table.columns, *[""] * width][:width]

@@ -12,13 +12,15 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-from callboard.core.errors import CallboardError
-from callboard.core.values import as_text, dumps
-from callboard.tables.table import ABSENT, folded
+from callboard.base.errors import CallboardError
+from callboard.base.values import as_text, clip, dumps
+from callboard.tables.table import ABSENT, EXACT_DIGITS, Typed, folded
 
 _FORMATS = (".csv", ".tsv", ".jsonl", ".xlsx")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"\s*[+-]?[\d.,]*([eE][+-]?\d+)?%?\s*")
+_LONGEST_CELL = 32_767
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
 def check_writable(path: Path) -> None:
@@ -36,9 +38,7 @@ def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]
     with _draft(path) as draft:
         with draft.open("wb") as file:
             if suffix == ".xlsx":
-                from callboard.tables.xlsx import write_xlsx  # openpyxl is slow to import
-
-                notes = write_xlsx(file, columns, rows)
+                notes = _write_xlsx(file, columns, rows)
             elif suffix == ".jsonl":
                 _write_jsonl(file, columns, rows)
             else:
@@ -95,3 +95,36 @@ def _write_jsonl(file: IO[bytes], columns: Sequence[str], rows: Iterable[Sequenc
     for row in rows:
         fields = {key: cell for key, cell in zip(keys, row, strict=True) if cell is not ABSENT}
         file.write(f"{dumps(fields)}\n".encode())
+
+
+def _write_xlsx(file: IO[bytes], columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> list[str]:
+    import openpyxl  # which is slow
+    from openpyxl.cell import WriteOnlyCell
+
+    book = openpyxl.Workbook(write_only=True)
+    sheet = book.create_sheet("Results")
+    sheet.freeze_panes = "A2"
+    cut = 0
+
+    def cell_for(value: Any) -> Any:
+        nonlocal cut
+        if isinstance(value, Typed) and value.value is not None:
+            cell = WriteOnlyCell(sheet, value.value)
+            if value.number_format:
+                cell.number_format = value.number_format
+            return cell
+        if isinstance(value, float) or (isinstance(value, int) and abs(value) < 10**EXACT_DIGITS):
+            return value
+        if value is None or value == "":
+            return None
+        text = _NOT_IN_XML.sub(lambda found: f"_x{ord(found[0]):04X}_", as_text(value))
+        cut += len(text) > _LONGEST_CELL
+        cell = WriteOnlyCell(sheet, clip(text, _LONGEST_CELL))
+        cell.data_type = "s"  # never a formula
+        return cell
+
+    for row in chain([columns], rows):
+        sheet.append([cell_for(value) for value in row])
+    book.save(file)
+    limit = f"xlsx holds {_LONGEST_CELL:,} characters in a cell, so {cut:,} longer ones were cut."
+    return [limit] if cut else []

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import os
 import zlib
 from collections.abc import AsyncIterator
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from callboard.core.errors import CallboardError
+from callboard.base.errors import CallboardError
 
 if TYPE_CHECKING:
     import httpx2
@@ -15,9 +16,14 @@ if TYPE_CHECKING:
 HEADERS = {"User-Agent": "Callboard", "Accept-Encoding": "gzip"}
 
 
-@cache
 def certificates() -> Any:
-    """Loading them takes longer than most requests."""
+    """The system's, or those that SSL_CERT_FILE or SSL_CERT_DIR names."""
+    return _certificates(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+
+
+@cache
+def _certificates(*_settings: str | None) -> Any:
+    """Loading them takes longer than most requests. httpx2 reads the settings itself."""
     import httpx2
 
     return httpx2.create_ssl_context()

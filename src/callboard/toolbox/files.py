@@ -9,10 +9,9 @@ from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from callboard.core.checks import check_count
+from callboard.base.errors import CallboardError
+from callboard.base.options import check_count
 from callboard.core.context import Context
-from callboard.core.errors import CallboardError
-from callboard.core.function import Approval
 from callboard.memory.documents import (
     DESCRIPTION,
     HTML,
@@ -23,6 +22,7 @@ from callboard.memory.documents import (
     spelled,
 )
 from callboard.models.embeddings import EmbedderSpec, load_embedder
+from callboard.policies.approval import ApprovalOption
 from callboard.toolbox.pages import PAGE_SIZE, check_page_size, page_of, pages_of
 from callboard.tools.tool import Tool
 
@@ -35,7 +35,7 @@ def file_tools(
     folder: Folder,
     *,
     write: bool = False,
-    approval: Approval = False,
+    approval: ApprovalOption = False,
     prefix: str = "",
     page_size: int = PAGE_SIZE,
 ) -> list[Tool]:
@@ -81,7 +81,9 @@ def file_tools(
 
     tools = [Tool(f, name=prefix + f.__name__, repeatable=True) for f in (list_files, read_file)]
     if write:
-        tools.append(Tool(write_file, name=f"{prefix}write_file", approval=approval, repeatable=True))
+        tools.append(
+            Tool(write_file, name=f"{prefix}write_file", approval=approval, repeatable=True, once=False)
+        )
     return tools
 
 

@@ -5,13 +5,12 @@ import re
 from functools import partial
 from typing import Any
 
+from callboard.base.errors import CallboardError
+from callboard.base.options import check_count, require
+from callboard.base.threads import in_thread
 from callboard.core import artifacts
-from callboard.core.calling import in_thread
-from callboard.core.checks import check_count
 from callboard.core.context import Context
-from callboard.core.errors import CallboardError
-from callboard.core.extras import require
-from callboard.memory.chunks import cut, decode, from_html
+from callboard.memory.chunks import cut, text_of
 from callboard.memory.pdf import pdf_pages
 from callboard.tools.tool import Tool
 
@@ -37,10 +36,9 @@ def pages_of(
     try:
         if re.match(rb"(\xef\xbb\xbf)?\s*%PDF-", data[:1024]):
             return _pdf(data, seconds)
-        text = decode(data, charset)
+        return cut(text_of(data, is_html=is_html, charset=charset, seconds=seconds), size)
     except ValueError as error:
         raise CallboardError(f"{source} cannot be read: {error}.") from None
-    return cut(from_html(text).strip() if is_html else text, size)
 
 
 def _pdf(data: bytes, seconds: float) -> list[str]:

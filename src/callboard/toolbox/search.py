@@ -9,9 +9,9 @@ from typing import Any
 from urllib.parse import urlsplit
 from xml.etree import ElementTree
 
-from callboard.core.checks import check_count, check_seconds, check_url
-from callboard.core.errors import CallboardError
-from callboard.core.values import one_line
+from callboard.base.errors import CallboardError
+from callboard.base.options import check_count, check_seconds, check_url
+from callboard.base.values import one_line
 from callboard.toolbox import download
 from callboard.tools.tool import Tool
 
@@ -69,6 +69,10 @@ def paper_search(
     url: str = "https://export.arxiv.org/api/query",
 ) -> Tool:
     """A tool that searches arXiv. Its requests keep three seconds apart, within this process."""
+    return _paper_search(name, limit, timeout, url, _PAUSE)
+
+
+def _paper_search(name: str, limit: int, timeout: float, url: str, pause: float) -> Tool:
     check_url(url, "The url of paper_search")
     check_count(limit, "the limit of paper_search")
     check_seconds(timeout, "The timeout of paper_search")
@@ -78,7 +82,7 @@ def paper_search(
         parameters = {"search_query": _arxiv_query(_asked(query)), "max_results": str(limit)}
         with _booking:
             turn = max(time.monotonic(), _next_request.get(url, 0))
-            _next_request[url] = turn + _PAUSE
+            _next_request[url] = turn + pause
         await asyncio.sleep(turn - time.monotonic())
         body = await _get("arXiv", url, parameters, timeout, {400: " Try plain keywords."})
         try:

@@ -10,10 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from callboard.core.checks import check_count, check_seconds
-from callboard.core.errors import CallboardError
-from callboard.core.extras import require
-from callboard.core.values import canonical, clip, dumps
+from callboard.base.errors import CallboardError
+from callboard.base.options import check_count, check_seconds, require
+from callboard.base.values import canonical, clip, dumps
 from callboard.tools.tool import Tool
 
 Selected = tuple[list[str], Iterable[Sequence[Any]]]

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic_core import CoreSchema, core_schema
 
-from callboard.core.errors import CallboardError
-from callboard.core.values import as_text
+from callboard.base.errors import CallboardError
+from callboard.base.values import as_text
 
 Question = str | Callable[..., Any]
 

@@ -1,6 +1,6 @@
 """The HTTP API and the web console, as one ASGI app."""
 
-from callboard.core.extras import require
+from callboard.base.options import require
 
 require("web", "fastapi")
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from callboard.core.errors import CallboardError
-from callboard.core.records import Request, Run
-from callboard.forking import is_fork
+from callboard.base.errors import CallboardError
+from callboard.forking.fork import is_fork
+from callboard.journal.records import Request, Run
 
 Right = Literal["chat", "read", "approve", "manage"]
 RIGHTS: dict[str, tuple[Right, ...]] = {

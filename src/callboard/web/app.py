@@ -3,25 +3,28 @@
 import contextlib
 from collections.abc import AsyncIterator, Collection, Iterable
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+from starlette.staticfiles import StaticFiles
 
-from callboard.core.checks import check_count
-from callboard.core.errors import CallboardError, StoreError
+from callboard.base.errors import CallboardError, StoreError
+from callboard.base.options import check_count
 from callboard.runner import Runner
 from callboard.web.access import Callers, Refused, Token
-from callboard.web.files import console_file
-from callboard.web.gate import Gate
+from callboard.web.middleware import Admission
 from callboard.web.routes import about, chat, inspecting, people
 from callboard.web.service import Service, log
 from callboard.web.shapes import Json, Problem
 
 MAX_BODY_BYTES = 16 * 2**20
 REQUESTS_PER_MINUTE = 1200
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _PROBLEMS = {
     400: "The app refuses this.",
     401: "The token is missing or wrong.",
@@ -88,10 +91,11 @@ def create_app(
     }
     for routes in (about, chat, people, inspecting):
         app.include_router(routes.router, prefix="/api", responses=problems)
-    for path in ("/", "/static/{name:path}"):
-        app.add_route(path, console_file, include_in_schema=False)
+    console = _Console(directory=Path(__file__).with_name("static"))
+    app.add_route("/", console.page, include_in_schema=False)
+    app.mount("/static", console)
     app.add_middleware(
-        Gate,
+        Admission,
         callers=callers,
         hosts={host.lower() for host in hosts},
         origins=origins,
@@ -101,6 +105,18 @@ def create_app(
     if origins:
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
     return app
+
+
+class _Console(StaticFiles):
+    async def page(self, request: Request) -> Response:
+        return await self.get_response("index.html", request.scope)
+
+    def file_response(self, full_path: Any, *more: Any, **named: Any) -> Response:
+        response = super().file_response(full_path, *more, **named)
+        # Python asks the system for types, and Windows may call a script text/plain, which browsers refuse.
+        if response.status_code == 200 and (kind := _MEDIA_TYPES.get(Path(full_path).suffix)):
+            response.headers["content-type"] = f"{kind}; charset=utf-8"
+        return response
 
 
 async def _explain(request: Request, error: Exception) -> Json:

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from callboard.core.node import Node
-from callboard.core.records import Run
-from callboard.core.store import Store
+from callboard.journal.entries import node_name
+from callboard.journal.records import Run
+from callboard.journal.store import Store
+from callboard.outline.parts import END, ITSELF, START, Outline, outline_of
 from callboard.sop import SOP
 from callboard.sop.checks import arrows
-from callboard.trace import Span, flat_spans, node_name
+from callboard.trace import Span, flat_spans
 from callboard.web.shapes import Graph, GraphEdge, GraphNode
-from callboard.workflow.composite import END, ITSELF, START, Outline
-from callboard.workflow.survey import outline_of
 
 _MOST_PATHS = 20
 _FIRST = -1  # a time before any step's

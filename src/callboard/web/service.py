@@ -11,15 +11,16 @@ from fastapi import Depends, Header, Query, Security
 from fastapi import Request as HttpRequest
 from fastapi.security import HTTPBearer
 
-from callboard.agents.inputs import text_and_files
-from callboard.core.records import Request, Run, Status
-from callboard.core.usage import Usage
-from callboard.core.values import one_line
-from callboard.runner import Runner
-from callboard.sop.views import overdue
+from callboard.agents.thread import text_and_files
+from callboard.base.values import one_line
+from callboard.journal.budget import Usage
+from callboard.journal.effects import effect_of, effects_of, is_inherited
+from callboard.journal.entries import Status
+from callboard.journal.records import EffectRecord, Request, Run
+from callboard.runner import Runner, host_of
+from callboard.sop.cases import overdue
 from callboard.web import shapes
 from callboard.web.access import Caller, Refused, Right
-from callboard.web.live import Live
 from callboard.web.transcript import shortened
 
 T = TypeVar("T")
@@ -31,16 +32,14 @@ _RETRY_SECONDS = 5.0
 class Service:
     def __init__(self, runner: Runner, serves: bool, has_tokens: bool, max_body_bytes: int) -> None:
         self.runner = runner
-        self.store = runner._store
-        self.root = runner._root
-        self.now = runner._services.clock
+        self.host = host = host_of(runner)
+        self.store, self.root, self.now = host.store, host.root, host.now
         self.has_tokens = has_tokens
         self.max_body_bytes = max_body_bytes
-        self.live = Live()
         self.closing = False  # streams end, and their clients reconnect to the next server
         self._serves = serves
         self._upkeep: asyncio.Task[None] | None = None
-        runner._services.observers.append(self.live.observe)
+        host.feed.keeps_drafts = True
 
     def keep_up(self) -> None:
         """Serve timers and crashed runs. Each request calls this too, since a mounted app has no lifespan."""
@@ -63,10 +62,6 @@ class Service:
                 log.error("Timers and crashed runs are not being served: %s", error)
             await asyncio.sleep(_RETRY_SECONDS)
 
-    def advance(self, run: Run) -> None:
-        """In the background, so that no run depends on a connection."""
-        self.runner._driver.start(run)
-
     async def find(self, run_id: str, caller: Caller) -> Run:
         """Someone else's run looks the same as one that does not exist."""
         run = await self.store.run(run_id)
@@ -86,6 +81,11 @@ class Service:
         requests = await self.store.inbox(run_id=run.id) if run.status in ("waiting", "running") else []
         view["output"] = next((request.title for request in requests if request.for_user), view["output"])
         view["requests"] = [request_view(r, caller) for r in requests if r.for_user or caller.can("read")]
+        if run.cancelling and requests:  # about an undo
+            view["status"] = "waiting"
+        made = (record for record in await effects_of(self.store, run) if not is_inherited(record, run))
+        shown = (record for record in made if caller.can("read") or _concerns_customer(record))
+        view["effects"] = [_effect_view(record, caller) for record in shown]
         return view
 
     async def reply(self, run_id: str, caller: Caller, status_code: int = 200) -> shapes.Json:
@@ -123,7 +123,21 @@ class Service:
             due_at=run.due_at or None,
             parent=run.parent,
             requests=[],
+            effects=[],
         )
+
+
+def _concerns_customer(record: EffectRecord) -> bool:
+    """A call that waits or was refused has done nothing, and who was asked is the staff's business."""
+    return record.tries > 0 and record.status != "declined"
+
+
+def _effect_view(record: EffectRecord, caller: Caller) -> shapes.Effect:
+    if caller.can("read"):
+        view = dataclasses.asdict(effect_of(record))
+        # A run's view ends its stream, which shows nothing that an output guardrail has not passed.
+        return cast(shapes.Effect, view | {"result": None} if record.withheld else view)
+    return shapes.Effect(tool=record.tool, time=record.time, status=record.status)
 
 
 def usage_view(usage: Usage) -> shapes.Usage:

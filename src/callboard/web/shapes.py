@@ -8,9 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints
 from starlette.responses import JSONResponse
 from typing_extensions import TypedDict
 
-from callboard.core.errors import CallboardError
-from callboard.core.records import Status
-from callboard.core.values import dumps
+from callboard.base.errors import CallboardError
+from callboard.base.values import dumps
+from callboard.journal.entries import EffectStatus, Status
 from callboard.sop import Transition
 from callboard.web.access import Right
 
@@ -49,6 +49,16 @@ class NewRun(Body):
 class NewAnswer(Body):
     value: Any = Field(description="It must fit the request's schema.")
     reason: str | None = None
+    all: bool = Field(False, description="Also answer for each run that diverged in the same way.")
+
+
+class Cancellation(Body):
+    undo: bool = Field(False, description="Take its effects back, newest first. Only an admin may.")
+    reason: str | None = None
+
+
+class Resumption(Body):
+    retry: bool = Field(False, description="Run each function that raised again, without asking.")
 
 
 class NewEvent(Body):
@@ -129,8 +139,20 @@ class Request(TypedDict):
     can_answer: bool
 
 
+class Effect(TypedDict):
+    """A customer is shown only `tool`, `time` and `status`, and only once the call is made."""
+
+    tool: str
+    time: float
+    status: EffectStatus
+    arguments: NotRequired[Any]
+    result: NotRequired[Any]
+    error: NotRequired[str | None]
+    path: NotRequired[str]
+
+
 class Run(TypedDict):
-    """In a list, `requests` is empty, and `input` and a long `output` are shortened to one line."""
+    """In a list, `requests` and `effects` are empty, and `input` and a long `output` are one line."""
 
     id: str
     session: str
@@ -150,6 +172,7 @@ class Run(TypedDict):
     due_at: float | None
     parent: str | None
     requests: list[Request]
+    effects: list[Effect]
 
 
 class Session(TypedDict):
@@ -226,6 +249,7 @@ class Steps(TypedDict):
     run: Run
     input: Any
     forked_from: Origin | None
+    forks: list[Origin]
     costs: list[Cost]
     children: list[str]
     complete: bool
@@ -267,9 +291,13 @@ class StepDetail(TypedDict):
 
 
 class Repeat(TypedDict):
+    """`run_id` and `status` are left out for a call that the forked run itself has made."""
+
     path: str
     name: str
     input: Any
+    run_id: NotRequired[str]
+    status: NotRequired[EffectStatus | Literal["possible"]]
 
 
 class Fork(TypedDict):

@@ -3,18 +3,14 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from callboard.agents.inputs import text_and_files
-from callboard.core.records import Entry, Run
-from callboard.core.store import Store
-from callboard.core.values import as_text, clip, digest
-from callboard.trace import node_name
+from callboard.agents.thread import text_and_files
+from callboard.base.values import as_text, clip, digest
+from callboard.journal.entries import STEP_TYPES, Entry, node_name
+from callboard.journal.records import Run
+from callboard.journal.store import Store
 from callboard.web.shapes import MessageEvent, StepEvent
 
 Event = MessageEvent | StepEvent
-_UNSHOWN = (  # the types of step that a chat leaves out
-    *("value", "message", "model", "check", "finish", "ask"),
-    *("sleep", "parallel", "page", "move", "wait"),
-)
 _LONGEST_VALUE = 2000
 
 
@@ -92,7 +88,7 @@ class Transcript:
 
     def _step(self, entry: Entry) -> StepEvent | None:
         data = entry.data
-        if entry.kind not in ("started", "finished", "failed") or data["type"] in _UNSHOWN:
+        if entry.kind not in ("started", "finished", "failed") or not STEP_TYPES[data["type"]].in_chat:
             return None
         if not entry.scope or "~" in entry.path:
             return None

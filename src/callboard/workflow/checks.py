@@ -1,16 +1,29 @@
-"""What can be known about a workflow before it runs: the type on each link, and its faults."""
+"""What can be known about a workflow before it runs: the type on each link, its faults, and its outline."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from callboard.core.checks import closest
-from callboard.core.errors import CallboardError
-from callboard.workflow.composite import END, START
-from callboard.workflow.edges import Link
-from callboard.workflow.event import Failure, Label
-from callboard.workflow.fitting import can_route, declared_routes, misfit, result_type
-from callboard.workflow.graph import Graph, components, is_loop
-from callboard.workflow.types import KnownTypes, event_parts, is_event, members, one_of, record_of
+from callboard.base.errors import CallboardError
+from callboard.base.options import closest
+from callboard.core.function import FromFunction
+from callboard.outline.parts import END, START, Outline, routes_written
+from callboard.outline.types import (
+    Failure,
+    KnownTypes,
+    Label,
+    can_route,
+    declared_routes,
+    event_parts,
+    is_event,
+    match_label,
+    members,
+    misfit,
+    one_of,
+    record_of,
+    result_type,
+    takes_by_name,
+)
+from callboard.workflow.graph import Graph, Link, Placed, components, is_loop
 
 
 class CheckError(CallboardError):
@@ -141,3 +154,69 @@ def known_routes(label: Any, routes: Iterable[Label]) -> str:
     close = closest(str(label), map(str, routes))
     guess = f" Did you mean {close!r}?" if close else ""
     return f"Its routes are {', '.join(map(repr, routes))}.{guess}" if routes else "It has no routes."
+
+
+def outline(graph: Graph) -> Outline:
+    links = [link for leaving in list(graph.leaving.values()) for link in leaving]
+    links += [Link(name, END) for name in graph.places if graph.is_dead_end(name)]
+    return Outline(
+        parts={name: placed.node for name, placed in graph.steps.items()},
+        arrows=[(link.source, link.target, _label(link)) for link in links],
+        names={name: name for name in graph.steps},
+        notes={name: _options(placed) for name, placed in graph.steps.items()},
+        caption="workflow",
+        warnings=[*_double_arrivals(graph), *_routes_without_edges(graph), *_needed_but_skippable(graph)],
+    )
+
+
+def _label(link: Link) -> str:
+    return {"always": "", "route": str(link.label), "default": "otherwise", "error": "on error"}[link.when]
+
+
+def _options(placed: Placed) -> str:
+    options = {"retries": placed.retries, "timeout": placed.timeout, "max_visits": placed.max_visits}
+    return ", ".join(f"{option} {value:g}" for option, value in options.items() if value)
+
+
+def _double_arrivals(graph: Graph) -> Iterator[str]:
+    certain = {START}
+    for name in graph.places:
+        sources = [
+            link.source for link in graph.entering[name] if link.when == "always" and link.source in certain
+        ]
+        if sources:
+            certain.add(name)
+        if len(sources) > 1 and name in graph.steps:
+            yield f"{name} runs once for each of {', '.join(sources)}. To run it once, put a Join before it."
+
+
+def _routes_without_edges(graph: Graph) -> Iterator[str]:
+    for name, placed in graph.steps.items():
+        links = graph.leaving[name]
+        labels = [link.label for link in links if link.label is not None]
+        if isinstance(placed.node, FromFunction) and not any(link.when == "default" for link in links):
+            for route in dict.fromkeys(routes_written(placed.node)):
+                if match_label(route, labels) is None:
+                    known = known_routes(route, labels)
+                    yield f"{name} names the route {route!r}, which has no edge. {known}"
+
+
+def _needed_but_skippable(graph: Graph) -> Iterator[str]:
+    for join in graph.joins:
+        sources = graph.sources(join)
+        for name in graph.successors[join]:
+            node = graph.steps[name].node if name in graph.steps else None
+            if isinstance(node, FromFunction) and takes_by_name(node, sources):
+                for source in node._signature._required:
+                    if _may_be_skipped(graph, Link(source, join)):
+                        yield f"{name} needs {source}, which may be skipped. Give that parameter a default."
+
+
+def _may_be_skipped(graph: Graph, link: Link) -> bool:
+    """Whether a branch can be left out while the join that it leads to still fires."""
+    while len(entering := graph.entering[link.source]) == 1 and len(graph.leaving[link.source]) == 1:
+        link = entering[0]
+        if link.when != "always":
+            ways = [(other.when, other.label) for other in graph.leaving[link.source]]
+            return ways.count((link.when, link.label)) == 1
+    return False

@@ -5,6 +5,7 @@ time. Where several links meet, and at the end of a loop, values wait until noth
 go on in the order of the edges. So the nth visit of a step is the same visit in every replay.
 """
 
+import asyncio
 import enum
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping
@@ -12,20 +13,20 @@ from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
+from callboard.base.errors import CallboardError, Unrecorded
+from callboard.base.values import clip
 from callboard.core import recovery
-from callboard.core.concurrency import Branch, Group
 from callboard.core.context import surroundings
-from callboard.core.errors import CallboardError
-from callboard.core.node import Node
+from callboard.core.node import Node, perform
+from callboard.core.parallel import Branch, Group
 from callboard.core.step import Scope, Step
-from callboard.core.values import clip
-from callboard.workflow.attempts import has_failed, try_step
+from callboard.core.waits import Sleep
+from callboard.journal.effects import IN_DOUBT
+from callboard.outline.parts import END, START
+from callboard.outline.types import UNCHANGED, Event, Failure, Label, match_label, takes_by_name
+from callboard.policies.effects.doubts import must_try_again
 from callboard.workflow.checks import known_routes
-from callboard.workflow.composite import END, START
-from callboard.workflow.edges import Link
-from callboard.workflow.event import UNCHANGED, Event, Failure, Label, match_label
-from callboard.workflow.graph import Graph, Place
-from callboard.workflow.types import takes_by_name
+from callboard.workflow.graph import Graph, Link, Place, Placed
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -45,13 +46,21 @@ class Schedule:
         self._held: dict[Place, list[_Token]] = {}
         self._queues: dict[Place, deque[_Token]] = defaultdict(deque)  # the first is being worked on
         self._busy = 0
+        self._by_old_name: dict[str, str] = {}
         self._visits: Counter[str] = Counter()
         self._results: list[_Token] = []
         self._leftovers: list[_Token] = []  # from steps that lead nowhere
 
     async def run(self, input: Any) -> Any:
-        recorded = self._scope.unvisited
-        recovery.check_skipped(self._scope, {n for n in recorded if n.partition("#")[0] in self._nodes})
+        scope = self._scope
+        scope.precedes = self._precedes
+        if recorded := scope.unvisited:
+            self._by_old_name = {scope.known_as(name): name for name in self._nodes}
+            remaining = {name for name in recorded if recovery.base_of(name) in self._by_old_name}
+            added = [
+                n for n in self._step.memo.get("added", self._nodes) if scope.known_as(n) not in recorded
+            ]
+            recovery.check_skipped(scope, remaining, added)
         self._input = input
         self._send(_Token(START, 1, input, ()), self._graph.leaving[START])
         self._release()
@@ -59,6 +68,11 @@ class Schedule:
         recovery.check_skipped(self._scope, remaining=set())
         outputs = self._by_source(self._results or self._leftovers, list(self._graph.places))
         return outputs if len(outputs) > 1 else next(iter(outputs.values()), None)
+
+    def _precedes(self, one: str, other: str) -> bool:
+        """In a loop, either can come first."""
+        a, b = (self._graph.places.get(self._by_old_name.get(recovery.base_of(n), "")) for n in (one, other))
+        return bool(a and b and b.upstream & a.bit and not a.upstream & b.bit)
 
     def _send(self, token: _Token, links: list[Link]) -> None:
         graph = self._graph
@@ -105,7 +119,8 @@ class Schedule:
         visit, limit = self._visits[name], self._graph.steps[name].max_visits
         step = None
         if limit is None or visit <= limit:
-            step = self._scope.step(name if visit == 1 else f"{name}#{visit}", self._nodes[name].kind)
+            known = self._scope.known_as(name)
+            step = self._scope.step(known if visit == 1 else f"{known}#{visit}", self._nodes[name].kind)
         timers: dict[int, Step] = {}
 
         async def run() -> None:
@@ -134,12 +149,15 @@ class Schedule:
             raise CallboardError(f"{name} cannot take what {token.source} gave it. {error}") from None
         if step.entries and not on_error:
             await recovery.reopen_branch(self._step, step, node.repeatable)
-        try:
-            result = await try_step(self._graph.steps[name], node, step, input, timers)
-        except Exception:
-            if not (on_error and step.outcome and has_failed(step)):
-                raise
-            return Failure(name, step.outcome.data["error"]["text"], token.value), on_error
+        while True:
+            try:
+                result = await try_step(self._graph.steps[name], node, step, input, timers)
+                break
+            except Exception as error:
+                if not (on_error and step.outcome and has_failed(step)):
+                    raise
+                if not await must_try_again(step, error):
+                    return Failure(name, step.outcome.data["error"]["text"], token.value), on_error
         return self._follow(name, result, token.value)
 
     def _bind(self, node: Node, token: _Token) -> Any:
@@ -222,3 +240,43 @@ class _Outputs(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return repr(dict(self))
+
+
+_BACKOFF = Sleep(stay_up=60.0)  # a caller would rather wait this long than be told to come back
+
+
+async def try_step(placed: Placed, node: Node, step: Step, input: Any, timers: dict[int, Step]) -> Any:
+    """Every try shares the step's path, so what an earlier one finished inside it is not done again."""
+    while True:
+        failed = step.count("failed")
+        if step.outcome is None and 0 < failed <= placed.retries:
+            if failed not in timers:
+                timers[failed] = step.scope.step(f"{step.name}:backoff:{failed}", _BACKOFF.kind)
+            await perform(_BACKOFF, timers[failed], placed.backoff * 2 ** (failed - 1))
+        try:
+            if placed.timeout is None:
+                return await perform(node, step, input)
+            return await _in_time(placed.timeout, node, step, input)
+        except Exception as error:
+            if not has_failed(step) or step.count("failed") > placed.retries or isinstance(error, Unrecorded):
+                raise
+            if not await recovery.reopen(step, "run"):
+                raise
+
+
+def has_failed(step: Step) -> bool:
+    return step.outcome is not None and step.outcome.kind == "failed"
+
+
+async def _in_time(seconds: float, node: Node, step: Step, input: Any) -> Any:
+    try:
+        async with asyncio.timeout(seconds) as limit:
+            return await perform(node, step, input)
+    except TimeoutError:
+        if not limit.expired():
+            raise
+    if step.outcome is None:
+        doubt = "" if node.repeatable and "guarded" not in step.marks else f" {IN_DOUBT}."
+        error = TimeoutError(f"{step.name} timed out after {seconds:g} s.{doubt}")
+        step.fail(error)
+    return await perform(node, step, input)

@@ -7,12 +7,12 @@ from callboard.core.context import Target
 from callboard.core.function import as_node
 from callboard.core.node import check_name, preview
 from callboard.core.step import Step
+from callboard.outline.parts import END, START, Composite, Outline
+from callboard.outline.types import KnownTypes, shared_input
+from callboard.policies.effects.changed_code import Steps
 from callboard.workflow.checks import Flow, faults, refuse
-from callboard.workflow.composite import END, START, Composite, Outline
-from callboard.workflow.edges import Edges, Placed
-from callboard.workflow.graph import Graph
+from callboard.workflow.graph import Edges, Graph, Placed
 from callboard.workflow.schedule import Schedule
-from callboard.workflow.types import KnownTypes, shared_input
 
 
 class Workflow(Composite):
@@ -35,6 +35,7 @@ class Workflow(Composite):
         only_steps = END not in firsts and graph.joins.keys().isdisjoint(firsts)
         takes = shared_input(graph.steps[first].node for first in firsts) if only_steps else Any
         super().__init__(name, description, takes, flow.output(name))
+        self.policies = {Steps: Steps(tuple(self._nodes))}
 
     @staticmethod
     def step(
@@ -63,7 +64,7 @@ class Workflow(Composite):
         )
 
     def outline(self) -> Outline:
-        from callboard.workflow.picture import outline  # only `check` and `graph` need it
+        from callboard.workflow.checks import outline  # only `check` and `graph` need it
 
         return outline(self._graph)
 

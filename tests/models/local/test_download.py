@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from callboard.models.errors import ModelError
+from callboard.models.base import ModelError
 from callboard.models.local import LocalModel
 from callboard.models.local.download import choose_gguf
 from callboard.models.local.source import Source, locate

@@ -14,9 +14,9 @@ from typing import Literal
 import pytest
 from pydantic import BaseModel
 
-from callboard.core.errors import CallboardError
+from callboard.base.errors import CallboardError
 from callboard.models import load_model
-from callboard.models.errors import ContextLengthError, ModelError
+from callboard.models.base import ContextLengthError, ModelError
 from callboard.models.local import LocalModel, engine
 from callboard.models.local.source import locate
 from callboard.models.messages import Message, Prompt, ToolSpec

@@ -53,7 +53,9 @@ def load_reviews(path: str) -> list[str]:
 async def root_agent(message: str, ctx: Context) -> str:
     """Tell the sentiment of one review, or sum up a table of them."""
     message = message.strip()
-    if message != "sample" and not message.lower().endswith((".csv", ".tsv", ".jsonl", ".xlsx")):
+    if message != "sample" and not message.lower().endswith(
+        (".csv", ".tsv", ".jsonl", ".xlsx", ".xls", ".ods")
+    ):
         verdict: Verdict = await ctx.call(sentiment, message)
         return verdict.sentiment
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from callboard import Context, Quoted, tool
+from callboard import Blocked, Context, Quoted, tool
 
 from .consent import asked_for_refund
 from .customers import last_order, remember_order
@@ -94,33 +94,48 @@ def with_price(order_id: str) -> str:
     return f"{order.order_id} ({order.item}, ¥{order.amount:.2f})" if order else order_id
 
 
-def needs_supervisor(order_id: str, ctx: Context) -> bool:
-    """Nobody is asked about a refund that would not be paid anyway."""
+def _assess(order_id: str) -> Assessment | None:
     with open_shop() as shop:
-        case = shop.assess(order_id.split()[0])
-    is_large = case is not None and case.verdict == "allowed" and case.order.amount > APPROVAL_ABOVE
-    return is_large and asked_for_refund(ctx.user_messages)
+        return shop.assess(order_id.split()[0])
+
+
+def may_refund(order_id: str, ctx: Context) -> bool:
+    case = _assess(order_id)
+    return case is not None and case.verdict == "allowed" and asked_for_refund(ctx.user_messages)
+
+
+def needs_supervisor(order_id: str) -> bool:
+    case = _assess(order_id)
+    return case is not None and case.order.amount > APPROVAL_ABOVE
+
+
+def why_not(order_id: str, ctx: Context) -> str:
+    if (case := _assess(order_id)) is None:
+        return say(ctx, "not_found", number=order_id)
+    return say(ctx, "under_way", case.order) if may_refund(order_id, ctx) else _explain(ctx, case)
 
 
 @tool(
+    allow=may_refund,
+    once="order_id",  # whoever asks, in whichever session, and however often
     approval=needs_supervisor,
     repeatable=True,  # safe after a crash, because the shop pays once for each key
     reply="{result}",
+    blocked=why_not,
     rejected=lambda order_id, ctx: say(ctx, "declined", order_id=order_id.split()[0]),
 )
 def refund_now(
     order_id: Annotated[Number, AfterValidator(with_price), Quoted(ask=ask_which_order)], ctx: Context
 ) -> str:
     """A demand: I want to return it, please refund, cancel. 我要退、帮我退、申请退款、不要了、退钱"""
-    number, is_wanted = order_id.split()[0], asked_for_refund(ctx.user_messages)
     with open_shop() as shop:
-        case = shop.refund(number, ctx.idempotency_key) if is_wanted else shop.assess(number)
-    if case is None:
-        return say(ctx, "not_found", number=number)
-    return say(ctx, "paid", case.order) if is_wanted and case.verdict == "allowed" else _explain(ctx, case)
+        case = shop.refund(order_id.split()[0], ctx.idempotency_key)
+    if case is None or case.verdict != "allowed":
+        raise Blocked("The shop refused the refund.")
+    return say(ctx, "paid", case.order)
 
 
-@tool(repeatable=True, reply="{result}")
+@tool(repeatable=True, once=False, reply="{result}")  # each message is a complaint of its own
 def record_complaint(ctx: Context) -> str:
     """The customer is angry, and tells what went wrong. 投诉、太差、生气"""
     with open_shop() as shop:

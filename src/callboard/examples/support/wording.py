@@ -51,6 +51,10 @@ SENTENCES = {
         "I have refunded ¥{amount:.2f} for order {order_id} ({item}).",
         "订单 {order_id}（{item}）已退款 ¥{amount:.2f}。",
     ),
+    "under_way": (
+        "A refund of order {order_id} ({item}) has been requested already.",
+        "订单 {order_id}（{item}）的退款申请已提交，无需重复申请。",
+    ),
     "declined": (
         "A supervisor declined the refund of order {order_id}, so nothing was paid.",
         "订单 {order_id} 的退款申请未通过主管审批。",

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
 
-from callboard.core.errors import CallboardError
-from callboard.models.embeddings.base import CheckedEmbedder
+from callboard.base.errors import CallboardError
+from callboard.models.embeddings import CheckedEmbedder
 from callboard.models.fallback import Delivery
 from callboard.models.hosted.endpoint import Endpoint
 from callboard.models.hosted.model import HostedModel

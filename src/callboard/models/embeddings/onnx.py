@@ -9,9 +9,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from callboard.core.calling import in_thread
-from callboard.models.embeddings.base import CheckedEmbedder
-from callboard.models.errors import ModelError, require_for_model
+from callboard.base.threads import in_thread
+from callboard.models.base import ModelError, require_for_model
+from callboard.models.embeddings import CheckedEmbedder
 from callboard.models.local.source import cache_folder
 
 _EXAMPLE = "Xenova/all-MiniLM-L6-v2"

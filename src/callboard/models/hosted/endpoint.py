@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from callboard.core.checks import is_url
-from callboard.models.errors import AuthenticationError, ModelError
+from callboard.base.options import is_url
+from callboard.models.base import AuthenticationError, ModelError
 from callboard.models.hosted.options import Options, is_header_text
 from callboard.models.hosted.presets import PRESETS, Preset
 

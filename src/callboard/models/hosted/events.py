@@ -7,8 +7,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from callboard.core.nesting import TOO_DEEP
-from callboard.models.errors import ModelError, UnavailableError
+from callboard.base.values import TOO_DEEP
+from callboard.models.base import ModelError, UnavailableError
 from callboard.models.hosted.failures import Failure
 
 DONE = object()

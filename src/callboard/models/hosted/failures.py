@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from callboard.core.values import one_line
-from callboard.models.errors import (
+from callboard.base.values import one_line
+from callboard.models.base import (
     AuthenticationError,
     ContextLengthError,
     ModelError,

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from callboard.models.errors import ModelError
+from callboard.models.base import ModelError
 from callboard.models.hosted.endpoint import Endpoint
 from callboard.models.hosted.parts import Part, unpack
 from callboard.models.messages import File, Message

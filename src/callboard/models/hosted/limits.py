@@ -2,15 +2,16 @@
 
 import asyncio
 import threading
-from asyncio import sleep
+import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
-from time import monotonic
 from weakref import WeakValueDictionary
 
 _DEFAULT_CONCURRENCY = 128  # keeps a large fan-out inside the usual limit on open files
 _MINUTE = 60.0
+
+Sleep = Callable[[float], Awaitable[None]]
 
 
 class Slot:
@@ -28,7 +29,8 @@ class Slot:
 class Limiter:
     """Halves the concurrency when the provider says that it is too high, and regains it step by step."""
 
-    def __init__(self) -> None:
+    def __init__(self, now: Callable[[], float] = time.monotonic, sleep: Sleep = asyncio.sleep) -> None:
+        self._now, self._sleep = now, sleep
         self._lock = threading.RLock()  # reentrant: the garbage collector may end an abandoned request
         self._concurrency: int | None = None
         self._per_minute: int | None = None
@@ -56,7 +58,7 @@ class Limiter:
                 self._admit()
             await slot.granted
             while delay := self._take_start():
-                await sleep(delay)
+                await self._sleep(delay)
             slot.generation = self._generation
             yield slot
         finally:
@@ -100,7 +102,7 @@ class Limiter:
         if self._per_minute is None:
             return 0
         with self._lock:
-            now = monotonic()
+            now = self._now()
             while self._starts and self._starts[0] + _MINUTE <= now:
                 self._starts.popleft()
             if len(self._starts) >= self._per_minute:
@@ -113,7 +115,7 @@ _limiters: WeakValueDictionary[tuple[str, str], Limiter] = WeakValueDictionary()
 _limiters_lock = threading.Lock()
 
 
-def limiter_for(host: str, model: str) -> Limiter:
+def limiter_for(host: str, model: str, new: Callable[[], Limiter] = Limiter) -> Limiter:
     """Agents that name the same model share one limiter, however many times it was loaded."""
     with _limiters_lock:
-        return _limiters.setdefault((host, model), Limiter())
+        return _limiters.setdefault((host, model), new())

@@ -1,23 +1,22 @@
 """A model behind an HTTP API: the one place where a request is limited, sent and retried."""
 
+import asyncio
 import logging
 import math
 import random
 import re
-from asyncio import sleep
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
-from callboard.core.values import clip
+from callboard.base.values import clip
 from callboard.models import constrained
-from callboard.models.base import Model, OnText
-from callboard.models.errors import AuthenticationError, ModelError, RateLimitError
+from callboard.models.base import AuthenticationError, Model, ModelError, OnText, RateLimitError
 from callboard.models.fallback import Delivery
-from callboard.models.hosted import grammar, history, prices
+from callboard.models.hosted import history, prices
 from callboard.models.hosted.endpoint import Endpoint
 from callboard.models.hosted.failures import ADVICE, Failure
-from callboard.models.hosted.limits import Limiter, limiter_for
+from callboard.models.hosted.limits import Limiter, Sleep, limiter_for
 from callboard.models.hosted.options import checked
 from callboard.models.hosted.output import Shaping
 from callboard.models.hosted.parts import pack
@@ -34,9 +33,12 @@ log = logging.getLogger("callboard.models")
 
 
 class HostedModel(Model):
-    def __init__(self, prefix: str, model: str, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, prefix: str, model: str, options: Mapping[str, Any], *, sleep: Sleep = asyncio.sleep
+    ) -> None:
         self.name = f"{prefix}:{model}"
         self._prefix, self._model, self._given = prefix, model, checked(options)
+        self._sleep = sleep  # between retries
         self._refuses_formats = False  # learnt from the endpoint
 
     @cached_property
@@ -72,7 +74,7 @@ class HostedModel(Model):
 
     async def complete(self, prompt: Prompt, on_text: OnText | None = None) -> Reply:
         if self._endpoint.options.tools == "grammar":
-            return await grammar.complete(self._complete, prompt, on_text)
+            return await constrained.complete(self._complete, prompt, on_text)
         return await self._complete(prompt, on_text)
 
     async def _complete(self, prompt: Prompt, on_text: OnText | None) -> Reply:
@@ -119,7 +121,7 @@ class HostedModel(Model):
                 raise self._error(failure)
             delay = failure.wait + _backoff(failure, spent)
             log.info("Retrying in %.1f s. %s", delay, self._error(failure))
-            await sleep(delay)
+            await self._sleep(delay)
             # Finding the provider's limit takes a large fan-out several rounds, which should not fail it.
             spent += 0.25 if crowded else 1
 

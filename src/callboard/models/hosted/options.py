@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
-from callboard.core.checks import closest, is_url
-from callboard.core.errors import CallboardError
-from callboard.core.values import dumps
+from callboard.base.errors import CallboardError
+from callboard.base.options import closest, is_url
+from callboard.base.values import dumps
 
 Dialect = Literal["full", "inline", "kimi", "gemini"]
 

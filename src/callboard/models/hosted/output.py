@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import replace
 
-from callboard.core.values import dumps
+from callboard.base.values import dumps
 from callboard.models.hosted import schemas
 from callboard.models.hosted.endpoint import Endpoint
 from callboard.models.hosted.parts import Json, Part, as_written

@@ -11,8 +11,7 @@ from typing import Any, Literal, NoReturn
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from callboard.core.nesting import TOO_DEEP, too_deep
-from callboard.core.values import dumps
+from callboard.base.values import TOO_DEEP, dumps, too_deep
 from callboard.models.messages import Message, ToolCall
 
 Json = dict[str, Any]
@@ -57,6 +56,7 @@ def read_arguments(text: str) -> Any:
 
 def pack(parts: list[Part], issuer: str) -> Message:
     parts = [part for part in parts if part.kind == "call" or part.text or part.native]
+    parts = [part for at, part in enumerate(parts) if not _is_resent(part, parts[:at])]
     text = "".join(part.text for part in parts if part.kind == "text")
     reasoning = "\n\n".join(part.text for part in parts if part.kind == "block" and part.text)
     calls = tuple(_tool_call(part) for part in parts if part.kind == "call")
@@ -96,6 +96,11 @@ def unpack(message: Message, issuer: str) -> list[Part]:
         first_call = next((i for i, part in enumerate(parts) if part.kind == "call"), len(parts))
         parts.insert(first_call, Part("text", rest))
     return parts + calls
+
+
+def _is_resent(part: Part, earlier: list[Part]) -> bool:
+    twins = (other for other in earlier if part.kind == other.kind == "call" and part.id == other.id != "")
+    return any(_tool_call(other) == _tool_call(part) for other in twins)
 
 
 def _tool_call(part: Part) -> ToolCall:

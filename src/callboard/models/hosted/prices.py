@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
 
-from callboard.core.usage import Usage
+from callboard.journal.budget import Usage
 from callboard.models.hosted.endpoint import Endpoint
 
 if TYPE_CHECKING:

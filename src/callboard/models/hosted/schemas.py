@@ -6,7 +6,7 @@ What is cut is only a hint to the model: arguments and answers are validated aga
 from collections.abc import Callable, Collection
 from typing import Any
 
-from callboard.core.values import dumps
+from callboard.base.values import dumps
 from callboard.models.hosted.options import Dialect
 from callboard.models.hosted.parts import Json
 

@@ -12,7 +12,7 @@ from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from callboard.models.errors import ModelError
+from callboard.models.base import ModelError
 from callboard.models.local.source import Source
 
 _QUANTISATIONS = {"Q4_0": Kind.Q4_0, "Q5_0": Kind.Q5_0, "Q8_0": Kind.Q8_0, "F16": Kind.F16}

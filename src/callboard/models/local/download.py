@@ -14,7 +14,7 @@ from huggingface_hub import constants
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
-from callboard.models.errors import ModelError
+from callboard.models.base import ModelError
 from callboard.models.local.convert import Conversion
 from callboard.models.local.source import Source
 

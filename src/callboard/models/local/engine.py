@@ -17,8 +17,9 @@ from contextlib import aclosing
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from callboard.core.values import dumps
-from callboard.models.errors import ModelError, require_for_model
+from callboard.base.values import dumps
+from callboard.models.base import ModelError, require_for_model
+from callboard.models.connections import response_to
 from callboard.models.local.source import Source
 
 _ENVIRONMENT = {
@@ -98,25 +99,22 @@ class Engine:
             yield json.loads(pending)
 
     async def _exchange(self, route: str, body: Json) -> AsyncGenerator[bytes, None]:
-        """Just enough HTTP for this one server; a general client would cost an import and honour proxies."""
+        """With no timeout, since a long prompt on a slow machine is read in silence."""
+        import httpx2  # while the server starts
+
         port = await asyncio.wrap_future(self.port)
-        content = dumps(body).encode()
-        head = (
-            f"POST {route} HTTP/1.1\r\nHost: 127.0.0.1\r\nAuthorization: Bearer {self.key}\r\n"
-            f"Content-Type: application/json\r\nContent-Length: {len(content)}\r\nConnection: close\r\n\r\n"
-        )
+        headers = {
+            "authorization": f"Bearer {self.key}",
+            "content-type": "application/json",
+            "connection": "close",  # an idle connection would hold one of the server's few threads
+        }
+        url = f"http://127.0.0.1:{port}{route}"
+        request = httpx2.Request("POST", url, headers=headers, content=dumps(body))
         try:
-            reader, writer = await asyncio.open_connection("127.0.0.1", port)
-            try:
-                writer.write(head.encode() + content)
-                if b"transfer-encoding: chunked" not in (await reader.readuntil(b"\r\n\r\n")).lower():
-                    yield await reader.read()
-                    return
-                while size := int(await reader.readuntil(b"\r\n"), 16):
-                    yield (await reader.readexactly(size + 2))[:-2]
-            finally:
-                writer.close()
-        except (OSError, asyncio.IncompleteReadError) as error:
+            async with response_to(request) as response, aclosing(response.aiter_bytes()) as parts:
+                async for part in parts:
+                    yield part
+        except httpx2.RequestError as error:
             raise ModelError(self._crash()) from error
 
     def _crash(self) -> str:

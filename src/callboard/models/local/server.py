@@ -12,7 +12,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from callboard.models.errors import ModelError
+from callboard.models.base import ModelError
 from callboard.models.local.source import Source
 
 _PROMPT_CACHE_MIB = 2048  # holds the prompts of a team's agents, so that none is read twice

@@ -5,11 +5,10 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol, TypeVar
 
-from callboard.core.budget import Budget
-from callboard.core.records import Run
-from callboard.core.store import Store
-from callboard.core.usage import Usage
-from callboard.core.values import dumps, fields_of, loads
+from callboard.base.values import dumps, fields_of, loads
+from callboard.journal.budget import Budget, Usage
+from callboard.journal.records import Run
+from callboard.journal.store import Store
 
 T = TypeVar("T")
 NO_LIMIT = 2**62

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from callboard.core.errors import LeaseLost
-from callboard.core.records import Lease
+from callboard.base.errors import LeaseLost
+from callboard.journal.records import Lease
 from callboard.stores.sql.base import Base, Database, column
 
 

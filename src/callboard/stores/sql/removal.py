@@ -5,16 +5,16 @@ from dataclasses import astuple
 from functools import partial
 from typing import Any, TypeVar
 
-from callboard.core.store import Removed
+from callboard.journal.store import Removed
 from callboard.stores.sql.base import Database, column, marks, matching, row
 from callboard.stores.sql.shelves import SQLShelves
 
 T = TypeVar("T")
 _AT_ONCE = 500
 
-# A table that is added to the schema belongs in one of these.
-_OF_A_RUN = ("run_keys", "mail", "requests", "artifacts")
-_OF_A_SESSION = ("conversation", "state", "leases", "artifacts")
+# A table that is added to the schema belongs in one of these. Only claims, which are digests, outlive both.
+_OF_A_RUN = ("run_keys", "mail", "requests", "artifacts", "effects")
+_OF_A_SESSION = ("conversation", "state", "leases", "artifacts", "overwrites")
 
 # A case that failed or stopped is still open.
 _IS_OLD = (
@@ -105,6 +105,10 @@ class Removal(SQLShelves):
                     db.execute(f"DELETE FROM {table} WHERE run_id IN {marks(ids)}", ids)
                 db.execute(f"DELETE FROM entries WHERE run IN {marks(numbers)}", numbers)
                 db.execute(f"DELETE FROM runs WHERE number IN {marks(numbers)}", numbers)
+            for session in {session for _, _, session in runs}.difference(sessions):
+                oldest = "SELECT min(created_at) FROM runs WHERE app = ? AND session = ?"
+                sql = f"DELETE FROM overwrites WHERE app = ? AND session = ? AND at < ({oldest})"
+                db.execute(sql, (app, session) * 2)
         return Removed(len(sessions), len(runs), memories)
 
     def _remove_shelves(self, db: Database, app: str, kind: str, owners: list[str], dry_run: bool) -> int:

@@ -3,10 +3,11 @@
 import json
 from typing import Any
 
-from callboard.core.records import Answer, Changes, Request, Run
-from callboard.core.values import dumps, fields_of
+from callboard.base.values import dumps, fields_of
+from callboard.journal.records import Answer, Changes, Request, Run
 from callboard.stores.sql.base import NO_LIMIT, Base, Database, claim_key, column, matching, row
 
+_POST = "INSERT INTO mail SELECT id, inbox, ? FROM runs WHERE id = ?"
 _WAKE = "UPDATE runs SET inbox = inbox + 1, due_at = 0"
 
 
@@ -67,7 +68,7 @@ class Requests(Base):
             sql = "UPDATE runs SET inbox = inbox + 1 WHERE id = ? AND status NOT IN ('done', 'cancelled')"
             if not db.execute(sql, (run_id,)).rowcount:
                 return False
-            db.execute("INSERT INTO mail SELECT id, inbox, ? FROM runs WHERE id = ?", (dumps(body), run_id))
+            db.execute(_POST, (dumps(body), run_id))
             return True
 
         return await self._write(work)
@@ -81,14 +82,20 @@ class Requests(Base):
         sql = "SELECT body FROM mail WHERE run_id = ? ORDER BY number"
         return await self._select(sql, run_id, make=json.loads)
 
-    async def cancel(self, run_id: str) -> None:
+    async def cancel(self, run_id: str, order: dict[str, Any] | None = None) -> None:
         def work(db: Database) -> None:
-            sql = (
-                f"{_WAKE}, cancelling = TRUE WHERE id = ? "
-                "AND (status IN ('running', 'waiting', 'stopped') OR status = 'failed' AND state IS NOT NULL)"
-            )
+            also = "status = 'failed' AND state IS NOT NULL"
+            if order and order.get("undo"):
+                db.execute(
+                    "UPDATE runs SET status = 'stopped' WHERE id = ? AND status = 'cancelled'", (run_id,)
+                )
+                also = "status = 'failed'"
+            is_open = f"status IN ('running', 'waiting', 'stopped') OR {also}"
+            sql = f"{_WAKE}, cancelling = TRUE WHERE id = ? AND ({is_open})"
             if db.execute(sql, (run_id,)).rowcount:
                 _withdraw(db, run_id, keep=frozenset())
+                if order:
+                    db.execute(_POST, (dumps({"cancel": order}), run_id))
 
         await self._write(work)
 

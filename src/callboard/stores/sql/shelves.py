@@ -6,9 +6,9 @@ from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from callboard.core.records import Lease
-from callboard.core.shelves import Passage, Shelf
-from callboard.core.values import digest
+from callboard.base.values import digest
+from callboard.journal.records import Lease
+from callboard.journal.store import Passage, Shelf
 from callboard.stores.sql.base import Base, Database, column, marks, row
 from callboard.stores.sql.leases import check_lease
 

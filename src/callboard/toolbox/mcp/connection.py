@@ -1,6 +1,6 @@
 """A connection to an MCP server.
 
-One task opens it, holds it and closes it, as the SDK demands. That task lives on a loop of its own, so the
+One task opens it, holds it and closes it, as the SDK demands. That task lives on the background loop, so the
 connection outlasts any one run or loop of the application's, and can start a process whatever kind those are.
 """
 
@@ -9,21 +9,19 @@ import atexit
 import contextlib
 import os
 import sys
-import threading
 from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from callboard.core import recovery
-from callboard.core.errors import CallboardError
-from callboard.core.failures import describe
-from callboard.core.values import clip
+from callboard.base.errors import CallboardError
+from callboard.base.threads import background_loop
+from callboard.base.values import clip
+from callboard.journal.effects import IN_DOUBT
+from callboard.journal.failures import describe
 
 T = TypeVar("T")
 _MAX_PAGES = 100
-_loops: dict[int, asyncio.AbstractEventLoop] = {}
-_starting = threading.Lock()
-_owners: set[asyncio.Task[None]] = set()
+_owners: dict[asyncio.Task[None], int] = {}  # each with the id of its process
 
 
 @dataclass(frozen=True, repr=False)
@@ -75,8 +73,8 @@ class _Owner:
     def __init__(self, target: Target) -> None:
         self.opened: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self.task = asyncio.create_task(self._hold(target))
-        _owners.add(self.task)
-        self.task.add_done_callback(_owners.discard)
+        _owners[self.task] = os.getpid()
+        self.task.add_done_callback(_owners.pop)
         self.task.add_done_callback(lambda _: self._settle(ConnectionError("the connection was closed")))
 
     async def _hold(self, target: Target) -> None:
@@ -106,14 +104,14 @@ class Connection:
         self._owners: dict[int, _Owner] = {}  # by process id, since a fork cannot use its parent's
 
     async def list_tools(self) -> list[Any]:
-        return (await _on_own_loop(self._ready()))[1]
+        return (await _in_background(self._ready()))[1]
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Any:
-        return await _on_own_loop(self._call(name, arguments))
+        return await _in_background(self._call(name, arguments))
 
     async def close(self) -> None:
         if owner := self._owners.pop(os.getpid(), None):
-            await _on_own_loop(_end(owner.task))
+            await _in_background(_end(owner.task))
 
     def abandon(self) -> None:
         """`close`, without waiting."""
@@ -159,8 +157,7 @@ class Connection:
                 raise CallboardError(f"The MCP server refused the call to {name}: {problem}.") from None
             problem = "the connection was lost" if isinstance(error, ConnectionClosedError) else problem
             raise CallboardError(
-                f"The call to {name} got no result ({problem}). "
-                f"{recovery.IN_DOUBT}, so do not simply repeat it."
+                f"The call to {name} got no result ({problem}). {IN_DOUBT}, so do not simply repeat it."
             ) from None
 
 
@@ -182,20 +179,12 @@ async def _end(*tasks: asyncio.Task[None]) -> None:
         await asyncio.wait(tasks)
 
 
-async def _on_own_loop(work: Coroutine[Any, Any, T]) -> T:
-    with _starting:
-        if os.getpid() not in _loops:
-            _owners.clear()
-            if sys.platform == "win32":  # where a server's reloader may have chosen a loop without processes
-                loop = _loops[os.getpid()] = asyncio.ProactorEventLoop()
-            else:
-                loop = _loops[os.getpid()] = asyncio.SelectorEventLoop()
-            threading.Thread(target=loop.run_forever, name="callboard-mcp", daemon=True).start()
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, _loops[os.getpid()]))
+async def _in_background(work: Coroutine[Any, Any, T]) -> T:
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, background_loop()))
 
 
 @atexit.register
 def _close_all() -> None:
-    if loop := _loops.get(os.getpid()):
+    if tasks := [task for task, process in _owners.copy().items() if process == os.getpid()]:
         with contextlib.suppress(TimeoutError):
-            asyncio.run_coroutine_threadsafe(_end(*_owners.copy()), loop).result(15)
+            asyncio.run_coroutine_threadsafe(_end(*tasks), background_loop()).result(15)

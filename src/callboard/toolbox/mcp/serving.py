@@ -10,15 +10,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from callboard.agents.team import wire_name
-from callboard.core.answers import schema_problem
-from callboard.core.errors import CallboardError
-from callboard.core.extras import require
+from callboard.agents.toolset import wire_name
+from callboard.base.errors import CallboardError
+from callboard.base.options import require
+from callboard.base.values import dumps, explain, jsonable
 from callboard.core.function import FromFunction
 from callboard.core.node import Node
-from callboard.core.results import Result
-from callboard.core.values import dumps, explain, jsonable
-from callboard.runner import Runner
+from callboard.core.requests import schema_problem
+from callboard.journal.views import Result
+from callboard.runner import Runner, host_of
 
 _TEXT = {"type": "string"}
 _SESSION = {**_TEXT, "description": "From an earlier result, to go on with that conversation."}
@@ -47,7 +47,7 @@ class _Offer:
     """The tools that a client sees, by name: each a description, a schema and what it does."""
 
     def __init__(self, runner: Runner, allow_answers: bool) -> None:
-        self._runner, self._root, self._allow_answers = runner, runner._root, allow_answers
+        self._runner, self._root, self._allow_answers = runner, host_of(runner).root, allow_answers
         self.name = wire_name(self._root)
         schema = _parameters(self._root)
         self._session = _unused("session", schema["properties"])
@@ -89,7 +89,7 @@ class _Offer:
         return await self._runner.run(input, session=session)
 
     async def _read(self, run_id: str) -> Result:
-        await self._runner._intake.own(run_id)  # other apps may share the store
+        await host_of(self._runner).own(run_id)  # other apps may share the store
         return await self._runner.get(run_id)
 
     async def _pass_on(self, run_id: str, text: str) -> Result:
@@ -104,11 +104,15 @@ class _Offer:
             for request in result.requests
         ]
         report = {"status": result.status, "output": result.output}
+        # A client's model that hears only of a failure would try again.
+        unfinished = result.effects if result.status in ("failed", "stopped", "cancelled") else []
+        effects = [{"tool": e.tool, "arguments": e.arguments, "status": e.status} for e in unfinished]
         extras = {
             "note": self._note(result),
             "reason": result.reason,
             "state": result.state,
             "requests": requests,
+            "effects": effects,
             "artifacts": await self._runner.artifacts(result.run_id),
         }
         report |= {key: value for key, value in extras.items() if value}

@@ -15,15 +15,13 @@ from pathlib import PurePath
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from callboard.core.checks import check_seconds, check_url
+from callboard.base.errors import CallboardError
+from callboard.base.options import check_seconds, check_url, require
+from callboard.base.values import as_text, dumps
 from callboard.core.context import Context
-from callboard.core.errors import CallboardError
-from callboard.core.extras import require
 from callboard.core.node import Node
-from callboard.core.values import as_text, dumps
 from callboard.toolbox.mcp.connection import Connection, Target
-from callboard.tools.source import ToolSource
-from callboard.tools.tool import Tool
+from callboard.tools.tool import Tool, ToolSource
 
 log = logging.getLogger("callboard")
 Names = bool | Sequence[str]
@@ -116,6 +114,7 @@ class McpTools(ToolSource):
             choice.check(name, [tool.name for tool in tools])
             return [
                 {"name": tool.name, "description": tool.description or "", "schema": tool.input_schema}
+                | ({"read_only": True} if tool.annotations and tool.annotations.read_only_hint else {})
                 for tool in tools
                 if choice.offers(tool.name)
             ]
@@ -142,7 +141,9 @@ class McpTools(ToolSource):
             built = self._built = listing, [tool for tool in offered if tool]
         return built[1]
 
-    def _tool(self, name: str, description: str, schema: dict[str, Any]) -> Tool | None:
+    def _tool(
+        self, name: str, description: str, schema: dict[str, Any], read_only: bool = False
+    ) -> Tool | None:
         connection = self._connection
 
         async def call(_ctx: Context, **arguments: Any) -> Any:
@@ -155,7 +156,7 @@ class McpTools(ToolSource):
                 call,
                 description=description,
                 approval=self._choice.approval_of(name),
-                repeatable=_matches(name, self._choice.repeatable),
+                repeatable=read_only or _matches(name, self._choice.repeatable),
             )
         except CallboardError as error:
             log.warning("A tool of the MCP server %s is left out. %s", self.name, error)

@@ -10,12 +10,12 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from callboard.base.errors import CallboardError
+from callboard.base.options import check_count, check_seconds
 from callboard.core import artifacts
-from callboard.core.checks import check_count, check_seconds
 from callboard.core.context import Context
-from callboard.core.errors import CallboardError
-from callboard.core.function import Approval
 from callboard.memory.index import valid_text
+from callboard.policies.approval import ApprovalOption
 from callboard.toolbox.sandbox import bubblewrap, restricted
 from callboard.toolbox.sandbox.job import Job, Limits
 from callboard.tools.tool import Tool
@@ -44,7 +44,7 @@ def python_sandbox(
     timeout: float = 30,
     memory_mb: int = 1024,
     output_size: int = 4000,
-    approval: Approval = False,
+    approval: ApprovalOption = False,
 ) -> Tool:
     """A tool that runs Python under bubblewrap, or else in a restricted interpreter. Never without either.
 
@@ -86,7 +86,9 @@ def python_sandbox(
     warned: set[str] = set()
     has_extra = all(map(importlib.util.find_spec, ("pandas", "matplotlib")))
     description = _RESTRICTED if obstacle else _DESCRIPTION if has_extra else _BARE
-    return Tool(run_python, name=name, description=description, approval=approval, repeatable=True)
+    return Tool(
+        run_python, name=name, description=description, approval=approval, repeatable=True, once=False
+    )
 
 
 async def _inputs(ctx: Context, ids: Sequence[str]) -> dict[str, bytes]:

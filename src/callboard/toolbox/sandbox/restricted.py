@@ -5,8 +5,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from callboard.core.errors import CallboardError
-from callboard.core.extras import require
+from callboard.base.errors import CallboardError
+from callboard.base.options import require
 from callboard.toolbox.sandbox.job import MAX_PRINTED, TOO_MUCH_OUTPUT, Job, Outcome
 
 

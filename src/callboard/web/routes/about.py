@@ -6,10 +6,10 @@ from typing import Any
 from fastapi import APIRouter
 
 from callboard.agents.agent import Agent
-from callboard.core.errors import CallboardError
+from callboard.base.errors import CallboardError
+from callboard.base.signature import schema_of
 from callboard.core.function import FromFunction
 from callboard.core.node import Node
-from callboard.core.signature import schema_of
 from callboard.sop import SOP
 from callboard.web import shapes
 from callboard.web.service import Anyone, Shared

@@ -7,13 +7,14 @@ from urllib.parse import quote
 from fastapi import APIRouter, Header, Query
 from starlette.responses import Response, StreamingResponse
 
-from callboard.core.records import Run, Status
-from callboard.core.values import dumps
+from callboard.base.values import dumps
+from callboard.journal.entries import Status
+from callboard.journal.records import Run
 from callboard.web import shapes
 from callboard.web.access import Caller, Refused
 from callboard.web.service import Anyone, Key, Limit, Service, Shared, Speaker, log, page
 from callboard.web.shapes import Json, Name
-from callboard.web.streaming import Stream
+from callboard.web.stream import Stream
 from callboard.web.transcript import Transcript
 
 router = APIRouter()
@@ -83,11 +84,16 @@ async def get_run(run_id: Name, service: Shared, caller: Anyone) -> Json:
 
 
 @router.post("/runs/{run_id}/cancel", response_model=shapes.Run)
-async def cancel_run(run_id: Name, service: Shared, caller: Speaker) -> Json:
-    """End a run. What it has done stays done."""
-    if not caller.owns(await service.find(run_id, caller)):
+async def cancel_run(
+    run_id: Name, service: Shared, caller: Speaker, body: shapes.Cancellation | None = None
+) -> Json:
+    """End a run. What it has done stays done, unless you ask to `undo` it."""
+    run, body = await service.find(run_id, caller), body or shapes.Cancellation(undo=False)
+    if body.undo or not caller.owns(run):
         caller.need("manage")
-    await service.runner.cancel(run_id)
+    await service.host.cancel(
+        run, undo=body.undo, by=caller.name if body.undo or body.reason else None, reason=body.reason
+    )
     log.info("%s cancelled %s", caller.name, run_id)
     return await service.reply(run_id, caller)
 

@@ -6,17 +6,19 @@ from typing import Annotated, Any, cast
 
 from fastapi import APIRouter, Query
 
-from callboard import forking
 from callboard.agents.thread import load_message
-from callboard.core.errors import CallboardError
-from callboard.core.records import Entry, Status
-from callboard.core.usage import Usage
+from callboard.base.errors import CallboardError
+from callboard.forking.family import forks_of, repeats
+from callboard.forking.fork import fork
+from callboard.forking.prefix import EDITS, editable
+from callboard.journal.budget import Usage
+from callboard.journal.entries import Data, Entry, Status
 from callboard.models import Message, Prompt
 from callboard.trace import Span, flat_spans, span_at
 from callboard.web import shapes
 from callboard.web.access import Refused
 from callboard.web.graph import graph_of
-from callboard.web.service import Admin, Reader, Shared, log, usage_view
+from callboard.web.service import Admin, Key, Reader, Shared, log, usage_view
 from callboard.web.shapes import Json, Name
 
 router = APIRouter()
@@ -43,7 +45,8 @@ async def list_steps(
         shapes.Steps(
             run=await service.view(run, caller),
             input=entries[0].data["input"],
-            forked_from=origin and shapes.Origin(run_id=origin["run_id"], path=origin["path"]),
+            forked_from=shapes.Origin(run_id=origin["run_id"], path=origin["path"]) if origin else None,
+            forks=cast(list[shapes.Origin], await forks_of(service.store, run)),
             costs=_costs(_spending(entries, {})),
             children=[child.id for child in await service.store.children(run.id)],
             complete=entries[-1].seq >= run.seq,
@@ -99,7 +102,7 @@ async def read_step(run_id: Name, path: Name, service: Shared, caller: Reader) -
             reply=_message(reply) if reply else None,
             prompt=_prompt(span.prompt) if span.prompt else None,
             requests=span.requests,
-            editable=forking.editable(run, span),
+            editable=editable(run, span),
         )
     )
 
@@ -144,7 +147,7 @@ async def sum_costs(
 
 
 def _spending(entries: Iterable[Entry], spending: Spending) -> Spending:
-    started: dict[str, dict[str, Any]] = {}
+    started: dict[str, Data] = {}
     for entry in entries:
         if entry.data.get("type") != "model":
             continue
@@ -170,29 +173,34 @@ async def read_graph(service: Shared, caller: Reader, run: Name | None = None) -
 
 
 @router.post("/runs/{run_id}/fork", response_model=shapes.Fork)
-async def fork_run(run_id: Name, body: shapes.NewFork, service: Shared, caller: Admin) -> Json:
+async def fork_run(
+    run_id: Name, body: shapes.NewFork, service: Shared, caller: Admin, idempotency_key: Key = None
+) -> Json:
     """Run again from a step, as a new run in a new session. `repeats` lists effects that may happen again."""
     run = await service.find(run_id, caller)
-    edit = {name: getattr(body, name) for name in forking.EDITS if name in body.model_fields_set}
-    repeats = cast(
-        list[shapes.Repeat], await forking.repeats(service.store, service.root, run, body.path, edit)
-    )
+    edit = {name: getattr(body, name) for name in EDITS if name in body.model_fields_set}
+    services, root = service.host.services, service.root
+    again = cast(list[shapes.Repeat], await repeats(services, root, run, body.path, edit))
     if body.dry_run:
-        return Json(shapes.Fork(run=None, repeats=repeats))
-    forked = await forking.fork(service.runner._services, service.root, run, body.path, edit, caller.name)
+        return Json(shapes.Fork(run=None, repeats=again))
+    forked = await fork(services, root, run, body.path, edit, by=caller.name, key=idempotency_key)
     log.info("%s forked %s from %s", caller.name, forked.id, run.id)
-    service.advance(forked)
-    return Json(shapes.Fork(run=await service.view(forked, caller), repeats=repeats))
+    service.host.start(forked)
+    return Json(shapes.Fork(run=await service.view(forked, caller), repeats=again))
 
 
 @router.post("/runs/{run_id}/resume", status_code=202, response_model=shapes.Run)
-async def resume_run(run_id: Name, service: Shared, caller: Admin) -> Json:
-    """Go on with a run that failed or stopped."""
+async def resume_run(
+    run_id: Name, service: Shared, caller: Admin, body: shapes.Resumption | None = None
+) -> Json:
+    """Go on with a run that failed or stopped. With `retry`, the reply comes once it ends or waits."""
     run = await service.find(run_id, caller)
     if run.status in ("done", "cancelled"):
         raise CallboardError(f"Run {run_id} is {run.status}, so it cannot go on. Fork it instead.")
     log.info("%s resumed %s", caller.name, run_id)
-    if run.status != "running":
-        await service.runner._driver.make_due(run)
-    service.advance(run)
+    if body and body.retry:
+        await service.host.advance(run, resume=True)
+        await service.host.retry_failed(await service.find(run_id, caller), caller.name)
+    else:
+        await service.host.resume_later(run)
     return await service.reply(run_id, caller, 202)

@@ -2,9 +2,10 @@
 
 from fastapi import APIRouter
 
-from callboard.core.errors import CallboardError
-from callboard.core.records import Run
-from callboard.sop import SOP, views
+from callboard.base.errors import CallboardError
+from callboard.journal.records import Run
+from callboard.sop import SOP
+from callboard.sop.cases import audit_trail, case_of, legal_events
 from callboard.web import shapes
 from callboard.web.access import Refused
 from callboard.web.service import Approver, Key, Limit, Reader, Shared, log, page, request_view
@@ -31,17 +32,21 @@ async def answer_request(request_id: Name, body: shapes.NewAnswer, service: Shar
         raise Refused(404, f"There is no request {request_id!r}.")
     request, status = found
     if status == "open" and request.deadline is not None and request.deadline <= service.now():
-        await service.runner._driver.advance(owner)  # it may have been escalated to someone else by now
+        await service.host.advance(owner)  # it may have been escalated to someone else by now
         request, status = await service.store.request(request_id) or found
     if not caller.can_answer(request):
         raise Refused(403, f"Request {request_id} is assigned to {request.assignee}.")
     try:
-        run = await service.runner._intake.answer(request_id, body.value, caller.name, body.reason)
+        if body.all:
+            run, *others = await service.host.answer_all(request_id, body.value, caller.name, body.reason)
+        else:
+            run, others = await service.host.answer(request_id, body.value, caller.name, body.reason), []
     except CallboardError as error:
         _, status = await service.store.request(request_id) or found
         raise error if status == "open" else Refused(409, str(error)) from None
     log.info("%s answered %s of %s", caller.name, request_id, run.id)
-    service.advance(run)
+    for answered in (run, *others):
+        service.host.start(answered)
     return await service.reply(run.id, caller, 202)
 
 
@@ -70,8 +75,8 @@ async def list_cases(
 async def read_case(run_id: Name, service: Shared, caller: Reader) -> Json:
     """A case's fields, its audit trail, and the events that it takes now, with their fields' schemas."""
     run = await service.find(run_id, caller)
-    audit = [row.model_dump() for row in await views.audit(service.store, run)]
-    events = await views.legal_events(service.store, run)
+    audit = [row.model_dump() for row in await audit_trail(service.store, run)]
+    events = await legal_events(service.store, run)
     return Json(
         {"run": await service.view(run, caller), "data": _fields(run), "audit": audit, "events": events}
     )
@@ -92,4 +97,4 @@ async def send_event(
 
 
 def _fields(run: Run) -> dict[str, object]:
-    return {} if run.state is None else views.case_of(run, 0.0).fields
+    return {} if run.state is None else case_of(run, 0.0).fields

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from callboard.models.errors import ContextLengthError, ModelError, RefusalError, UnavailableError
+from callboard.models.base import ContextLengthError, ModelError, RefusalError, UnavailableError
 from callboard.models.hosted.failures import Failure
 from callboard.models.hosted.history import UserTurn
 from callboard.models.hosted.parts import Json, Part, read_arguments

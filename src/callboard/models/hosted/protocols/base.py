@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from callboard.core.nesting import TOO_DEEP, too_deep
-from callboard.models.base import OnText
-from callboard.models.errors import ModelError, UnavailableError
+from callboard.base.values import TOO_DEEP, too_deep
+from callboard.models.base import ModelError, OnText, UnavailableError
 from callboard.models.hosted.endpoint import Endpoint
 from callboard.models.hosted.events import DONE
 from callboard.models.hosted.failures import Failure, reported
@@ -70,16 +69,14 @@ class Exchange(ABC):
         return {"authorization": f"Bearer {key}"} if key else {}
 
     async def run(self) -> None:
-        from callboard.models.hosted import transport  # only a process that sends pays for these imports
+        from callboard.models.hosted import http  # only a process that sends pays for importing httpx2
 
-        post = transport.Post(self.path(), merged(self.body(), self.options.extra_body), self.stream)
+        post = http.Post(self.path(), merged(self.body(), self.options.extra_body), self.stream)
         try:
             if self.options.client is None:
-                await transport.send(self.endpoint, post, self.headers(self.endpoint.key()), self._take)
+                await http.send(self.endpoint, post, self.headers(self.endpoint.key()), self._take)
             else:
-                from callboard.models.hosted import sdk
-
-                await sdk.send(self.endpoint, post, self._take)
+                await http.send_through_sdk(self.endpoint, post, self._take)
         except Failure as failure:
             if not (self.complete and failure.transient):  # else only the token counts were lost
                 raise

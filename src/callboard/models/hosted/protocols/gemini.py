@@ -3,7 +3,7 @@
 import base64
 from urllib.parse import quote
 
-from callboard.models.errors import ModelError, RefusalError, UnavailableError
+from callboard.models.base import ModelError, RefusalError, UnavailableError
 from callboard.models.hosted.failures import Failure
 from callboard.models.hosted.history import UserTurn
 from callboard.models.hosted.parts import Json, Part

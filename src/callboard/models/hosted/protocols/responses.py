@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from callboard.models.errors import RefusalError, UnavailableError
+from callboard.models.base import RefusalError, UnavailableError
 from callboard.models.hosted.failures import Failure, reported
 from callboard.models.hosted.history import UserTurn
 from callboard.models.hosted.parts import Json, Part, to_wire

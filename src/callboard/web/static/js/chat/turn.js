@@ -4,6 +4,7 @@ import { requestLink } from "../inbox/summary.js";
 import { follow } from "../net/live.js";
 import { href } from "../routes.js";
 import { artifactChips, placePictures } from "../run/artifacts.js";
+import { effectsNotice } from "../run/effects.js";
 import { fill, h, oncePerFrame } from "../ui/dom.js";
 import { cost, oneLine } from "../ui/format.js";
 import { icon, stepIcon } from "../ui/icons.js";
@@ -154,6 +155,7 @@ export class Turn {
         ),
       run.requests.filter((request) => !request.for_user).map(requestLink),
       run.reason && run.status !== "cancelled" && notice("bad", run.reason),
+      effectsNotice(run),
       files,
       h(
         "div.meta",

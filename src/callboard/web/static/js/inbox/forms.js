@@ -1,15 +1,16 @@
-// The form for each kind of request. Each calls `answer(value, reason)`.
+// The form for each kind of request. Each calls `answer(value, reason, all)`.
 
 import { diff } from "../ui/diff.js";
 import { fill, h } from "../ui/dom.js";
 import { labelled } from "../ui/fields.js";
 import { schemaForm } from "../ui/form.js";
+import { time } from "../ui/format.js";
 import { icon } from "../ui/icons.js";
 import { asText, same } from "../ui/json.js";
 import { t } from "../ui/language.js";
 import { partOf } from "../ui/schema.js";
 import { fields, prose } from "../ui/value.js";
-import { actionForm, button, dialog, section } from "../ui/widgets.js";
+import { actionForm, button, dialog, notice, section } from "../ui/widgets.js";
 import { isPlan, planEditor, planView } from "./plan.js";
 
 export function answerForm(request, answer) {
@@ -99,7 +100,19 @@ function approval({ payload, schema }, answer) {
   }
 
   draw(false);
-  return decision(answer, body, [approve, toggle], { rejects: true });
+  const content = [isCall && earlierCall(payload), body];
+  return decision(answer, content, [approve, toggle], { rejects: true });
+}
+
+function earlierCall({ repeat, rejected }) {
+  const earlier = repeat ?? rejected;
+  if (!earlier) return null;
+  const title = rejected
+    ? t("An equal call was rejected")
+    : repeat.status === "done"
+      ? t("An equal call has been made")
+      : t("An equal call may have taken effect");
+  return notice("warn", h("strong", title), " ", time(earlier.time), fields(earlier.error ?? earlier.result));
 }
 
 function correction({ payload: { draft }, schema }, answer) {
@@ -148,23 +161,31 @@ function unknownOutcome({ payload, schema }, answer) {
       t("Look in the system that it acts on before you choose. Running it again may repeat its effect."),
     ),
     section(t("Arguments of {tool}", payload), card(payload.arguments)),
+    payload.error && section(t("Error"), card(payload.error)),
     section(t("Idempotency key"), h("p.mono.text", payload.idempotency_key)),
     result.element,
   ];
   return decision(answer, content, [
     verdict(t("It finished: use this result"), () => ({ result: result.read() ?? null }), { checked: true }),
-    verdict(t("Run it again"), () => "retry"),
+    choicesOf(schema).includes("retry") && verdict(t("Run it again"), () => "retry"),
     verdict(t("Mark as failed"), () => "fail", { look: "danger" }),
   ]);
 }
 
+const choicesOf = (schema) => schema.enum ?? schema.anyOf[0].enum;
+
 function diverged({ payload, schema }, answer) {
   const labels = {
     keep: t("Keep the recorded result"),
-    retry: t("Run with the new arguments"),
+    retry: payload ? t("Run with the new arguments") : t("Run it again"),
     skip: t("Go on without them"),
+    same: t("It is the old step, renamed or moved"),
+    new: t("It is a new step"),
     fail: t("Mark as failed"),
   };
+  const steps = payload?.steps ?? payload?.effects;
+  const result = schema.anyOf && schemaForm({}, undefined, { label: t("Its result, if it did finish") });
+  const toAll = h("input", { type: "checkbox" });
   const content = [
     h(
       "p",
@@ -172,15 +193,18 @@ function diverged({ payload, schema }, answer) {
         "The code no longer matches what this run recorded. Put the old code back and resume, or choose below.",
       ),
     ),
-    payload.steps
-      ? section(t("Steps"), card(payload.steps))
-      : section(t("Changes"), h("div.card", diff(asText(payload.recorded), asText(payload.now)))),
+    steps && section(t("Steps"), card(steps)),
+    payload &&
+      "now" in payload &&
+      section(t("Changes"), h("div.card", diff(asText(payload.recorded), asText(payload.now)))),
+    result?.element,
+    h("label.choice", toAll, t("Answer for every run that diverged in the same way")),
   ];
-  return decision(
-    answer,
-    content,
-    schema.enum.map((choice) =>
-      verdict(labels[choice] ?? choice, () => choice, { look: choice === "fail" ? "danger" : "" }),
+  return decision((value, reason) => answer(value, reason, toAll.checked), content, [
+    result &&
+      verdict(t("It finished: use this result"), () => ({ result: result.read() ?? null }), { checked: true }),
+    choicesOf(schema).map((choice) =>
+      verdict(labels[choice], () => choice, { look: choice === "fail" ? "danger" : "" }),
     ),
-  );
+  ]);
 }

@@ -77,8 +77,8 @@ export function inboxScreen(me, signal) {
   }
 
   function page(request, run, signal) {
-    async function answer(value, reason) {
-      await post(`requests/${encodeURIComponent(request.id)}/answer`, { value, reason: reason || null });
+    async function answer(value, reason, all = false) {
+      await post(`requests/${encodeURIComponent(request.id)}/answer`, { value, reason: reason || null, all });
       list.remove(request.id);
       announce("inbox");
       list.reload().catch(() => {}); // the next reload makes up for it

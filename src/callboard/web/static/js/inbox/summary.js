@@ -36,6 +36,11 @@ export const terms = ({ assignee, deadline }) => [
 
 /** The titles of recovery requests tell a terminal's user what to type. Here there are buttons. */
 export function titleOf({ kind, title, payload }) {
+  if (kind === "unknown_outcome" && "result" in payload)
+    return t("{tool} succeeded, but its result could not be stored.", payload);
+  if (kind === "unknown_outcome" && payload.error)
+    return t("{tool} failed, and may or may not have taken effect.", payload);
+  if (kind === "approval" && payload?.repeat) return t("This is a repeat. Call {tool} again?", payload);
   if (kind === "unknown_outcome")
     return t("{tool} was interrupted, and may or may not have taken effect.", payload);
   if (kind === "approval" && title.startsWith(`Approve ${payload?.tool}(`))

@@ -1,13 +1,11 @@
-import { post, runPath } from "../net/api.js";
+import { poster, runPath } from "../net/api.js";
 import { go } from "../routes.js";
 import { fill, h } from "../ui/dom.js";
 import { schemaForm } from "../ui/form.js";
-import { oneLine } from "../ui/format.js";
 import { t } from "../ui/language.js";
 import { guess } from "../ui/schema.js";
 import { actionForm, button, dialog, notice, show } from "../ui/widgets.js";
-
-const MOST_LISTED = 12;
+import { effectList } from "./effects.js";
 
 export function forkDialog(runId, step) {
   const recorded = {
@@ -21,6 +19,7 @@ export function forkDialog(runId, step) {
     output: t("Replace its output"),
     answer: t("Give another answer"),
   };
+  const post = poster();
   const fork = (body) => post(runPath(runId, "/fork"), { path: step.path, ...body });
   const [editor, warning] = [h("div.problem"), h("div")];
   const submit = h("button.button.primary", t("Fork as a new run"));
@@ -75,13 +74,9 @@ export function forkDialog(runId, step) {
 
 function repeatsNotice(repeats) {
   if (!repeats.length) return h("p.muted", t("No function with effects ran from this step on."));
-  const listed = repeats
-    .slice(0, MOST_LISTED)
-    .map(({ name, input }) => h("li.mono", `${name}(${oneLine(input, 100)})`));
-  const rest = repeats.length - listed.length;
   return notice(
     "warn",
     h("strong", t("These effects may happen again:")),
-    h("ul", listed, rest > 0 && h("li", t("and {count} more", { count: rest }))),
+    effectList(repeats.map(({ name, input, status }) => ({ tool: name, arguments: input, status }))),
   );
 }

@@ -22,6 +22,7 @@ import {
   tabs,
 } from "../ui/widgets.js";
 import { artifactsView, placePictures } from "./artifacts.js";
+import { effectList, effectsNotice } from "./effects.js";
 import { drawGraph } from "./graph.js";
 import { stepsView } from "./steps.js";
 
@@ -79,7 +80,7 @@ export function runScreen(me) {
   return { element, open: (params, signal) => show(element, () => page(params, signal)) };
 }
 
-function header(me, { run, input, forked_from: origin }, refresh) {
+function header(me, { run, input, forked_from: origin, forks }, refresh) {
   const { usage } = run;
   const manages = me.can.includes("manage");
   const act = async (verb) => {
@@ -116,6 +117,7 @@ function header(me, { run, input, forked_from: origin }, refresh) {
       time(run.created_at),
       run.user && h("span", icon("person"), run.user),
       origin && runLink(origin.run_id, t("Forked from another run"), origin.path),
+      forks.map((fork, index) => runLink(fork.run_id, t("Fork {number}", { number: index + 1 }), fork.path)),
       run.parent && runLink(run.parent, t("Part of another run")),
     ),
     stats([
@@ -126,6 +128,7 @@ function header(me, { run, input, forked_from: origin }, refresh) {
       [t("Cost"), cost(usage.cost)],
     ]),
     run.reason && run.status !== "cancelled" && notice("bad", oneLine(run.reason, 400)),
+    effectsNotice(run),
     run.requests
       .filter((request) => !request.for_user)
       .slice(0, 1)
@@ -176,6 +179,7 @@ function resultView({ run, input, children }) {
       section(t("Input"), h("div.card", fields(input))),
       section(t("Output"), h("div.card", output)),
       run.reason && section(t("Reason"), h("div.card", fields(run.reason))),
+      run.effects.length > 0 && section(t("Effects"), h("div.card", effectList(run.effects))),
       parts.length > 0 && section(t("Runs that it started"), h("div.line", parts)),
     ),
   );

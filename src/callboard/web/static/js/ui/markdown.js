@@ -1,103 +1,101 @@
-// Markdown's blocks, as DOM nodes. HTML in the source has no meaning here, so it shows as text.
+// markdown-it's tokens, as DOM nodes. HTML in the source has no meaning here, so it shows as text.
 
+import MarkdownIt from "../../vendor/markdown-it.js";
 import { h } from "./dom.js";
-import { inline } from "./markdown-inline.js";
 
-const FENCE = /^ {0,3}(`{3,}(?=[^`]*$)|~{3,})/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)([-*+]|\d{1,9}[.)]) +/;
-const DEEPEST = 12;
+const DEEPEST = 24;
+const CJK = /[\p{sc=Han}\p{sc=Hiragana}\p{sc=Katakana}\p{sc=Hangul}\u3000-\u303f\uff00-\uffef]/u;
 
-export const markdown = (text) => h("div.markdown", blocks(text.split(/\r\n?|\n/), 0));
+// A reference such as "[1]: https://…" would vanish, and models list their sources that way.
+const parser = new MarkdownIt({ html: false, linkify: true }).disable("reference");
+parser.linkify.set({ fuzzyLink: false, fuzzyEmail: false }); // notes.md is no address
+parser.normalizeLink = parser.normalizeLinkText = (address) => address;
+parser.validateLink = (address) => isOpenable(address) || !address.includes(":"); // or an artifact's name
 
-function blocks(lines, depth) {
-  if (depth > DEEPEST) return [h("p", lines.join("\n"))];
-  const nodes = [];
-  for (let at = 0; at < lines.length; ) {
-    if (!lines[at].trim()) {
-      at += 1;
-      continue;
+// markdown-it drops whatever lies too deep, so that becomes a paragraph first.
+const paragraph = parser.block.ruler.getRules("").at(-1);
+parser.block.ruler.before("table", "deep", (state, ...rest) => state.level > DEEPEST && paragraph(state, ...rest));
+
+// CommonMark's rules for * would leave **注意：**七天 plain, and take the stars out of 2*3*4.
+parser.inline.State = class extends parser.inline.State {
+  scanDelims(start, canSplitWord) {
+    const run = super.scanDelims(start, canSplitWord);
+    const [before, after] = [this.src[start - 1] ?? " ", this.src[start + run.length] ?? " "];
+    if (run.length === 1 && /\w/.test(before) && /\w/.test(after)) {
+      return { ...run, can_open: false, can_close: false };
     }
-    const [node, end] = (readerAt(lines, at) ?? paragraph)(lines, at, depth);
-    nodes.push(node);
-    at = end;
+    if (!canSplitWord || !CJK.test(before + after)) return run;
+    return { ...run, can_open: /\S/.test(after), can_close: /\S/.test(before) };
   }
-  return nodes;
-}
+};
 
-/** A reader returns a block's node, and the number of the line after it. */
-function readerAt(lines, at) {
-  const line = lines[at];
-  if (FENCE.test(line)) return code;
-  if (HEADING.test(line)) return heading;
-  if (RULE.test(line)) return () => [h("hr"), at + 1];
-  if (QUOTE.test(line)) return quote;
-  if (ITEM.test(line)) return list;
-  if (line.includes("|") && isDivider(lines[at + 1] ?? "")) return table;
-  return null;
-}
+export const markdown = (text) => h("div.markdown", nodes(parser.parse(text, {})));
 
-function until(lines, at, ends) {
-  while (at < lines.length && !ends(lines[at], at)) at += 1;
-  return at;
-}
-
-function paragraph(lines, at) {
-  const end = until(lines, at + 1, (line, index) => !line.trim() || readerAt(lines, index));
-  return [h("p", inline(lines.slice(at, end).join("\n"))), end];
-}
-
-function code(lines, at) {
-  const fence = FENCE.exec(lines[at])[1];
-  const end = until(lines, at + 1, (line) => line.trim().startsWith(fence) && /^[`~]+$/.test(line.trim()));
-  return [h("pre", { tabindex: 0 }, h("code", lines.slice(at + 1, end).join("\n"))), end + 1];
-}
-
-function heading(lines, at) {
-  const [, marks, text] = HEADING.exec(lines[at]);
-  return [h(`h${Math.min(marks.length + 2, 6)}`, inline(text)), at + 1]; // below the page's own headings
-}
-
-function quote(lines, at, depth) {
-  const end = until(lines, at, (line) => !QUOTE.test(line));
-  const inside = lines.slice(at, end).map((line) => line.replace(QUOTE, ""));
-  return [h("blockquote", blocks(inside, depth + 1)), end];
-}
-
-function list(lines, at, depth) {
-  const [, margin, first] = ITEM.exec(lines[at]);
-  const numbered = /\d/.test(first);
-  const items = [];
-  for (let match; (match = ITEM.exec(lines[at] ?? "")) && /\d/.test(match[2]) === numbered; ) {
-    const end = until(lines, at + 1, (line) => line.trim() && line.search(/\S/) < margin.length + 2);
-    const rest = lines
-      .slice(at + 1, end)
-      .map((line) => line.slice(Math.min(match[0].length, line.search(/\S|$/))));
-    items.push(h("li", blocks([lines[at].slice(match[0].length), ...rest], depth + 1)));
-    at = end;
+function nodes(tokens) {
+  const open = [{ children: [] }];
+  for (const token of tokens) {
+    if (token.nesting > 0) {
+      open.push({ token, children: [] });
+    } else if (token.nesting < 0) {
+      const { token: first, children } = open.pop();
+      // Emphasis has no limit of its own, and a browser's page has.
+      open.at(-1).children.push(open.length > 2 * DEEPEST ? h("span", textOf(children)) : branch(first, children));
+    } else {
+      open.at(-1).children.push(leaf(token));
+    }
   }
-  return [numbered ? h("ol", { start: parseInt(first, 10) }, items) : h("ul", items), at];
+  return open[0].children;
 }
 
-function cells(line) {
-  const inside = line.trim().replace(/^\||(?<!\\)\|$/g, "");
-  return inside.split(/(?<!\\)\|/).map((cell) => cell.trim().replaceAll("\\|", "|"));
+const textOf = (children) => h("span", children).textContent;
+
+function branch(token, children) {
+  const { tag } = token;
+  if (tag === "a") {
+    const address = token.attrGet("href");
+    if (isOpenable(address)) return link(address, textOf(children) ? children : address);
+    return token.markup ? children : ["[", children, `](${address})`];
+  }
+  if (tag === "ol") return h("ol", { start: token.attrGet("start") ?? 1 }, children);
+  if (tag === "table") return h("div.scroll", h("table", children));
+  if (tag === "th" || tag === "td") {
+    return h(tag, { class: token.attrGet("style")?.match(/center|right/)?.[0] }, children);
+  }
+  if (/^h\d$/.test(tag)) return h(`h${Math.min(Number(tag[1]) + 2, 6)}`, children); // below the page's own
+  return h(tag === "s" ? "del" : tag, children);
 }
 
-const isDivider = (line) => line.includes("|") && cells(line).every((cell) => /^:?-+:?$/.test(cell));
+function leaf(token) {
+  switch (token.type) {
+    case "inline":
+      return nodes(token.children);
+    case "softbreak":
+    case "hardbreak":
+      return "\n";
+    case "code_inline":
+      return h("code", token.content);
+    case "fence":
+    case "code_block":
+      return h("pre", { tabindex: 0 }, h("code", token.content.replace(/\n$/, "")));
+    case "hr":
+      return h("hr");
+    case "image":
+      return image(token.attrGet("src"), token.content);
+    default:
+      return token.content;
+  }
+}
 
-function table(lines, at) {
-  const aligned = cells(lines[at + 1]).map(
-    (cell) => cell.endsWith(":") && (cell.startsWith(":") ? "center" : "right"),
-  );
-  const row = (tag, line) =>
-    h(
-      "tr",
-      cells(line).map((cell, index) => h(tag, { class: aligned[index] }, inline(cell))),
-    );
-  const end = until(lines, at + 2, (line) => !line.includes("|"));
-  const body = lines.slice(at + 2, end).map((line) => row("td", line));
-  return [h("div.scroll", h("table", h("thead", row("th", lines[at])), h("tbody", body))), end];
+/** No image is loaded: that would tell its host whatever a model put in the address. */
+function image(address, label) {
+  const source = `![${label}](${address})`;
+  if (isOpenable(address)) return link(address, source);
+  return h("span", { "data-picture": address }, source); // perhaps an artifact
+}
+
+const isOpenable = (address) => /^(https?:\/\/|mailto:)/i.test(address) && URL.canParse(address);
+
+function link(address, content) {
+  const href = new URL(address).href;
+  return h("a", { href, title: href, target: "_blank", rel: "noopener noreferrer" }, content);
 }

@@ -1,0 +1,71 @@
+"""An answer on its way in: what typed text means, and whether it fits its request."""
+
+import contextlib
+import json
+from typing import Any
+
+from callboard.base.errors import CallboardError
+from callboard.base.values import clip, dumps
+from callboard.core.requests import schema_problem
+from callboard.journal.records import Request
+from callboard.journal.store import Journals
+
+_YES_AND_NO = {
+    **dict.fromkeys(["true", "yes", "y", "approve", "是", "同意", "批准"], True),
+    **dict.fromkeys(["false", "no", "n", "reject", "否", "不同意", "拒绝"], False),
+}
+
+
+async def find_open(store: Journals, request_id: str) -> Request:
+    found = await store.request(request_id)
+    if found is None or found[0].kind == "event":  # a case's events arrive by `send`
+        raise CallboardError(f"There is no request {request_id!r}. The inbox lists the open ones.")
+    request, status = found
+    if status == "withdrawn":
+        raise CallboardError(f"Request {request_id} is no longer open: its run has ended or moved on.")
+    if status != "open":
+        who = ", by a person or by its deadline" if request.deadline else ""
+        raise CallboardError(f"Request {request_id} was already answered{who}. The first answer stands.")
+    return request
+
+
+def readings(text: str, request: Request) -> list[Any]:
+    """What typed text may mean as an answer, likeliest first."""
+    found: list[Any] = [text]
+    if (word := text.strip().lower()) in _YES_AND_NO:
+        found.insert(0 if request.kind == "correction" else 1, _YES_AND_NO[word])
+    with contextlib.suppress(ValueError, RecursionError):
+        found.insert(0, json.loads(text))
+    return found
+
+
+def first_fitting(values: list[Any], request: Request) -> Any:
+    """Or else the first of all, for `check_answer` to refuse."""
+    return next((value for value in values if not schema_problem(value, request.schema)), values[0])
+
+
+def check_answer(request: Request, value: Any) -> None:
+    schema = request.schema
+    if request.kind == "approval" and "anyOf" in schema:
+        # Held against the one form that it attempts, so that the error names the field at fault.
+        form = schema["anyOf"][isinstance(value, dict)]
+        schema = {**form, "$defs": schema.get("$defs", {})}
+    if problem := schema_problem(value, schema):
+        raise CallboardError(
+            f"That answer does not fit request {request.id}, which is still open: {problem}. "
+            f"Expected {expected(request)}."
+        )
+
+
+def expected(request: Request) -> str:
+    """The possible answers, in words."""
+    if request.kind == "unknown_outcome":
+        return '"retry", "fail" or {"result": ...}'
+    if request.kind == "tie_break":
+        return f"a candidate's index, from 0 to {len(request.schema['enum']) - 1}"
+    if request.kind in ("approval", "correction") and "anyOf" in request.schema:
+        return 'true, false or {"edit": ...}'
+    if "enum" in request.schema:
+        return " or ".join(map(dumps, request.schema["enum"]))
+    simple = {"boolean": "true or false", "string": "text", "integer": "a whole number", "number": "a number"}
+    return simple.get(str(request.schema.get("type")), f"JSON that fits {clip(dumps(request.schema), 400)}")

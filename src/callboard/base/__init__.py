@@ -1,0 +1,1 @@
+"""What any part may use: errors, JSON values, options, threads, text and YAML."""

@@ -1,0 +1,86 @@
+"""Checks on the options that users give, and on the extras that they have installed."""
+
+import importlib.util
+import math
+import re
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any
+from urllib.parse import urlsplit
+
+from callboard.base.errors import CallboardError
+
+
+def check_count(value: Any, option: str, least: int = 1) -> int:
+    if type(value) is not int or value < least:
+        raise CallboardError(f"Give a whole number of {least} or more as {option}, not {value!r}.")
+    return value
+
+
+def check_seconds(value: float, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise CallboardError(f"{name} must be a positive number of seconds, not {value!r}.")
+    return value
+
+
+def is_url(value: object) -> bool:
+    try:
+        url = urlsplit(value) if isinstance(value, str) and value.isprintable() else urlsplit("")
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
+
+
+def check_url(url: str, what: str) -> str:
+    """The error does not repeat the address, which may hold a password."""
+    if not is_url(url):
+        raise CallboardError(f"{what} must be an address that begins with http:// or https://.")
+    return url
+
+
+def closest(
+    word: str, known: Iterable[str], likeness: float = 0.6, fold: Callable[[str], str] = str.casefold
+) -> str | None:
+    """The name that a misspelt word probably means."""
+    import difflib  # only errors need it
+
+    by_folded = {fold(name): name for name in known}
+    matches = difflib.get_close_matches(fold(word), by_folded, 1, likeness)
+    return by_folded[matches[0]] if matches else None
+
+
+Duration = str | float | timedelta
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+_PART = r"(\d+(?:\.\d+)?)\s*([dhms])\s*"
+
+
+def seconds(duration: Duration, *, or_zero: bool = False) -> float:
+    """From a number of seconds, a timedelta, or text such as "90s", "72h" or "1d12h"."""
+    length = math.nan
+    if isinstance(duration, timedelta):
+        length = duration.total_seconds()
+    elif isinstance(duration, str):
+        if re.fullmatch(rf"\s*(?:{_PART})+", duration):
+            length = sum(float(number) * _UNITS[unit] for number, unit in re.findall(_PART, duration))
+    elif isinstance(duration, int | float) and not isinstance(duration, bool):
+        length = duration
+    if or_zero and length <= 0:  # `deadline - ctx.now()` is below zero after downtime
+        return 0.0
+    if not 0 < length < math.inf:
+        raise CallboardError(
+            f'{duration!r} is not a length of time. Write a positive number and s, m, h or d, as in "72h".'
+        )
+    return float(length)
+
+
+def require(extra: str, *modules: str) -> None:
+    for module in modules:
+        try:
+            found = importlib.util.find_spec(module)
+        except ModuleNotFoundError:
+            found = None
+        if found is None:
+            raise CallboardError(
+                f"This needs {module}, which is in Callboard's {extra!r} extra. "
+                f'In your clone of Callboard, run: pip install ".[{extra}]"'
+            )

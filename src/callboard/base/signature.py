@@ -1,0 +1,200 @@
+"""A function's parameters as one Pydantic model, which gives both their schema and their validation."""
+
+import functools
+import inspect
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+
+from callboard.base.errors import CallboardError
+from callboard.base.values import adapter, explain
+
+
+class BaseContext:
+    """Marks a parameter that the runtime fills in, and that callers and models never see."""
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    """Titles only repeat the names, and every token of a schema is paid for on every call."""
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def schema_of(annotation: Any) -> dict[str, Any]:
+    schema = adapter(annotation).json_schema(schema_generator=_WithoutTitles)
+    for part in (schema, *schema.get("$defs", {}).values()):
+        part.pop("title", None)
+    return schema
+
+
+class Arguments(dict[str, Any]):
+    generated: frozenset[str] = frozenset()  # those that a default factory made, and the caller did not give
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._target = _underlying(function)
+        self.name: str = getattr(self._target, "__name__", None) or type(self._target).__name__
+        self.context_name: str | None = None
+        self.takes_extra = False
+        self._parameters: dict[str, inspect.Parameter] = {}
+        self._positional_only: list[str] = []
+        hints = _hints(self._target, self.name)
+        self.returns = hints.get("return", Any)
+        fixed = function.keywords if isinstance(function, functools.partial) else {}
+        for name, parameter in _parameters(function).items():
+            hint = hints.get(name, Any)
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                self._positional_only.append(name)
+            if parameter.kind is parameter.VAR_KEYWORD:
+                self.takes_extra = True
+            elif _is_context(hint) or (name == "ctx" and name not in hints):
+                self.context_name = name
+            elif parameter.kind is not parameter.VAR_POSITIONAL and name not in fixed:
+                self._parameters[name] = parameter.replace(annotation=hint)
+        self.names = list(self._parameters)
+        if self.names[:1] == ["self"]:
+            raise CallboardError(f"{self.name} is a method. Pass it bound, as in tool(shop.{self.name}).")
+        self._required = [name for name, p in self._parameters.items() if p.default is p.empty]
+
+    @functools.cached_property
+    def _docstring(self) -> Any:
+        import docstring_parser
+
+        return docstring_parser.parse(inspect.getdoc(self._target) or "")
+
+    @property
+    def description(self) -> str:
+        return str(self._docstring.description or "").strip()
+
+    @functools.cached_property
+    def _model(self) -> type[BaseModel]:
+        # Fields go by alias, so that a parameter may be called `schema`, `json` or `_id`.
+        fields: dict[str, Any] = {}
+        for index, (name, parameter) in enumerate(self._parameters.items()):
+            hint, default = parameter.annotation, parameter.default
+            if isinstance(default, FieldInfo):
+                hint, default = Annotated[hint, default], parameter.empty
+            hint = Annotated[hint, Field(alias=name)]
+            fields[f"p{index}"] = hint if default is parameter.empty else (hint, default)
+        config = ConfigDict(arbitrary_types_allowed=True, extra="allow" if self.takes_extra else "forbid")
+        return create_model(self.name, __config__=config, **fields)
+
+    @functools.cached_property
+    def schema(self) -> dict[str, Any]:
+        try:
+            schema = schema_of(self._model)
+        except PydanticUserError as error:
+            raise CallboardError(
+                f"A model cannot call {self.name}, because a parameter has no JSON schema "
+                f"({error.message.splitlines()[0]}). Pass such objects through ctx.deps."
+            ) from error
+        for documented in self._docstring.params:
+            if documented.arg_name in schema["properties"] and documented.description:
+                schema["properties"][documented.arg_name].setdefault("description", documented.description)
+        return schema
+
+    def validate(self, arguments: Mapping[str, Any], context: Any = None) -> dict[str, Any]:
+        """The arguments that were given, converted to their types. Raises `ValidationError`."""
+        parsed = self._model.model_validate(arguments, context=context)
+        values = {
+            name: getattr(parsed, f"p{index}")
+            for index, (name, parameter) in enumerate(self._parameters.items())
+            if name in arguments or isinstance(parameter.default, FieldInfo)
+        }
+        validated = Arguments(values | (parsed.model_extra or {}))
+        if self.generated:
+            validated.generated = self.generated.difference(arguments)
+        return validated
+
+    @functools.cached_property
+    def generated(self) -> frozenset[str]:
+        return frozenset(
+            field.alias or "" for field in self._model.model_fields.values() if field.default_factory
+        )
+
+    @functools.cached_property
+    def defaults(self) -> dict[str, Any]:
+        """The plain ones."""
+        fields = self._model.model_fields.values()
+        return {f.alias or "": f.default for f in fields if not (f.is_required() or f.default_factory)}
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        if len(args) == 1 and not kwargs:
+            # A node has one input. It is dropped if there is no parameter, and spread if there are several.
+            if not self.names and not self.takes_extra:
+                args = ()
+            elif isinstance(args[0], dict) and (len(self._required) > 1 or not self.names):
+                kwargs, args = next(iter(args)), ()
+        given = dict(zip(self.names, args, strict=False))
+        if len(args) > len(given) or given.keys() & kwargs.keys():
+            raise CallboardError(f"Too many arguments for {self.name}({', '.join(self.names)}).")
+        try:
+            return self.validate(given | dict(kwargs))
+        except ValidationError as error:
+            raise CallboardError(f"Wrong arguments for {self.name}: {explain(error)}") from None
+
+    def with_defaults(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: p.default for name, p in self._parameters.items()} | dict(arguments)
+
+    def apply(self, function: Callable[..., Any], arguments: Mapping[str, Any], context: Any) -> Any:
+        """`function` with its arguments and context, ready to be called."""
+        values = dict(arguments) | ({self.context_name: context} if self.context_name else {})
+        leading = [values.pop(name) for name in self._positional_only if name in values]
+        return functools.partial(function, *leading, **values)
+
+
+def _underlying(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:  # some built-in functions have no signature
+        return {"value": inspect.Parameter("value", inspect.Parameter.POSITIONAL_ONLY)}
+
+
+def _hints(target: Any, name: str) -> dict[str, Any]:
+    if inspect.isclass(target):
+        return _hints(target.__init__, name) | {"return": target}
+    function = inspect.unwrap(target if inspect.isroutine(target) else target.__call__)
+    hints: dict[str, Any] = {}
+    for parameter, hint in getattr(function, "__annotations__", {}).items():
+        # One at a time, so that a Context imported only for type checking is still recognised.
+        holder = types.SimpleNamespace(__annotations__={parameter: hint})
+        try:
+            hints |= typing.get_type_hints(holder, _namespace(function), include_extras=True)
+        except NameError as error:
+            if error.name not in ("Context", "callboard"):
+                raise CallboardError(
+                    f"Cannot read the type of {parameter!r} in {name}: {error}. "
+                    "Define or import that type at the top level of its module."
+                ) from None
+            hints[parameter] = BaseContext
+    return hints
+
+
+def _namespace(function: Any) -> dict[str, Any]:
+    enclosed = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            enclosed[name] = cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+    return {**function.__globals__, **enclosed} if enclosed else dict(function.__globals__)
+
+
+def _is_context(hint: Any) -> bool:
+    origin = typing.get_origin(hint)
+    if origin in (typing.Union, types.UnionType, Annotated):
+        return any(map(_is_context, typing.get_args(hint)))
+    return inspect.isclass(origin or hint) and issubclass(origin or hint, BaseContext)

@@ -1,0 +1,282 @@
+"""Runs in the terminal: as they happen, as a tree of steps, and as a case's audit trail."""
+
+import json
+import textwrap
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from rich.text import Text
+from rich.tree import Tree
+
+from callboard.agents.thread import load_message
+from callboard.answers import expected
+from callboard.base.values import as_text, count, dumps, jsonable, one_line
+from callboard.cli.terminal import command_line, complain, console, plain, say
+from callboard.journal.budget import Usage
+from callboard.journal.entries import STEP_TYPES
+from callboard.journal.records import Request, Run
+from callboard.journal.views import Result, RunEvent
+from callboard.models import Message, Prompt
+from callboard.sop.cases import Transition
+from callboard.trace import Span
+
+_MOST_EFFECTS = 10
+
+
+def call_text(name: str, arguments: Any) -> str:
+    if isinstance(arguments, dict):
+        return f"{name}({', '.join(f'{key}={dumps(value)}' for key, value in arguments.items())})"
+    return f"{name}({'' if arguments is None else as_text(arguments)})"
+
+
+def show_request(request: Request) -> None:
+    say(request.title, "yellow")
+    payload = request.payload
+    if request.kind == "tie_break":
+        for index, candidate in enumerate(payload["candidates"]):
+            say(textwrap.indent(f"{index}: {_laid_out(candidate)}", "  "))
+    elif not (request.kind == "approval" and request.title.endswith(")?") and "…" not in request.title):
+        if isinstance(payload, dict) and payload.keys() in ({"draft"}, {"proposal"}):
+            (payload,) = payload.values()
+        if payload is not None:
+            say(textwrap.indent(_laid_out(payload), "  "))
+    due = f"due {datetime.fromtimestamp(request.deadline):%Y-%m-%d %H:%M}" if request.deadline else None
+    if terms := ", ".join(filter(None, [request.assignee and f"for {request.assignee}", due])):
+        say(f"  ({terms})")
+
+
+def _laid_out(value: Any) -> str:
+    text = as_text(value)
+    return (
+        text if isinstance(value, str) or len(text) < 100 else json.dumps(value, ensure_ascii=False, indent=2)
+    )
+
+
+def describe_request(request: Request, app: str, store: str) -> None:
+    show_request(request)
+    example = "true" if request.kind in ("approval", "correction") else "VALUE"
+    say(f"  {command_line('answer', app, request.id, example, store=store)}  # {expected(request)}", "dim")
+
+
+def print_effects(result: Result) -> None:
+    """Of a run that did not finish, since its answer cannot tell of them."""
+    made = [effect for effect in result.effects if effect.status not in ("waiting", "declined")]
+    if made and result.status in ("stopped", "failed", "cancelled"):
+        earlier = f", after {count(len(made) - _MOST_EFFECTS, 'other')}" if len(made) > _MOST_EFFECTS else ""
+        complain(f"Its effects{earlier}:", "yellow")
+        for effect in made[-_MOST_EFFECTS:]:
+            call = one_line(call_text(effect.tool, effect.arguments))
+            complain(f"  {effect.status.replace('_', ' ')}: {call}", "yellow")
+
+
+class LiveView:
+    """Prints one stretch of one run."""
+
+    def __init__(self, app: str, store: str, label_speakers: bool = False) -> None:
+        self.run_id: str | None = None
+        self._app = app
+        self._store = store
+        self._label_speakers = label_speakers
+        self._speaking: str | None = None  # the path whose text the cursor is in
+        self._spoken = ""
+
+    def on_event(self, event: RunEvent) -> None:
+        data = event.data
+        if event.kind == "text":
+            self._print_text(event.path, data["agent"], data["text"])
+        elif (
+            "/" not in event.path
+            or "~" in event.path
+            or not STEP_TYPES[data.get("type", "model")].in_terminal
+        ):
+            return
+        elif data.get("type") == "model":
+            for call in (data["output"] or {}).get("calls", []) if event.kind == "finished" else []:
+                self._print_step(
+                    event.path, "→ " + one_line(call_text(call["name"], call.get("arguments", {})))
+                )
+        elif event.kind == "started" and "/turn:" not in event.path:  # code made this call, not a model
+            self._print_step(
+                event.path, "→ " + one_line(call_text(event.path.rpartition("/")[2], data.get("input")))
+            )
+        elif event.kind == "failed":
+            self._print_step(event.path, f"✗ {one_line(data['error']['text'])}")
+        elif event.kind == "finished" and data["type"] == "tool" and data["output"] is not None:
+            self._print_step(event.path, f"← {one_line(data['output'])}")
+
+    def conclude(self, result: Result) -> None:
+        self._end_text()
+        output = "" if result.output is None else as_text(jsonable(result.output, "The output"))
+        if output.strip() and output.strip() != self._spoken.strip():
+            say(output)
+        for request in result.requests:
+            if not request.for_user:
+                describe_request(request, self._app, self._store)
+            elif not self._label_speakers:
+                command = command_line(
+                    "run", self._app, "--session", result.session, "-m", "TEXT", store=self._store
+                )
+                say(f"  To reply: {command}", "dim")
+        resume = command_line("resume", self._app, result.run_id, store=self._store)
+        if result.status == "waiting" and not result.requests:
+            say(f"Waiting for a timer. Once it is due: {resume}", "yellow")
+        elif result.status == "cancelled":
+            complain(f"Run {result.run_id} was cancelled.", "yellow")
+        elif result.status in ("stopped", "failed"):
+            complain(f"Run {result.run_id} {result.status}: {result.reason}")
+        print_effects(result)
+
+    def _print_text(self, path: str, agent: str, text: str) -> None:
+        if path != self._speaking:
+            self._end_text()
+            self._speaking, self._spoken = path, ""
+            if self._label_speakers:
+                say(f"{agent}> ", "bold cyan", end="")
+        self._spoken += text
+        say(text, end="")
+
+    def _print_step(self, path: str, text: str) -> None:
+        self._end_text()
+        depth = sum(not part.startswith("turn:") for part in path.split("/")) - 1
+        say("  " * depth + text, "dim")
+
+    def _end_text(self) -> None:
+        if self._speaking is not None:
+            self._speaking = None
+            say()
+
+
+STATUS_STYLES = {
+    **dict.fromkeys(["done", "finished"], "green"),
+    **dict.fromkeys(["running", "waiting", "unfinished", "cancelled"], "yellow"),
+    **dict.fromkeys(["stopped", "failed"], "red"),
+}
+
+
+def print_trace(run: Run, spans: list[Span], brief: bool) -> None:
+    console.print(plain(f"{run.id}  ", "bold") + plain(run.status, STATUS_STYLES[run.status]))
+    started = datetime.fromtimestamp(run.created_at)
+    say(f"{run.app}, session {run.session}, started {started:%Y-%m-%d %H:%M:%S}")
+    usage = run.usage
+    say(f"{count(usage.model_calls, 'model call')}, {count(usage.tool_calls, 'tool call')}, {_tokens(usage)}")
+    if run.reason:
+        say(run.reason, STATUS_STYLES[run.status])
+    for span in spans:
+        console.print(_draw(span, None, brief))
+
+
+def _draw(span: Span, earlier: Prompt | None, brief: bool) -> Tree:
+    lines = [_heading(span)]
+    for label, value in _details(span, earlier, brief):
+        lines.append(plain(f"{label}: ", "dim") + plain(one_line(value) if brief else as_text(value)))
+    tree = Tree(Text("\n").join(lines), guide_style="dim")
+    earlier = None
+    for child in span.children:
+        tree.children.append(_draw(child, earlier, brief))
+        earlier = child.prompt or earlier
+    return tree
+
+
+def _heading(span: Span) -> Text:
+    facts = [span.data.get("model", span.type)]
+    if span.seconds is not None and span.type != "message":
+        facts.append(f"{span.seconds * 1000:.0f} ms" if span.seconds < 1 else f"{span.seconds:.1f} s")
+    if "usage" in span.data:
+        facts.append(_tokens(Usage(**span.data["usage"])))
+    status = "" if span.status == "finished" else f"  {span.status}"
+    return Text.assemble(
+        plain(span.name, "bold"), plain(f"  {', '.join(facts)}", "cyan"), (status, STATUS_STYLES[span.status])
+    )
+
+
+def _details(span: Span, earlier: Prompt | None, brief: bool) -> list[tuple[str, Any]]:
+    data = span.data
+    details = _prompt_news(span.prompt, earlier) if span.prompt and not brief else []
+    if data.get("input"):
+        details.append(("input", data["input"]))
+    for request in span.requests:
+        details.append((f"{request['kind']} {request['id']}", request["title"]))
+        if answer := request.get("answer"):
+            why = f" ({answer['reason']})" if answer["reason"] else ""
+            details.append(
+                (f"answer by {answer['by']}" if answer["by"] else "answer", dumps(answer["value"]) + why)
+            )
+    if "until" in data:
+        details.append(("until", f"{datetime.fromtimestamp(data['until']):%Y-%m-%d %H:%M:%S}"))
+    if "error" in data:
+        where = f" ({data['error']['where']})" if "where" in data["error"] else ""
+        details.append(("error", data["error"]["text"] + where))
+    elif span.type == "model" and "output" in data:
+        reply = load_message(data["output"])
+        details += [("thought", reply.reasoning)] if reply.reasoning else []
+        details.append(("reply, cut off" if data.get("truncated") else "reply", _content(reply)))
+    elif "output" in data and span.type != "ask":
+        details.append((data["role"] if span.type == "message" else "output", data["output"]))
+    return details
+
+
+def _prompt_news(prompt: Prompt, earlier: Prompt | None) -> list[tuple[str, Any]]:
+    """The whole prompt, less what it has in common with the one printed just before it."""
+    earlier = earlier or Prompt()
+    news: list[tuple[str, Any]] = [("system", prompt.system)] if prompt.system != earlier.system else []
+    if prompt.tools != earlier.tools:
+        news += [
+            (f"tool {spec.name}", f"{spec.description} {dumps(spec.parameters)}".strip())
+            for spec in prompt.tools
+        ]
+    if prompt.output_schema and prompt.output_schema != earlier.output_schema:
+        news.append(("output schema", prompt.output_schema))
+    kept = len(earlier.messages) if prompt.messages[: len(earlier.messages)] == earlier.messages else 0
+    if kept:
+        news.append(("history", f"the {count(kept, 'message')} above, then"))
+    return news + [(message.role, _content(message)) for message in prompt.messages[kept:]]
+
+
+def _content(message: Message) -> str:
+    files = [f"[{file.name or file.media_type}]" for file in message.files]
+    calls = [call_text(call.name, call.malformed or call.arguments) for call in message.calls]
+    return "\n".join(filter(None, [message.text, *files, *calls]))
+
+
+def _tokens(usage: Usage) -> str:
+    if usage.input_tokens is None or usage.output_tokens is None:
+        return "tokens unknown"
+    cost = f", ${usage.cost:.4f}" if usage.cost else ""
+    return f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out{cost}"
+
+
+def local_time(timestamp: float) -> datetime:
+    return datetime.fromtimestamp(timestamp).astimezone()
+
+
+def age(seconds: float) -> str:
+    minutes, rest = divmod(max(0, round(seconds)), 60)
+    parts = [(minutes // 1440, "d"), (minutes // 60 % 24, "h"), (minutes % 60, "m"), (rest, "s")]
+    first = next((index for index, (number, _) in enumerate(parts) if number), 3)
+    return "".join(f"{number}{unit}" for number, unit in parts[first : first + 2] if number) or "0s"
+
+
+def print_trail(rows: Sequence[Transition]) -> None:
+    for row in rows:
+        move = " → ".join(dict.fromkeys(state for state in (row.from_, row.to) if state))
+        cause = row.rule if row.actor in (None, "timer") else f"{row.rule}, by {row.actor}"
+        say(f"{local_time(row.time):%Y-%m-%d %H:%M:%S}  ", "dim", end="")
+        say(f"{row.path}: {move}" if "/" in row.path else move, "bold", end="")
+        say(f"  {cause}")
+        if row.guard:
+            say(f"    when {row.guard}", "dim")
+        if row.fields:
+            say(f"    set {one_line(row.fields)}", "dim")
+        if row.reason:
+            say(f"    reason: {one_line(row.reason, 300)}")
+        if row.error:
+            say(f"    {row.action or 'It'} failed: {one_line(row.error, 300)}", "red")
+        elif row.action:
+            say(f"    {row.action}{'' if row.result is None else ': ' + one_line(row.result)}")
+
+
+def usage(schema: dict[str, Any]) -> str:
+    return " ".join(
+        f"{name}=…" if name in schema["required"] else f"[{name}=…]" for name in schema["properties"]
+    )

@@ -1,0 +1,148 @@
+"""A run, its forks and theirs: how they are linked, and what a new fork could do a second time."""
+
+import graphlib
+from collections import Counter
+from typing import Any
+
+from callboard.core.execution import Services
+from callboard.core.function import Orchestration
+from callboard.core.node import Node
+from callboard.forking.prefix import Prefix, prefix_of
+from callboard.journal.effects import effects_of, is_inherited
+from callboard.journal.entries import node_name
+from callboard.journal.records import EffectRecord, Run
+from callboard.journal.store import Store
+from callboard.journal.views import find_run
+from callboard.outline.parts import MANY, Outline, call_counts, outline_of, walk_all
+from callboard.policies.effects.changed_code import Steps
+from callboard.policies.effects.identity import function_of, mentions_key, seems_to_act
+from callboard.policies.effects.ledger import session_effects
+from callboard.tools.tool import ToolSource
+
+Repeat = dict[str, Any]
+
+
+async def family_of(store: Store, run: Run) -> list[Run]:
+    """The first original, if it is still stored, and all that descend from it."""
+    first = next(iter(run.forked_from), run.id)
+    members = [origin] if (origin := await store.run(first)) else []
+    for other in await store.family(first):
+        if "copy_of" not in (await store.entries(other.id, "", limit=1))[0].data:  # not just its conversation
+            members.append(other)
+    return members
+
+
+async def forks_of(store: Store, run: Run) -> list[dict[str, str]]:
+    """Those made from this run itself, oldest first, each with its `run_id` and the `path` of its step."""
+    found = []
+    for other in await family_of(store, run):
+        if other.forked_from[-1:] == [run.id]:
+            origin = (await store.entries(other.id, "", limit=1))[0].data["forked_from"]
+            found.append({"run_id": other.id, "path": origin["path"]})
+    return found
+
+
+async def repeats(services: Services, root: Node, run: Run, path: str, edit: dict[str, Any]) -> list[Repeat]:
+    """What the family has done, or may still do, and the fork does not take as done.
+
+    Each has `path`, `name` and `input`; and `run_id` and `status`, unless the run itself has made the call.
+    """
+    store = services.store
+    prefix = await prefix_of(store, root, run, path, edit)
+    members = [run, *(other for other in await family_of(store, run) if other.id != run.id)]
+    ids, found = {member.id for member in members}, []
+    # A replaced step is not taken, and neither is anything inside it.
+    replaced = f"{path}/" if "output" in edit else None
+    for member in members:
+        for record in await effects_of(store, member, also=lambda r: _reads_key(services, r)):
+            is_own_try = member is run and record.path in prefix.ended and prefix.keeps(record)
+            is_kept = (
+                record.path in prefix.finished
+                or is_own_try
+                or (record.run_id != member.id and prefix.keeps(record))
+            )
+            is_copy = is_inherited(record, member) and member.forked_from[-1] in ids
+            is_skipped = replaced is not None and record.path.startswith(replaced)
+            if _counts(record) and not (is_kept or is_copy or is_skipped):
+                found.append(_repeat(record, None if member is run and record.tries else member.id))
+    found += await _beside(services, members, run)
+    unfinished = [m for m in members if m.status not in ("done", "cancelled") and not m.cancelling]
+    possible = _possible(services, root, prefix) if unfinished else []
+    for member in unfinished:
+        listed = {one["name"] for one in found if one.get("run_id", run.id) == member.id}
+        found += [
+            {"path": "", "name": name, "input": None, "run_id": member.id, "status": "possible"}
+            for name in possible
+            if name not in listed
+        ]
+    return found
+
+
+def _reads_key(services: Services, record: EffectRecord) -> bool:
+    """Format 1 did not record that a call had read its idempotency key."""
+    node = function_of(record, services.functions) if record.tries else None
+    return node is not None and mentions_key(node)
+
+
+def _counts(record: EffectRecord) -> bool:
+    return record.status not in ("declined", "undone") and not (record.unmade or "~undo" in record.path)
+
+
+def _repeat(record: EffectRecord, run_id: str | None) -> Repeat:
+    repeat = {"path": record.path, "name": record.tool, "input": record.arguments}
+    return repeat if run_id is None else repeat | {"run_id": run_id, "status": record.status}
+
+
+async def _beside(services: Services, members: list[Run], run: Run) -> list[Repeat]:
+    """Guarded calls of other runs in their sessions, which the fork will know nothing of."""
+    ids, found = {member.id for member in members}, []
+    for session in dict.fromkeys(member.session for member in members):
+        for record in reversed(await session_effects(services, run.app, session)):
+            if record.guarded and _counts(record) and record.run_id not in ids:
+                other = await find_run(services.store, record.run_id)
+                is_later = other.created_at >= run.created_at
+                if not (other.forked_from or other.parent in ids) and (
+                    is_later or record.status == "waiting"
+                ):
+                    found.append(_repeat(record, other.id))
+    return found
+
+
+def _possible(services: Services, root: Node, prefix: Prefix) -> list[str]:
+    """An unfinished run may yet call any function that acts, unless the code has no further call of it."""
+    most, ended = Counter[str](), prefix.finished
+    _count_calls(root, 1, most, ())
+    made = Counter(
+        node_name(name) for _, name in {(e.path, e.name) for e in prefix.entries if e.path in ended}
+    )
+    acting: list[Node] = [
+        n for n in services.functions() if seems_to_act(n) and most.get(n.name, MANY) > made[n.name]
+    ]
+    # These stand for the functions inside them, which only running them would show.
+    for node, _ in walk_all(root):
+        if call_counts(node) is None if isinstance(node, Orchestration) else isinstance(node, ToolSource):
+            acting += [node] * (most.get(node.name, MANY) > made[node.name])
+    return list(dict.fromkeys(node.name for node in acting))
+
+
+def _count_calls(node: Node, times: int, most: Counter[str], above: tuple[Node, ...]) -> None:
+    most[node.name] += MANY if node in above else times
+    if node not in above:
+        outline = outline_of(node)
+        counts = call_counts(node) if isinstance(node, Orchestration) else None
+        each = 1 if Steps in node.policies and not _has_loop(outline) else MANY
+        for part in outline.parts.values():
+            _count_calls(
+                part, min(MANY, times * (counts[part.name] if counts else each)), most, (*above, node)
+            )
+
+
+def _has_loop(outline: Outline) -> bool:
+    order = graphlib.TopologicalSorter[str]()
+    for source, target, _ in outline.arrows:
+        order.add(target, source)
+    try:
+        order.prepare()
+    except graphlib.CycleError:
+        return True
+    return False

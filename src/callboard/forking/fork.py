@@ -1,0 +1,173 @@
+"""Storing a fork: its journal, and the conversation, state, files and effects that it begins with."""
+
+import asyncio
+import dataclasses
+import re
+import secrets
+from typing import Any
+
+from callboard.agents.toolset import SPEAKER
+from callboard.base.errors import CallboardError
+from callboard.base.values import digest, dumps, jsonable
+from callboard.core.execution import Services
+from callboard.core.node import Node
+from callboard.drivers.base import POLL_SECONDS, is_dead, new_owner
+from callboard.forking.prefix import Prefix, prefix_of, with_data, without
+from callboard.forking.state import state_at
+from callboard.journal.effects import effects_of
+from callboard.journal.entries import Entry
+from callboard.journal.records import Changes, EffectRecord, Facts, Lease, Run
+from callboard.journal.store import Store
+from callboard.journal.views import seen_by
+from callboard.policies.effects.ledger import session_effects
+from callboard.policies.guardrails import screen_unstored
+from callboard.stores.paging import each_run
+
+_SESSION_PREFIX = "fork_"
+_LEASE_SECONDS = 300.0
+_ARTIFACT_ID = re.compile("art_[a-s]{20}")
+
+
+def is_fork(run: Run) -> bool:
+    return run.session.startswith(_SESSION_PREFIX)
+
+
+async def fork(
+    services: Services,
+    root: Node,
+    run: Run,
+    path: str,
+    edit: dict[str, Any],
+    *,
+    by: str | None = None,
+    key: str | None = None,
+) -> Run:
+    """Store the fork, due and with nothing done yet. Repeating a `key` gives the fork that it first made."""
+    if key is not None and not (isinstance(key, str) and key):
+        raise CallboardError(f"The key must be text that is not empty, not {key!r}.")
+    store = services.store
+    if "input" in edit and path == run.root:
+        screened, _ = await screen_unstored(services.before_storing, jsonable(edit["input"], "The edit"))
+        edit = edit | {"input": screened}
+    prefix = await prefix_of(store, root, run, path, edit, by=by, now=services.clock())
+    # The key names the session, whose lease then decides between those who send it at once.
+    name, tries = key or secrets.token_hex(16), 0
+    with new_owner() as owner:
+        while True:
+            session = _SESSION_PREFIX + digest(run.id, name, tries, length=14)
+            lease = await store.acquire(run.app, session, owner, _LEASE_SECONDS, is_dead)
+            try:
+                found = [other async for other in each_run(store, run.app, session=session)]
+                if made := next((other for other in found if "forked_at" in other.facts), None):
+                    return made
+                if lease is not None and not found:
+                    return await _store(services, lease, run, path, prefix)
+            finally:
+                if lease is not None:
+                    await store.release(lease)
+            if lease is None:
+                await asyncio.sleep(POLL_SECONDS)
+            else:
+                tries += 1  # a crash left that one half made
+
+
+async def _store(services: Services, lease: Lease, run: Run, path: str, prefix: Prefix) -> Run:
+    store, (first, *rest) = services.store, prefix.entries
+    inherited = await _inherited(store, run, prefix)
+    known = await session_effects(services, run.app, run.session)
+    seen = seen_by(run, await store.conversation(run.app, run.session))
+    earlier = [entry for entry in seen if entry.run_id != run.id]
+    await _copy_history(store, lease, earlier, known)
+    forked = _blank(run, lease.session, services.clock())
+    forked.history, forked.budget = run.history, run.budget
+    forked.status, forked.due_at = "running", 0.0
+    forked.facts = _facts(run, prefix)
+    source = await _source(store, run, prefix.cut)
+    state = await state_at(store, source, prefix)
+    for entry in (*earlier, *prefix.entries):
+        if entry.position is not None and entry.kind == "finished" and "to" in entry.data:
+            state[SPEAKER] = dumps(entry.data["to"])
+    files = [artifact.id for artifact in await store.artifacts(source.id, prefix.next)]
+    files += _ARTIFACT_ID.findall(dumps([entry.data for entry in rest if entry.seq > prefix.cut]))
+    entries = [with_data(first, forked_from={"run_id": run.id, "path": path}), *rest]
+    effects = [record for record in known if (record.run_id, record.path, record.attempt) in inherited]
+    await _copy(store, lease, run, forked, entries, files, effects, state)
+    return forked
+
+
+async def _inherited(store: Store, run: Run, prefix: Prefix) -> set[tuple[str, str, int]]:
+    """The effects that the fork takes as made, each by its run, path and attempt."""
+    kept = [record for record in await effects_of(store, run) if prefix.keeps(record)]
+    undone_before = {tuple(entry.data["undoes"]) for entry in prefix.entries if "undoes" in entry.data}
+    for record in kept:
+        if record.status == "undone" and (record.path, record.attempt) not in undone_before:
+            raise CallboardError(
+                f"The fork would go on as if {record.call} were done, but it has been undone. "
+                f"Fork at {record.path}, or earlier."
+            )
+    return {(record.run_id, record.path, record.attempt) for record in kept}
+
+
+def _facts(run: Run, prefix: Prefix) -> Facts:
+    facts = run.facts.copy()
+    facts.pop("state_seen", None)
+    if "displaced" in facts:
+        facts["displaced"] = {path: how for path, how in facts["displaced"].items() if how[0] <= prefix.cut}
+    if "undone" in facts:
+        facts["undone"] = {path: seq for path, seq in facts["undone"].items() if seq <= prefix.cut}
+    facts["forked_at"] = prefix.entries[-1].seq
+    return facts
+
+
+async def _source(store: Store, run: Run, cut: int) -> Run:
+    """The run that really took the step after this entry, and so knows how things then stood."""
+    while cut < run.facts.get("forked_at", 0) and (origin := await store.run(run.forked_from[-1])):
+        run = origin
+    return run
+
+
+async def _copy_history(
+    store: Store, lease: Lease, conversation: list[Entry], known: list[EffectRecord]
+) -> None:
+    """Each earlier run of the session becomes one that holds only its part of the conversation."""
+    by_run: dict[str, list[Entry]] = {}
+    for entry in conversation:
+        by_run.setdefault(entry.run_id, []).append(entry)
+    for run_id, entries in by_run.items():
+        run, first = await store.run(run_id), await store.entries(run_id, "", limit=1)
+        if run is not None and first:
+            copy = _blank(run, lease.session, run.created_at)
+            copy.status, copy.due_at = "done", None
+            copy.output = run.output if run.status == "done" else None
+            files = [artifact.id for artifact in await store.artifacts(run_id)]
+            effects = [record for record in known if record.run_id == run_id and record.tries]
+            await _copy(
+                store, lease, run, copy, [with_data(first[0], copy_of=run_id), *entries], files, effects, {}
+            )
+
+
+def _blank(run: Run, session: str, now: float) -> Run:
+    run_id = f"run_{secrets.token_hex(7)}"
+    return Run(run_id, run.app, session, run.root, now, now, run.user, forked_from=[*run.forked_from, run.id])
+
+
+async def _copy(
+    store: Store,
+    lease: Lease,
+    original: Run,
+    run: Run,
+    entries: list[Entry],
+    files: list[str],
+    effects: list[EffectRecord],
+    state: dict[str, str | None],
+) -> None:
+    # Usage stays with the run that paid for it, and so do business keys.
+    first, *rest = (dataclasses.replace(e, run_id=run.id, data=without(e.data, {"usage"})) for e in entries)
+    known = [(dataclasses.replace(record, run_id=run.id, claims=[]), True) for record in reversed(effects)]
+    # Until its entries are in, it must not be due: after a crash it would start afresh, and repeat effects.
+    await store.create(dataclasses.replace(run, status="cancelled", due_at=None, facts={}), first)
+    for artifact_id in dict.fromkeys(files):
+        if found := await store.artifact(original.app, original.session, artifact_id):
+            await store.put_artifact(run, *found)
+    run.seq = max(entry.seq for entry in entries)
+    await store.commit(lease, run, Changes(rest, state, effects=known))

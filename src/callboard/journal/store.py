@@ -1,0 +1,318 @@
+"""What the runtime needs from a database, in three parts. Each method but `prune` is one transaction."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from callboard.journal.entries import Entry
+from callboard.journal.records import Answer, Artifact, Changes, EffectRecord, Lease, Overwrite, Request, Run
+
+
+class Journals(Protocol):
+    """What runs need: their entries, leases, requests and files."""
+
+    @abstractmethod
+    async def create(self, run: Run, first: Entry, key: str | None = None) -> str:
+        """Add a run and return its id; or the id of the app's run that already has this key."""
+
+    @abstractmethod
+    async def keyed(self, app: str, key: str) -> str | None:
+        """The id of the run that a key started or continued."""
+
+    @abstractmethod
+    async def run(self, run_id: str) -> Run | None: ...
+
+    @abstractmethod
+    async def due(self, app: str, now: float) -> dict[str, list[str]]:
+        """The ids of runs that need a driver, by session, oldest first."""
+
+    @abstractmethod
+    async def acquire(
+        self, app: str, session: str, owner: str, seconds: float, is_dead: Callable[[str], bool]
+    ) -> Lease | None:
+        """Take a session's lease if it is free or expired, or its owner is dead.
+
+        No epoch is given out twice, not even after the session was deleted.
+        """
+
+    @abstractmethod
+    async def renew(self, lease: Lease, seconds: float) -> None:
+        """Raises `LeaseLost` if the lease has passed on."""
+
+    @abstractmethod
+    async def release(self, lease: Lease) -> None: ...
+
+    @abstractmethod
+    async def commit(self, lease: Lease, run: Run, changes: Changes) -> bool:
+        """Write `changes` and the run's summary, or raise `LeaseLost`.
+
+        A run may not go to `waiting` if the stored inbox counter has passed `run.inbox`: then nothing is
+        written, and the result is False. A request that is opened again replaces the stored one, unless
+        that has been answered. Repeating the latest commit does no harm: once it has given up the lease,
+        that raises `LeaseLost`.
+        """
+
+    @abstractmethod
+    async def entries(
+        self, run_id: str, scope: str | None = None, *, after: int = 0, limit: int | None = None
+    ) -> list[Entry]:
+        """A run's journal in order, past the seq `after`: all scopes, or the steps taken directly in one."""
+
+    @abstractmethod
+    async def conversation(self, app: str, session: str, after: int = 0) -> list[Entry]:
+        """The session's entries whose position is past `after`, in that order."""
+
+    @abstractmethod
+    async def state(self, app: str, session: str) -> dict[str, str]:
+        """The session's state, each value as JSON text."""
+
+    @abstractmethod
+    async def request(self, request_id: str) -> tuple[Request, str] | None:
+        """A request and its status: "open", "answered", "taken" or "withdrawn"."""
+
+    @abstractmethod
+    async def open_requests(self, run_id: str) -> list[Request]:
+        """A run's open requests of every kind, oldest first."""
+
+    @abstractmethod
+    async def answer(self, request_id: str, answer: Answer, key: str | None = None) -> bool:
+        """Answer a request if it is still open, count it in its run's inbox, and make the run due."""
+
+    @abstractmethod
+    async def answers(self, run_id: str) -> dict[str, Answer]:
+        """Answers that the run has not taken yet, by request id."""
+
+    @abstractmethod
+    async def post(self, run_id: str, body: dict[str, Any]) -> bool:
+        """Send something to a run and count it in its inbox, unless the run is done or cancelled."""
+
+    @abstractmethod
+    async def arrivals(self, run_id: str) -> tuple[int, bool]:
+        """A run's inbox counter, and whether it is being cancelled. Zero and False if it is gone."""
+
+    @abstractmethod
+    async def mail(self, run_id: str) -> list[dict[str, Any]]:
+        """All that was posted to a run, in order."""
+
+    @abstractmethod
+    async def cancel(self, run_id: str, order: dict[str, Any] | None = None) -> None:
+        """Mark an open run as cancelling, post `order`, withdraw its requests, and make it due.
+
+        A failed case is still open. An order to `undo` reaches any run that has failed or was cancelled.
+        """
+
+    @abstractmethod
+    async def function_entries(self, run: Run) -> list[Entry]:
+        """Those of the steps of type "tool", in order."""
+
+    @abstractmethod
+    async def effects(
+        self,
+        app: str,
+        *,
+        session: str | None = None,
+        run_id: str | None = None,
+        identities: Sequence[str] = (),
+        statuses: Sequence[str] = (),
+        guarded_after: int | None = None,
+        limit: int | None = None,
+    ) -> list[EffectRecord]:
+        """The index of effects, last written first. A run from format 1 is one record with no identity."""
+
+    @abstractmethod
+    async def put_effects(self, records: Sequence[EffectRecord], *, indexes: str | None = None) -> None:
+        """Write them without a lease, but for those of which more is known already.
+
+        With `indexes`, they take the place of the one record of that run from format 1.
+        """
+
+    @abstractmethod
+    async def claim(self, app: str, record: EffectRecord) -> list[str]:
+        """Take the record's claims in place of its unused ones; or else give those that others hold.
+
+        A claim lasts while its run may still make the call, and for good once the call has started. Writing
+        the record frees it if the call was declined, unmade or undone.
+        """
+
+    @abstractmethod
+    async def put_artifact(self, run: Run, artifact: Artifact, content: bytes) -> None:
+        """Keep a file with a run, unless it has one with that id. The run may be created just afterwards."""
+
+    @abstractmethod
+    async def artifacts(self, run_id: str, before: Entry | None = None) -> list[Artifact]:
+        """Oldest first: all, or those that were there before one of its entries."""
+
+    @abstractmethod
+    async def artifact(self, app: str, session: str, artifact_id: str) -> tuple[Artifact, bytes] | None:
+        """A file of any run of the session."""
+
+
+@dataclass(frozen=True, slots=True)
+class Removed:
+    """How much a deletion took."""
+
+    sessions: int = 0
+    runs: int = 0
+    memories: int = 0
+
+
+class Listings(Protocol):
+    """Finding runs and requests, and deleting them."""
+
+    @abstractmethod
+    async def runs(
+        self,
+        *,
+        app: str | None = None,
+        session: str | None = None,
+        status: str | None = None,
+        user: str | None = None,
+        before: str | None = None,
+        limit: int,
+    ) -> list[Run]:
+        """Newest first. `before` is the id of the last run of the previous page."""
+
+    @abstractmethod
+    async def cases(
+        self,
+        app: str | None,
+        *,
+        state: str | None = None,
+        entered_before: float | None = None,
+        after: str | None = None,
+        limit: int,
+    ) -> list[Run]:
+        """Runs that have a state, longest in it first. `after` is the id of the previous page's last run."""
+
+    @abstractmethod
+    async def case_counts(self, app: str) -> dict[str, int]:
+        """How many runs are in each state."""
+
+    @abstractmethod
+    async def children(self, run_id: str) -> list[Run]:
+        """The runs whose parent this one is, oldest first."""
+
+    @abstractmethod
+    async def family(self, run_id: str) -> list[Run]:
+        """The runs that descend from this one as copies, oldest first."""
+
+    @abstractmethod
+    async def claimed_tools(self, app: str) -> list[str]:
+        """The names under which business keys are held."""
+
+    @abstractmethod
+    async def overwrites(self, app: str, session: str) -> list[Overwrite]:
+        """Newest first."""
+
+    @abstractmethod
+    async def inbox(
+        self,
+        *,
+        app: str | None = None,
+        session: str | None = None,
+        run_id: str | None = None,
+        after: str | None = None,
+        limit: int | None = None,
+    ) -> list[Request]:
+        """Open requests for people, so none of kind "event", oldest first. `after` is a request's id."""
+
+    @abstractmethod
+    async def delete_session(self, app: str, session: str) -> Removed:
+        """Delete its runs with all that hangs on them, its state, its shelf and its lease."""
+
+    @abstractmethod
+    async def delete_user(self, app: str, user: str) -> Removed:
+        """Delete the user's shelf, and each session that has a run of theirs."""
+
+    @abstractmethod
+    async def prune(self, before: float, *, app: str | None = None, dry_run: bool = False) -> Removed:
+        """Delete each session whose runs all ended before a time, unless it is leased.
+
+        In other sessions that are not leased, delete such runs if they added nothing to the conversation.
+        A case that failed or stopped has not ended, and a child stays as long as its parent does.
+        """
+
+    @abstractmethod
+    async def compact(self) -> None:
+        """Free the space of deleted rows and, where the database can, leave no trace of them on disk."""
+
+
+@dataclass(frozen=True, slots=True)
+class Shelf:
+    """Texts that are searched together. No call on one shelf can reach another."""
+
+    app: str
+    kind: Literal["user", "session", "folder"]
+    owner: str
+
+
+@dataclass(frozen=True, slots=True)
+class Passage:
+    """One memory, or one chunk of a document."""
+
+    id: str
+    text: str
+    at: float  # when it was last written
+    source: str = ""  # a document's path inside its folder
+    _terms: str = field(default="", repr=False)  # what finds it, with a space on each side of each term
+
+
+class Shelves(Protocol):
+    """Memories and documents. It only looks things up: ranking is the same code for every store.
+
+    Each passage that is written gets a number, higher than any before it.
+    A write that is given a `lease` raises `LeaseLost` if that has passed on, or its session was deleted.
+    """
+
+    @abstractmethod
+    async def add_passages(
+        self, shelf: Shelf, passages: Sequence[Passage], lease: Lease | None = None
+    ) -> list[Passage]:
+        """Add each, unless the shelf has its id or its text already. Returns what the shelf holds for it."""
+
+    @abstractmethod
+    async def replace_passage(
+        self, shelf: Shelf, passage_id: str, new: Passage | None, lease: Lease | None = None
+    ) -> bool:
+        """Put `new`, or nothing, in a passage's place. If there is no such passage, write nothing."""
+
+    @abstractmethod
+    async def sources(self, shelf: Shelf) -> dict[str, str]:
+        """The version of each source."""
+
+    @abstractmethod
+    async def replace_source(
+        self, shelf: Shelf, source: str, version: str | None, passages: Sequence[Passage]
+    ) -> None:
+        """Make these the source's passages, leaving alone those whose ids stay. No version removes it."""
+
+    @abstractmethod
+    async def shelf_size(self, shelf: Shelf) -> int: ...
+
+    @abstractmethod
+    async def holding(self, shelf: Shelf, queries: Sequence[Sequence[str]], limit: int) -> list[list[int]]:
+        """For each query, the numbers of the passages that have all of its terms, highest first."""
+
+    @abstractmethod
+    async def passages(self, shelf: Shelf, numbers: Sequence[int]) -> dict[int, Passage]: ...
+
+    @abstractmethod
+    async def unembedded(self, shelf: Shelf, embedder: str) -> list[int]:
+        """The numbers of the passages that have no vector from this embedder."""
+
+    @abstractmethod
+    async def add_vectors(self, shelf: Shelf, embedder: str, vectors: Mapping[int, Sequence[float]]) -> None:
+        """Vectors of passages that have gone meanwhile are dropped."""
+
+    @abstractmethod
+    async def nearest(self, shelf: Shelf, embedder: str, vector: Sequence[float], limit: int) -> list[int]:
+        """The numbers of the passages whose dot product with `vector` is positive, largest first."""
+
+
+class Store(Journals, Listings, Shelves):
+    """Usable from any thread and loop. Its failures are `StoreError`."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Let go of connections. A later call opens them again."""

@@ -1,0 +1,91 @@
+"""What a reader sees of an HTML page, as Markdown, in bounded time."""
+
+import re
+import time
+from typing import Any
+
+from bs4 import BeautifulSoup, ParserRejectedMarkup
+from bs4.element import PreformattedString
+from markdownify import ATX, MarkdownConverter
+
+_DEEPEST = 100  # markdownify recurses
+_HIDDEN = frozenset({"script", "style", "template", "svg", "nav"})
+# Addresses and emphasis would only crowd a passage, and split the words that search looks for.
+_PLAIN = ["a", "img", "video", "b", "strong", "i", "em"]
+# HTML lets these go unclosed, and Python's parser would then put each inside the one before.
+_ENDS = {
+    "p": {"p"},
+    "li": {"p", "li"},
+    **{name: {"p", "dt", "dd"} for name in ("dt", "dd")},
+    **{name: {"p", "td", "th"} for name in ("td", "th")},
+    "tr": {"p", "td", "th", "tr"},
+    **{name: {"p", "td", "th", "tr", "thead", "tbody"} for name in ("tbody", "tfoot")},
+}
+_NUMBERS = {"start": re.compile("[0-9]{1,9}"), "colspan": re.compile("[0-9]{1,2}")}
+
+
+def to_markdown(html: str, seconds: float) -> str:
+    """Raises ValueError, saying why, for a page that gives no text."""
+    deadline = _Deadline(seconds)
+    try:
+        page = _Page(html, deadline)
+    except ParserRejectedMarkup:
+        raise ValueError("its HTML is damaged") from None
+    return str(_Converter(deadline).convert_soup(page)).strip()
+
+
+class _Deadline:
+    """Both libraries take quadratic time on some pages, so each of their steps looks at the clock."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._end = seconds, time.monotonic() + seconds
+
+    def check(self) -> None:
+        if time.monotonic() > self._end:
+            raise ValueError(f"extracting its text took more than {self._seconds:.3g} s")
+
+
+class _Page(BeautifulSoup):
+    def __init__(self, html: str, deadline: _Deadline) -> None:
+        self._deadline = deadline
+        # The tag stops warnings that the text looks like XML, or like a file's name.
+        super().__init__(f"<html>{html}", "html.parser")
+
+    def handle_starttag(
+        self, name: str, namespace: Any, nsprefix: Any, attrs: Any, *more: Any, **named: Any
+    ) -> Any:
+        self.endData()
+        while len(self.tagStack) > _DEEPEST or self.tagStack[-1].name in _ENDS.get(name, ()):
+            self.popTag()
+        kept = {key: attrs[key] for key, number in _NUMBERS.items() if number.fullmatch(attrs.get(key, ""))}
+        return super().handle_starttag(name, namespace, nsprefix, kept, *more, **named)
+
+    def endData(self, containerClass: Any = None) -> None:
+        self._deadline.check()
+        super().endData(containerClass)
+
+    def handle_data(self, data: str) -> None:
+        self._deadline.check()
+        super().handle_data(data)
+
+
+class _Converter(MarkdownConverter):
+    def __init__(self, deadline: _Deadline) -> None:
+        super().__init__(
+            heading_style=ATX,
+            bullets="-",
+            strip=_PLAIN,
+            escape_asterisks=False,
+            escape_underscores=False,
+            table_infer_header=True,
+            wrap=True,  # with no width, this only joins the lines of the source
+            wrap_width=None,
+        )
+        self._deadline = deadline
+
+    def process_element(self, node: Any, parent_tags: Any = None) -> str:
+        if node.name in _HIDDEN or isinstance(node, PreformattedString):  # such as <?xml ...?>
+            return ""
+        text: str = super().process_element(node, parent_tags)  # type: ignore[misc]
+        self._deadline.check()
+        return f"\n\n{text}\n\n" if node.name == "title" else text

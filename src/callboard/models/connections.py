@@ -1,0 +1,132 @@
+"""The HTTP clients that models send through. Each belongs to one event loop, and is kept for reuse.
+
+A client serves one request at a time. httpx2 looks through all of a client's connections twice for each
+request, so with 100 requests in flight one shared client takes 40% more CPU.
+"""
+
+import asyncio
+import atexit
+import ipaddress
+import ssl
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
+from functools import cache
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    import httpx2
+
+_Client: TypeAlias = "httpx2.AsyncHTTPTransport | httpx2.AsyncClient"
+
+_EXIT_SECONDS = 1
+
+
+class BadSettings(Exception):
+    """The environment names a proxy or certificates that cannot be used."""
+
+
+class _Clients:
+    """One loop's idle clients, by origin. A client that is in use is not among them."""
+
+    def __init__(self) -> None:
+        self.idle: defaultdict[tuple[str, bytes], list[_Client]] = defaultdict(list)
+        self.lifetime = self._until_the_loop_ends()
+
+    async def close(self) -> None:
+        idle, self.idle = self.idle, defaultdict(list)
+        await asyncio.gather(*(client.aclose() for clients in idle.values() for client in clients))
+
+    async def _until_the_loop_ends(self) -> AsyncGenerator[None, None]:
+        """A loop closes its open generators as it shuts down, which is the only notice that it gives."""
+        try:
+            yield
+        finally:
+            await self.close()
+
+
+_by_loop: dict[asyncio.AbstractEventLoop, _Clients] = {}
+
+
+@asynccontextmanager
+async def response_to(request: "httpx2.Request") -> AsyncIterator["httpx2.Response"]:
+    """The response, with its body still unread. Leaving before the body's end hangs up."""
+    import httpx2
+
+    clients = await _this_loops_clients()
+    origin = request.url.scheme, request.url.netloc
+    client = clients.idle[origin].pop() if clients.idle[origin] else _new_client(request.url)
+    try:
+        if isinstance(client, httpx2.AsyncClient):
+            response = await client.send(request, stream=True)
+        else:
+            response = await client.handle_async_request(request)
+        async with aclosing(response):
+            yield response
+    finally:
+        clients.idle[origin].append(client)
+
+
+async def close_connections() -> None:
+    """Close this loop's idle connections. Requests in flight go on, and later ones connect anew."""
+    if clients := _by_loop.get(asyncio.get_running_loop()):
+        await clients.close()
+
+
+async def _this_loops_clients() -> _Clients:
+    loop = asyncio.get_running_loop()
+    if loop not in _by_loop:
+        for ended in [other for other in list(_by_loop) if other.is_closed()]:
+            _by_loop.pop(ended, None)
+        _by_loop[loop] = _Clients()
+        await anext(_by_loop[loop].lifetime)
+    return _by_loop[loop]
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    """For loops that never shut down, such as the one behind `run_sync`."""
+    for loop, clients in list(_by_loop.items()):
+        if loop.is_running() and any(clients.idle.values()):
+            with suppress(TimeoutError):
+                asyncio.run_coroutine_threadsafe(clients.close(), loop).result(_EXIT_SECONDS)
+
+
+def _new_client(url: "httpx2.URL") -> _Client:
+    """Only the full client picks a proxy. Its transport alone does not log the URL, which may hold a key."""
+    from urllib.request import getproxies
+
+    import httpx2
+
+    verify = _tls_context(url.scheme)
+    if _is_loopback(url.host) or getproxies().keys().isdisjoint((url.scheme, "all")):
+        return httpx2.AsyncHTTPTransport(verify=verify)
+    try:
+        return httpx2.AsyncClient(verify=verify)
+    except (OSError, ValueError, httpx2.InvalidURL) as error:  # its text may hold the proxy's password
+        raise BadSettings(
+            f"The proxy settings in the environment do not work ({type(error).__name__})"
+        ) from None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.rstrip(".").rpartition(".")[2] == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+@cache
+def _tls_context(scheme: str) -> ssl.SSLContext:
+    """The system's certificates, or those that SSL_CERT_FILE or SSL_CERT_DIR names."""
+    import httpx2
+
+    if scheme == "http":  # loading certificates is slow, so this one trusts nobody
+        return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        return httpx2.create_ssl_context()
+    except OSError as error:
+        raise BadSettings(
+            f"The certificates that SSL_CERT_FILE or SSL_CERT_DIR names cannot be read ({error})"
+        ) from None

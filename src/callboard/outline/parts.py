@@ -1,0 +1,232 @@
+"""Looking through any node: what it is made of, and what is doubtful in it.
+
+This is only ever a hint for `check` and `graph`: code can compute either, and its source may be missing.
+"""
+
+import ast
+import inspect
+import itertools
+import re
+import textwrap
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from pydantic import ValidationError
+
+from callboard.agents.agent import Agent
+from callboard.agents.toolset import Shape
+from callboard.base.errors import CallboardError
+from callboard.base.signature import _namespace
+from callboard.base.values import adapter, explain
+from callboard.core.function import FromFunction, Orchestration, as_node
+from callboard.core.node import Node, check_name
+from callboard.outline.types import IGNORED, Label
+from callboard.policies.remedies import Fallback, Remedies
+
+START, END, ITSELF = "START", "END", ""
+
+
+@dataclass
+class Outline:
+    """The inside of a node, for `graph` to draw and `check` to look through.
+
+    An arrow is (from, to, label). Its ends are keys of `parts`, ITSELF, or else names of junctions. A node
+    with an arrow from START is drawn as a frame around its parts.
+    """
+
+    parts: dict[str, Node] = field(default_factory=dict)
+    arrows: list[tuple[str, str, str]] = field(default_factory=list)
+    names: dict[str, str] = field(default_factory=dict)  # for parts that do not go by their own
+    notes: dict[str, str] = field(default_factory=dict)  # shown under a part's name
+    caption: str = ""  # what sort of node this is
+    warnings: list[str] = field(default_factory=list)
+
+
+class Composite(Node):
+    is_scope = True
+
+    def __init__(self, name: str, description: str, input_type: Any, output_type: Any) -> None:
+        self.name = check_name(name)
+        self.description = description
+        self.input_type = input_type
+        self.output_type = output_type
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name}>"
+
+    @abstractmethod
+    def outline(self) -> Outline: ...
+
+    @cached_property
+    def _shape(self) -> Shape:
+        wanted = str if self.input_type is Any else self.input_type
+        return Shape(wanted, "request", f"The input of {self.name}")
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return {"type": "object", "properties": {}} if self.input_type == IGNORED else self._shape.schema
+
+    def parse(self, arguments: dict[str, Any], context: Any) -> Any:
+        return None if self.input_type == IGNORED else self._shape.parse(arguments, context)
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        if len(args) + bool(kwargs) > 1:
+            raise CallboardError(f"{self.name} takes one input: a value, or its fields as keywords.")
+        value = args[0] if args else dict(kwargs) or None
+        try:
+            return value if self.input_type is Any else adapter(self.input_type).validate_python(value)
+        except ValidationError as error:
+            raise CallboardError(f"Wrong input for {self.name}: {explain(error)}") from None
+
+
+def nodes_called(node: FromFunction) -> list[Node]:
+    found = []
+    for call in _calls(node):
+        match call:
+            case ast.Call(ast.Attribute(ast.Name(owner), "call" | "map"), [ast.Name(name), *_]):
+                target = _namespace(inspect.unwrap(node._signature._target)).get(name)
+                if owner == node._signature.context_name and (isinstance(target, Node) or callable(target)):
+                    found.append(as_node(target))
+    return list({id(called): called for called in found}.values())
+
+
+def call_counts(node: Orchestration) -> Counter[str] | None:
+    """By name, the most times that it calls each node. None if it may call some that cannot be found."""
+    tree, context, counts = _tree(node), node._signature.context_name, Counter[str]()
+    if tree is None:
+        return None
+    names = _namespace(inspect.unwrap(node._signature._target))
+    loops = (
+        part
+        for top in tree.body
+        for part in ast.walk(top)
+        if part is not top and isinstance(part, _REPEATING)
+    )
+    repeated = {part for loop in loops for part in ast.walk(loop)}
+    for call in (part for part in ast.walk(tree) if isinstance(part, ast.Call)):
+        given = [ast.unparse(value) for value in (*call.args, *(keyword.value for keyword in call.keywords))]
+        method = ast.unparse(call.func).removeprefix(f"{context}.")
+        if context in given:
+            return None
+        if method in ("call", "map") and isinstance(call.func, ast.Attribute):
+            if not (given and (isinstance(target := names.get(given[0]), Node) or callable(target))):
+                return None
+            counts[as_node(target).name] += MANY if method == "map" or call in repeated else 1
+    return counts
+
+
+def routes_written(node: FromFunction) -> Iterator[Label]:
+    for call in _calls(node):
+        if ast.unparse(call.func).rpartition(".")[2] == "Event":
+            for keyword in call.keywords:
+                if keyword.arg == "route":
+                    yield from _constants(keyword.value)
+
+
+def _constants(expression: ast.expr) -> Iterator[Label]:
+    match expression:
+        case ast.Constant(str() | int() as value):
+            yield value
+        case ast.IfExp(_, one, other):
+            yield from (*_constants(one), *_constants(other))
+        case ast.List(items) | ast.Tuple(items):
+            for item in items:
+                yield from _constants(item)
+
+
+def _tree(node: FromFunction) -> ast.Module | None:
+    if not inspect.isroutine(node._signature._target) or node._signature.name == "<lambda>":
+        return None  # a lambda's source is its whole line, with whatever else stands on it
+    try:
+        return ast.parse(textwrap.dedent(inspect.getsource(node._signature._target)))
+    except (OSError, TypeError, SyntaxError):
+        return None
+
+
+def _calls(node: FromFunction) -> list[ast.Call]:
+    calls = [part for part in ast.walk(_tree(node) or ast.Pass()) if isinstance(part, ast.Call)]
+    return sorted(calls, key=lambda call: (call.lineno, call.col_offset))
+
+
+MANY = 10**9
+_REPEATING = (
+    *(ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
+    *(ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda),
+)
+_FILLER = frozenset("a all an and any about for of on or the to with 的 和 与 及 了".split())  # noqa: SIM905
+_WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+")  # a Chinese character counts as a word
+
+
+def outline_of(node: Node) -> Outline:
+    if isinstance(node, Composite):
+        return node.outline()
+    if isinstance(node, Agent):
+        return _team_outline(node)
+    called = nodes_called(node) if isinstance(node, Orchestration) else []
+    parts = {f"{number}": part for number, part in enumerate(called)}
+    return Outline(parts, [(ITSELF, key, "calls") for key in parts])
+
+
+def _team_outline(agent: Agent) -> Outline:
+    outline = Outline(warnings=list(_description_warnings(agent)))
+    tools = [(tool, "tool") for tool in agent.tools if isinstance(tool, Node)]
+    members = [(member, getattr(member, "mode", "delegates")) for member in agent.sub_agents]
+    for number, (part, label) in enumerate(tools + members):
+        outline.parts[f"{number}"] = part
+        outline.arrows.append((ITSELF, f"{number}", label))
+    return outline
+
+
+def walk(root: Node) -> Iterator[tuple[Node, Outline]]:
+    """Each node at or below the root, once."""
+    seen, pending = {id(root): root}, [root]
+    while pending:
+        node = pending.pop()
+        outline = outline_of(node)
+        yield node, outline
+        new = {id(part): part for part in outline.parts.values() if id(part) not in seen}
+        seen |= new
+        pending += reversed(new.values())
+
+
+def walk_all(root: Node) -> Iterator[tuple[Node, Outline]]:
+    """With fallbacks and the tools of memories, which no drawing shows."""
+    seen: dict[int, Node] = {}
+    pending = [root]
+    while pending:
+        for node, outline in walk(pending.pop()):
+            if id(node) in seen:
+                continue
+            seen[id(node)] = node
+            yield node, outline
+            if remedies := node.policy(Remedies):
+                either = (*remedies.on_stop, *remedies.on_failure)
+                pending += [as_node(remedy.node) for remedy in either if isinstance(remedy, Fallback)]
+            if isinstance(node, Agent):
+                pending += [tool for memory in node._memories for tool in memory.tools]
+
+
+def _description_warnings(agent: Agent) -> Iterator[str]:
+    described = [member for member in agent.sub_agents if member.description.strip()]
+    for member in agent.sub_agents:
+        if not member.description.strip():
+            yield f"Its sub-agent {member.name} has no description, so a model has only its name to go by."
+    for one, other in itertools.combinations(described, 2):
+        if _are_alike(one.description, other.description):
+            yield (
+                f"Its sub-agents {one.name} and {other.name} have near-identical descriptions. "
+                "Say what each does that the other does not."
+            )
+
+
+def _are_alike(*descriptions: str) -> bool:
+    """Nearly all their words are shared, or most are and one has no word of its own."""
+    one, other = (
+        {word.removesuffix("s") for word in _WORD.findall(text.casefold()) if word not in _FILLER}
+        for text in descriptions
+    )
+    return len(one & other) >= (0.7 if one <= other or other <= one else 0.85) * len(one | other)

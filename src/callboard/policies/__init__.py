@@ -1,0 +1,1 @@
+"""The layers round a call: budgets, guardrails, remedies, rules and approval. `pipeline` lists them."""

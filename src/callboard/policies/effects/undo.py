@@ -1,0 +1,121 @@
+"""Undoing a stretch of a run, newest effect first. Each undo is a journalled effect of its own."""
+
+import contextlib
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from callboard.base.errors import CallboardError, RunFault, Unrecorded
+from callboard.core import recovery
+from callboard.core.function import Function
+from callboard.core.node import Node, perform
+from callboard.core.step import Inherited, Scope, Step
+from callboard.journal.effects import effects_of, is_inherited, is_under
+from callboard.journal.records import EffectRecord
+from callboard.policies.effects.changed_code import home_of
+from callboard.policies.effects.doubts import settle
+from callboard.policies.effects.identity import Undo, function_of
+from callboard.policies.effects.ledger import Ledger, key_of
+
+
+class Undoing(Node):
+    """Its input is the path under which the effects lie."""
+
+    name = "undo"
+    kind = "node"
+    is_scope = True
+
+    def identity(self, input: str) -> None:
+        return None
+
+    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        return args[0]
+
+    async def execute(self, step: Step, input: str) -> None:
+        scope, execution = await step.enter(), step.execution
+        run, functions = execution.run, execution.services.functions
+        assert step.started is not None
+        run.learn(undone=run.facts.get("undone", {}) | {input: step.started.seq})
+        await execution.journal.committed()
+        keys: set[str] = set()  # tries under one key are one effect
+        for record in reversed(await effects_of(execution.store, run)):
+            is_open = record.tries and record.status in ("done", "running", "in_doubt")
+            path = home_of(record)[0]
+            if (
+                not is_open
+                or not is_under(path, input)
+                or "~undo" in record.path
+                or is_inherited(record, run)
+            ):
+                continue
+            node = function_of(record, functions)
+            undo = node and node.policy(Undo)
+            if (undo or record.undoable) and key_of(record) not in keys:
+                await _undo(scope, record, node, undo.function if undo else None)
+                keys |= {record.key} - {""}
+
+
+async def _undo(scope: Scope, record: EffectRecord, node: Function | None, undo: Function | None) -> None:
+    execution = scope.execution
+    name = f"{record.path.removeprefix(f'{record.scope}/')}~undo"
+    # Beside the effect, whose scope may have finished long ago.
+    await execution.journal.committed()
+    entries = [
+        e for e in await execution.store.entries(execution.run.id, record.scope) if e.name.startswith(name)
+    ]
+    beside = Scope(execution, record.scope, entries, Inherited())
+    if any(
+        e.name == name and e.data.get("undoes", [0, record.attempt])[1] != record.attempt for e in entries
+    ):
+        name = f"{name}:{record.attempt}"  # changed code made two effects at this path
+    if record.status != "done":
+        record = await settle(
+            beside.step(f"{name}:doubt", "check"), record, node.output_type if node else Any
+        )
+        if record.status != "done":
+            return
+    if node is None or undo is None:
+        problem = f"{record.path} is to be undone, but the code no longer has an undo for {record.tool}."
+        return _ask_to_leave(beside.step(f"{name}:missing", "check"), problem)
+    step = beside.step(name, "tool")
+    assert scope.owner is not None and scope.owner.started is not None
+    if step.outcome and step.outcome.kind == "failed" and step.outcome.seq < scope.owner.started.seq:
+        step.write("retry")  # a person gave it up, and has asked again since
+    if not await _is_carried_out(undo, step, node, record):
+        return
+    step.write("settled", effect="done", undoes=[record.path, record.attempt])
+    known = await Ledger.of(step).stored(record)
+    known.status, known.time, known.is_late = "undone", execution.now(), False
+    Ledger.of(step).put(known)
+
+
+async def _is_carried_out(undo: Function, step: Step, node: Function, record: EffectRecord) -> bool:
+    """One that fails waits for a person, and so do all the older ones."""
+    signature, values = undo._signature, {"result": record.result, **node.defaults, **record.arguments}
+    given = {
+        name: value for name, value in values.items() if name in signature.names or signature.takes_extra
+    }
+    try:
+        input = undo.bind((), given)
+    except CallboardError as error:
+        _ask_to_leave(step.aside("unfit"), f"{record.path} cannot be undone by this code. {error}")
+        return False
+    asks = copy.copy(undo)
+    asks.repeatable = False  # or one that keeps failing would never be put to a person
+    while True:
+        try:
+            await perform(asks if step.count("failed") else undo, step, input)
+        except Exception as error:
+            if isinstance(error, Unrecorded):  # it has finished, and nothing needs its result
+                return True
+            if step.outcome is None or recovery.was_refused(step, even_as_failed=True):
+                return False
+            step.write("retry")
+            step.write("started")
+        else:
+            return True
+
+
+def _ask_to_leave(step: Step, problem: str) -> None:
+    with contextlib.suppress(RunFault):  # "fail" can mean nothing else here
+        recovery.diverged(step, problem, {"skip": "leave it done"}, None, None)

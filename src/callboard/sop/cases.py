@@ -1,0 +1,266 @@
+"""Cases from outside: reading them, and delivering events. Neither needs the procedure's code."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from callboard.base.errors import CallboardError
+from callboard.base.options import closest
+from callboard.base.values import clip, jsonable, refuse_deep
+from callboard.journal.entries import Entry, Status
+from callboard.journal.records import Answer, Artifact, Request, Run
+from callboard.journal.store import Store
+from callboard.journal.views import find_run
+from callboard.sop import guards
+from callboard.sop.engine import GATE
+from callboard.sop.fields import filled_with_files, misfit
+from callboard.sop.reading import Json
+
+_PAGE = 500
+
+
+class Transition(BaseModel):
+    """One row of an audit trail. In JSON, `from_` is "from"."""
+
+    model_config = ConfigDict(frozen=True, serialize_by_alias=True, validate_by_name=True, defer_build=True)
+
+    time: float
+    from_: str | None = Field(alias="from")  # None as the case opens
+    to: str | None  # None for an attempt that failed the run
+    rule: str  # such as "next", "event resolved", "after 72h", "choice billing" or "migration"
+    actor: str | None = None
+    reason: str | None = None
+    result: Any = None  # of the action
+    action: str | None = None
+    guard: str | None = None
+    fields: dict[str, Any] = {}  # what the input, the event or the rule set
+    error: str | None = None
+    id: str | None = None  # the sender's, for the event
+    path: str = ""  # of the procedure in its run
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    """A run of a procedure, as it stands."""
+
+    run_id: str
+    app: str
+    state: str
+    since: float
+    status: Status
+    overdue: bool
+    fields: dict[str, Any]
+
+
+async def audit_trail(store: Store, run: Run) -> list[Transition]:
+    """The moves of the procedure at a run's root, or else of all the procedures inside the run."""
+    rows, doing = [], dict[str, Any]()
+    for entry in await store.entries(run.id, run.root if run.state is not None else None):
+        if "doing" in entry.data:
+            doing[entry.scope] = entry.data["doing"]
+        if (row := _row_of(entry, doing.get(entry.scope, {}))) is not None:
+            rows.append(row)
+    return rows
+
+
+def _row_of(entry: Entry, doing: Json) -> Transition | None:
+    if entry.data.get("type") != "move" or entry.kind not in ("finished", "failed"):
+        return None
+    if entry.kind == "finished":
+        return Transition(time=entry.at, path=entry.scope, **entry.data["output"])
+    rule = next((f"{key} {doing[key]}" for key in ("event", "choice") if key in doing), doing.get("rule", ""))
+    failed: Json = {"from": entry.name.partition(":")[2], "to": None, "error": entry.data["error"]["text"]}
+    return Transition.model_validate(doing | failed | {"rule": rule, "time": entry.at, "path": entry.scope})
+
+
+async def waiting_requests(store: Store, run: Run) -> dict[str, Request]:
+    """By the path of its procedure, the request of each case that is waiting in a state."""
+    hidden = (request for request in await store.open_requests(run.id) if request.kind == GATE)
+    return {request.path.rpartition("/")[0]: request for request in hidden if "events" in request.payload}
+
+
+async def pinned_definition(store: Store, run: Run, path: str) -> Json:
+    """The one that the case at this path follows."""
+    wanted = f"{path}~definition:{run.cases[path]['version']}"
+    entries = await store.entries(run.id, "" if path == run.root else None)
+    return next(entry.data["output"] for entry in entries if entry.path == wanted)  # type: ignore[no-any-return]
+
+
+async def legal_events(store: Store, run: Run) -> dict[str, Json]:
+    """The events that a run takes now, each with the JSON schema of its fields. Guards may still refuse."""
+    waiting = (await waiting_requests(store, run)).values()
+    return {name: event["fields"] for gate in waiting for name, event in gate.payload["events"].items()}
+
+
+def overdue(run: Run, now: float) -> bool:
+    """Whether an open case has been in its state for longer than that state's first timer."""
+    deadline = run.cases.get(run.root, {}).get("deadline")
+    return run.status not in ("done", "cancelled") and deadline is not None and deadline <= now
+
+
+def case_of(run: Run, now: float) -> Case:
+    assert run.state is not None and run.state_since is not None
+    fields = run.cases.get(run.root, {}).get("case", {})
+    return Case(run.id, run.app, run.state, run.state_since, run.status, overdue(run, now), fields)
+
+
+async def list_cases(
+    store: Store,
+    app: str | None,
+    now: float,
+    *,
+    state: str | None = None,
+    age: float | None = None,
+    closed: bool = False,
+) -> AsyncIterator[Case]:
+    """Longest in their state first. Those that have ended come only with `closed`, or by their `state`."""
+    before, after = None if age is None else now - age, None
+    while page := await store.cases(app, state=state, entered_before=before, after=after, limit=_PAGE):
+        after = page[-1].id
+        for run in page:
+            if closed or (run.status != "cancelled" and (state or run.status != "done")):
+                yield case_of(run, now)
+
+
+class IllegalEvent(CallboardError):
+    """The case does not take this event now."""
+
+
+@dataclass(frozen=True)
+class CaseAccess:
+    """What it takes to reach a case from outside."""
+
+    store: Store
+    clock: Callable[[], float]
+    advance: Callable[..., Awaitable[Any]]  # (run, resume=False): returns once the run is at rest
+
+    def is_due(self, run: Run) -> bool:
+        return run.status == "running" or (run.due_at is not None and run.due_at <= self.clock())
+
+    async def caught_up(self, run_id: str) -> tuple[Run, dict[str, Request]]:
+        """A run and its gates, after whatever was due: a timer wins then, whether or not a worker is up."""
+        if self.is_due(run := await find_run(self.store, run_id)):
+            await self.advance(run)
+        return await self.look(run_id)
+
+    async def look(self, run_id: str) -> tuple[Run, dict[str, Request]]:
+        """A run and its gates at one moment."""
+        run = await find_run(self.store, run_id)
+        while True:
+            gates = await waiting_requests(self.store, run)
+            before, run = run, await find_run(self.store, run_id)
+            if (before.cases, before.inbox, before.status) == (run.cases, run.inbox, run.status):
+                return run, {at: gate for at, gate in gates.items() if at in run.cases}
+
+
+async def accept_event(
+    access: CaseAccess,
+    run: Run,
+    event: str,
+    fields: Mapping[str, Any] | None = None,
+    *,
+    id: str | None = None,
+    by: str | None = None,
+    reason: str | None = None,
+    files: Sequence[tuple[Artifact, bytes]] = (),
+    path: str | None = None,
+) -> None:
+    """Store an event, unless one with this `id` was stored before. The run is then due."""
+    refuse_deep(fields, "One of the event's fields")
+    values = jsonable({} if fields is None else fields, "The event's fields")
+    if not isinstance(values, dict):
+        raise CallboardError(
+            f'An event\'s fields are a dict such as {{"note": "…"}}, not {clip(repr(fields), 60)}.'
+        )
+    for name, text in (("name", event), ("id", id), ("sender", by), ("reason", reason)):
+        if (text is not None or name == "name") and not (isinstance(text, str) and text):
+            raise CallboardError(f"An event's {name} must be text that is not empty, not {text!r}.")
+    store, key = access.store, None if id is None else f"event:{run.id}:{id}"
+
+    async def is_delivered() -> bool:
+        return key is not None and await store.keyed(run.app, key) is not None
+
+    while not await is_delivered():
+        run, gates = await access.look(run.id)
+        # A case inside a busy run need not wait for its siblings.
+        if access.is_due(run) and not any(
+            _is_ready(run, *pair, event, access.clock()) for pair in gates.items()
+        ):
+            run, gates = await access.caught_up(run.id)
+        try:
+            at = await _addressee(store, run, gates, event, path)
+            given, remark = _without_note(values, reason, gates[at].payload["events"][event])
+            given = _checked(event, given, [file for file, _ in files], gates[at], run.cases[at]["case"])
+        except CallboardError:
+            if await is_delivered():  # by a twin that got here first
+                break
+            if _is_moving(run, gates):
+                continue
+            raise
+        for file, content in files:
+            await store.put_artifact(run, file, content)
+        message = {"event": event, "fields": given} | ({"id": id} if id else {})
+        if await store.answer(gates[at].id, Answer(message, access.clock(), by, remark), key):
+            break
+
+
+def _is_ready(run: Run, path: str, gate: Request, event: str, now: float) -> bool:
+    due = run.cases[path]["due"]
+    return path != run.root and event in gate.payload["events"] and (due is None or due > now)
+
+
+def _is_moving(run: Run, gates: dict[str, Request]) -> bool:
+    """Between two states a case takes no event, but it may in a moment."""
+    return not gates and not run.cancelling and (run.status == "running" or run.due_at == 0)
+
+
+async def _addressee(store: Store, run: Run, gates: dict[str, Request], event: str, path: str | None) -> str:
+    if path is not None and gates and path not in gates:
+        raise CallboardError(f"No case of run {run.id} waits at {path!r}. These do: {', '.join(gates)}.")
+    gates = {at: gate for at, gate in gates.items() if path in (None, at)}
+    takers = [at for at, gate in gates.items() if event in gate.payload["events"]]
+    if len(takers) > 1:
+        raise CallboardError(f"Several cases take {event}. Give one as the path: {', '.join(takers)}.")
+    if takers:
+        return takers[0]
+    legal = list(dict.fromkeys(name for gate in gates.values() for name in gate.payload["events"]))
+    states = ", ".join(dict.fromkeys(gate.payload["state"] for gate in gates.values())) or run.state
+    refusal = f"The event {event!r} is not legal in {f'state {states}' if states else f'run {run.id}'}."
+    if legal:
+        hint = f" Did you mean {match}?" if (match := closest(event, legal)) else ""
+        raise IllegalEvent(f"{refusal} Legal events: {', '.join(legal)}.{hint}")
+    if run.status in ("done", "cancelled") or run.cancelling:
+        why = "the case has ended" if run.status == "done" else "the case was cancelled"
+    elif run.status in ("failed", "stopped"):
+        why = f"the run has {run.status}, and must be resumed first ({run.reason})"
+    elif requests := await store.inbox(run_id=run.id):
+        why = f"it waits for an answer to {requests[0].id} ({clip(requests[0].title, 100)})"
+    else:
+        why = "it waits for a timer" if run.cases else "no procedure in it is waiting"
+    raise IllegalEvent(f"{refusal} No event is: {why}.")
+
+
+def _without_note(values: Json, reason: str | None, rule: Json) -> tuple[Json, str | None]:
+    """Any event may carry a `note`. Unless the event lists it, it joins the reason and sets no field."""
+    if "note" in rule["fields"]["properties"] or not isinstance(note := values.get("note"), str):
+        return values, reason
+    rest = {name: value for name, value in values.items() if name != "note"}
+    return rest, " ".join(filter(None, [reason, note])) or None
+
+
+def _checked(event: str, values: Json, files: list[Artifact], gate: Request, case: Json) -> Json:
+    rule = gate.payload["events"][event]
+    if files:
+        values = values | filled_with_files(f"The event {event}", files, rule["fields"]["properties"])
+    if problem := misfit(values, rule["fields"]):
+        raise CallboardError(f"The event {event} was refused: {problem}.")
+    if guards.first(rule["ways"], case | values, gate.payload["unset"]) is None:
+        needs = " or ".join(way["when"] for way in rule["ways"])
+        others = ", ".join(name for name in gate.payload["events"] if name != event) or "none"
+        raise IllegalEvent(
+            f"The event {event!r} is legal in state {gate.payload['state']} only when {needs}. "
+            f"Other legal events: {others}."
+        )
+    return values

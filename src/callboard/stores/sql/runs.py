@@ -1,0 +1,244 @@
+"""Writing runs, reading them back and listing them. No list reads all the runs that wait."""
+
+from dataclasses import astuple
+from functools import partial
+from typing import Any
+
+from callboard.base.errors import StoreError
+from callboard.base.values import dumps, loads
+from callboard.journal.entries import Entry
+from callboard.journal.records import Artifact, Changes, Lease, Overwrite, Run
+from callboard.stores.sql.base import (
+    NO_LIMIT,
+    RUN,
+    RUN_COLUMNS,
+    Base,
+    Database,
+    claim_key,
+    column,
+    marks,
+    matching,
+    row,
+    summary_of,
+    to_run,
+)
+from callboard.stores.sql.effects import write_effect
+from callboard.stores.sql.leases import check_lease, deleted, give_up
+from callboard.stores.sql.requests import write_requests
+
+_ENTRY = "entries.seq, scope, name, kind, at, data, entries.position"
+_FEW = 200  # entries
+_ARTIFACT = "id, name, media_type, size"
+
+
+class SQLJournals(Base):
+    async def create(self, run: Run, first: Entry, key: str | None = None) -> str:
+        def work(db: Database) -> str:
+            if earlier := claim_key(db, run.app, key, run.id):
+                if earlier != run.id:
+                    db.execute("DELETE FROM artifacts WHERE run_id = ?", (run.id,))
+                return earlier
+            values = [*(getattr(run, name) for name in RUN_COLUMNS), summary_of(run)]
+            values.append(next(iter(run.forked_from), None))
+            (number,) = column(
+                db, f"INSERT INTO runs ({RUN}, origin) VALUES {marks(values)} RETURNING number", *values
+            )
+            _append(db, run, number, [first])
+            return run.id
+
+        return await self._write(work)
+
+    async def commit(self, lease: Lease, run: Run, changes: Changes) -> bool:
+        def work(db: Database) -> bool:
+            check_lease(db, lease)
+            updated = _update(db, run)
+            if updated:
+                _append(db, run, updated[0], changes.entries)
+                _write_state(db, run, changes.state)
+                for one in changes.overwrites:
+                    sql = "INSERT INTO overwrites VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+                    db.execute(sql, (run.app, run.session, *astuple(one), run.updated_at))
+                write_requests(db, run, changes)
+                for record, keep in changes.effects:
+                    write_effect(db, run.app, run.session, record, keep)
+                if changes.is_last:
+                    give_up(db, lease)
+            elif not column(db, "SELECT 1 FROM runs WHERE id = ?", run.id):
+                raise deleted(lease)
+            return bool(updated)
+
+        return await self._write(work)
+
+    async def entries(
+        self, run_id: str, scope: str | None = None, *, after: int = 0, limit: int | None = None
+    ) -> list[Entry]:
+        index, in_scope = ("", "") if scope is None else ("INDEXED BY entries_by_scope", "AND scope = ?")
+        sql = (
+            f"SELECT {_ENTRY} FROM entries {index} WHERE run = (SELECT number FROM runs WHERE id = ?) "
+            f"{in_scope} AND seq > ? ORDER BY seq LIMIT ?"
+        )
+        values = [run_id, *([] if scope is None else [scope]), after, NO_LIMIT if limit is None else limit]
+        return await self._select(sql, *values, make=partial(_entry, run_id), brief=scope is not None)
+
+    async def function_entries(self, run: Run) -> list[Entry]:
+        sql = (
+            f"SELECT {_ENTRY} FROM entries WHERE run = (SELECT number FROM runs WHERE id = ?) "
+            """AND substr(data, 1, 14) = '{"type":"tool"' ORDER BY seq"""
+        )
+        return await self._select(sql, run.id, make=partial(_entry, run.id), brief=run.seq < _FEW)
+
+    async def conversation(self, app: str, session: str, after: int = 0) -> list[Entry]:
+        sql = (
+            f"SELECT runs.id, {_ENTRY} FROM conversation c "
+            "CROSS JOIN entries ON entries.run = c.run AND entries.seq = c.seq "
+            "CROSS JOIN runs ON runs.number = c.run "
+            "WHERE c.app = ? AND c.session = ? AND c.position > ? ORDER BY c.position"
+        )
+        return await self._select(sql, app, session, after, make=_entry, brief=True)
+
+    async def state(self, app: str, session: str) -> dict[str, str]:
+        sql = "SELECT key, value FROM state WHERE app = ? AND session = ? ORDER BY number"
+        return dict(await self._select(sql, app, session, make=row, brief=True))
+
+    async def put_artifact(self, run: Run, artifact: Artifact, content: bytes) -> None:
+        values: list[Any] = [content, run.id, run.app, run.session, run.user, run.updated_at, run.seq]
+        values += [artifact.id, artifact.name, artifact.media_type, artifact.size]
+        sql = f'INSERT INTO artifacts (content, run_id, app, session, "user", at, seq, {_ARTIFACT})'
+        await self._execute(f"{sql} VALUES {marks(values)} ON CONFLICT DO NOTHING", *values)
+
+    async def artifacts(self, run_id: str, before: Entry | None = None) -> list[Artifact]:
+        # Format 1 kept only their times.
+        earlier, values = ("AND coalesce(seq < ?, at <= ?)", (before.seq, before.at)) if before else ("", ())
+        sql = f"SELECT {_ARTIFACT} FROM artifacts WHERE run_id = ? {earlier} ORDER BY number"
+        return await self._select(sql, run_id, *values, make=Artifact)
+
+    async def artifact(self, app: str, session: str, artifact_id: str) -> tuple[Artifact, bytes] | None:
+        sql = f"SELECT content, {_ARTIFACT} FROM artifacts WHERE app = ? AND session = ? AND id = ? LIMIT 1"
+        found = await self._select(sql, app, session, artifact_id, make=row)
+        return next(((Artifact(*fields), content) for content, *fields in found), None)
+
+
+def _update(db: Database, run: Run) -> list[int]:
+    """The run's number, or nothing if it may not wait."""
+    summary = summary_of(run)
+    if run.status == "running" and run.state is None:
+        # Most commits change no indexed column, and SQLite would rewrite the index of each that is named.
+        sql = "UPDATE runs SET updated_at = ?, summary = ? WHERE id = ? AND status = 'running' AND due_at = ?"
+        if updated := column(db, f"{sql} RETURNING number", run.updated_at, summary, run.id, run.due_at):
+            return updated
+    return column(
+        db,
+        "UPDATE runs SET status = ?, due_at = ?, updated_at = ?, state = ?, state_since = ?, "
+        "summary = ? WHERE id = ? AND inbox <= ? RETURNING number",
+        *(run.status, run.due_at, run.updated_at, run.state, run.state_since, summary),
+        *(run.id, run.inbox if run.status == "waiting" else NO_LIMIT),
+    )
+
+
+def _append(db: Database, run: Run, number: int, entries: list[Entry]) -> None:
+    sql = "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
+    added = []
+    for e in entries:
+        values = (e.seq, e.scope, e.name, e.kind, e.at, dumps(e.data), e.position)
+        added.append(db.execute(sql, (number, *values)).rowcount)
+        if not added[-1]:
+            # A commit may be repeated whole, by a caller who never heard that it went through.
+            stored = db.execute(f"SELECT {_ENTRY} FROM entries WHERE run = ? AND seq = ?", (number, e.seq))
+            if added[0] or stored.fetchall() != [values]:
+                raise StoreError(f"Run {run.id} has an entry {e.seq} already, and entries never change.")
+        elif e.position is not None:
+            place = (run.app, run.session, e.position, number, e.seq)
+            db.execute("INSERT INTO conversation VALUES (?, ?, ?, ?, ?)", place)
+
+
+def _write_state(db: Database, run: Run, state: dict[str, str | None]) -> None:
+    for key, text in state.items():
+        if text is None:
+            sql = "DELETE FROM state WHERE app = ? AND session = ? AND key = ?"
+            db.execute(sql, (run.app, run.session, key))
+        else:
+            db.execute(
+                "INSERT INTO state (app, session, key, value) VALUES (?, ?, ?, ?) "
+                "ON CONFLICT (app, session, key) DO UPDATE SET value = excluded.value",
+                (run.app, run.session, key, text),
+            )
+
+
+def _entry(run_id: str, *columns: Any) -> Entry:
+    seq, scope, name, kind, at, text, position = columns
+    return Entry(run_id, seq, scope, name, kind, at, loads(text), position)
+
+
+class SQLListings(Base):
+    async def keyed(self, app: str, key: str) -> str | None:
+        return await self._select_one(
+            "SELECT run_id FROM run_keys WHERE app = ? AND key = ?", app, key, make=str
+        )
+
+    async def run(self, run_id: str) -> Run | None:
+        return await self._select_one(f"SELECT {RUN} FROM runs WHERE id = ?", run_id, make=to_run)
+
+    async def runs(
+        self,
+        *,
+        app: str | None = None,
+        session: str | None = None,
+        status: str | None = None,
+        user: str | None = None,
+        before: str | None = None,
+        limit: int,
+    ) -> list[Run]:
+        where, values = matching(app=app, session=session, status=status, user=user)
+        if before is not None:
+            where += " AND number < (SELECT number FROM runs WHERE id = ?)"
+            values.append(before)
+        index = "INDEXED BY runs_by_session" if session else "INDEXED BY runs_by_user" if user else ""
+        sql = f"SELECT {RUN} FROM runs {index} WHERE {where} ORDER BY number DESC LIMIT ?"
+        return await self._select(sql, *values, limit, make=to_run)
+
+    async def cases(
+        self,
+        app: str | None,
+        *,
+        state: str | None = None,
+        entered_before: float | None = None,
+        after: str | None = None,
+        limit: int,
+    ) -> list[Run]:
+        where, values = matching(app=app, state=state)
+        if entered_before is not None:
+            where += " AND state_since < ?"
+            values.append(entered_before)
+        if after is not None:
+            where += " AND (state_since, number) > (SELECT state_since, number FROM runs WHERE id = ?)"
+            values.append(after)
+        sql = (
+            f"SELECT {RUN} FROM runs WHERE state IS NOT NULL AND {where} ORDER BY state_since, number LIMIT ?"
+        )
+        return await self._select(sql, *values, limit, make=to_run)
+
+    async def case_counts(self, app: str) -> dict[str, int]:
+        sql = "SELECT state, count(*) FROM runs WHERE app = ? AND state IS NOT NULL GROUP BY state"
+        return dict(await self._select(sql, app, make=row))
+
+    async def children(self, run_id: str) -> list[Run]:
+        return await self._select(
+            f"SELECT {RUN} FROM runs WHERE parent = ? ORDER BY number", run_id, make=to_run
+        )
+
+    async def family(self, run_id: str) -> list[Run]:
+        return await self._select(
+            f"SELECT {RUN} FROM runs WHERE origin = ? ORDER BY number", run_id, make=to_run
+        )
+
+    async def overwrites(self, app: str, session: str) -> list[Overwrite]:
+        sql = "SELECT version, key, run_id, seq, path, patch FROM overwrites WHERE app = ? AND session = ?"
+        return await self._select(f"{sql} ORDER BY version DESC", app, session, make=Overwrite)
+
+    async def due(self, app: str, now: float) -> dict[str, list[str]]:
+        # Sorted here: asked for this order, a database may walk every run to get it.
+        sql = "SELECT number, session, id FROM runs INDEXED BY runs_due WHERE app = ? AND due_at <= ?"
+        due: dict[str, list[str]] = {}
+        for _, session, run_id in sorted(await self._select(sql, app, now, make=row)):
+            due.setdefault(session, []).append(run_id)
+        return due

@@ -1,0 +1,145 @@
+"""What every request passes first: Host, Origin, token, rate and size. No route can forget a check."""
+
+import ipaddress
+import logging
+import math
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from callboard.web.access import LOCAL, Caller, Callers, Refused
+from callboard.web.shapes import Json
+
+log = logging.getLogger("callboard.web")
+_HEADERS = {
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; font-src 'self'; "
+        "img-src 'self' data: blob:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'"
+    ),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cross-origin-resource-policy": "same-origin",
+}
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
+_MOST_BUCKETS = 10_000
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+
+
+@dataclass
+class Admission:
+    app: ASGIApp
+    callers: Callers
+    hosts: Collection[str]
+    origins: Collection[str]
+    max_body_bytes: int
+    requests_per_minute: int
+    _buckets: dict[Caller | str, tuple[float, float]] = field(default_factory=dict)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        path = _own_path(scope)
+        is_api = path.startswith("/api/")
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                headers.setdefault("cache-control", "no-store" if is_api else "no-cache")
+                for name, value in _HEADERS.items():
+                    headers.setdefault(name, value)
+            await send(message)
+
+        try:
+            headers, address = Headers(scope=scope), (scope.get("client") or ("",))[0]
+            self._check_host(headers, address)
+            if is_api:
+                self._check_origin(headers)
+            if is_api and path != "/api/health":
+                scope["callboard.caller"] = self._identify(headers, address)
+                receive = await self._read_body(headers, receive)
+        except Refused as refusal:
+            log.info("Refused %s %r: %s", scope["method"], path, refusal)
+            reply = Json({"error": str(refusal)}, refusal.status, refusal.headers)
+            return await reply(scope, receive, send_with_headers)
+        await self.app(scope, receive, send_with_headers)
+
+    def _check_host(self, headers: Headers, address: str) -> None:
+        if not self.callers and (not is_loopback(address) or any(map(headers.get, _PROXY_HEADERS))):
+            raise Refused(403, "Without tokens, only this machine is served, and not through a proxy.")
+        host = headers.get("host", "").lower()
+        name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]
+        # A site that points its own name at this address has no token, so with tokens any name will do.
+        if not (is_loopback(name) or name in self.hosts or (self.callers and not self.hosts)):
+            raise Refused(403, f"The host {name!r} is not allowed. Add it with --allow-host, or hosts=.")
+
+    def _check_origin(self, headers: Headers) -> None:
+        origin = headers.get("origin", "").lower()
+        if origin:
+            is_allowed = (
+                origin in self.origins or origin.partition("://")[2] == headers.get("host", "").lower()
+            )
+        else:
+            is_allowed = headers.get("sec-fetch-site", "none") in ("none", "same-origin")
+        if not is_allowed:
+            raise Refused(403, "Pages of other sites may not call this API. List yours in origins=.")
+
+    def _identify(self, headers: Headers, address: str) -> Caller:
+        scheme, _, secret = headers.get("authorization", "").partition(" ")
+        found = self.callers.find(secret.strip()) if scheme.lower() == "bearer" else None
+        caller = found if self.callers else LOCAL
+        self._count(caller or address)
+        if caller is None:
+            message = "Send a valid token, as the header Authorization: Bearer SECRET."
+            raise Refused(401, message, {"www-authenticate": "Bearer"})
+        return caller
+
+    def _count(self, who: Caller | str) -> None:
+        """A bucket that holds a minute's requests, and fills again at that rate."""
+        now, size = time.monotonic(), self.requests_per_minute
+        left, then = self._buckets.pop(who, (size, now))
+        left = min(size, left + (now - then) * size / 60)
+        self._buckets[who] = (left - (left >= 1), now)
+        if len(self._buckets) > _MOST_BUCKETS:
+            del self._buckets[next(iter(self._buckets))]  # the one that was used longest ago
+        if left < 1:
+            wait = math.ceil((1 - left) * 60 / size)
+            message = f"The limit is {size} requests a minute. Try again in {wait} s."
+            raise Refused(429, message, {"retry-after": str(wait)})
+
+    async def _read_body(self, headers: Headers, receive: Receive) -> Receive:
+        too_large = Refused(413, f"The body is larger than the limit of {self.max_body_bytes:,} bytes.")
+        length = headers.get("content-length", "")
+        if length.isdecimal() and (len(length) > 18 or int(length) > self.max_body_bytes):
+            raise too_large
+        body = bytearray()
+        while True:
+            message = await receive()
+            if message["type"] != "http.request":
+                raise Refused(400, "The request was cut short.")
+            body += message.get("body", b"")
+            if len(body) > self.max_body_bytes:
+                raise too_large
+            if not message.get("more_body"):
+                break
+        pending: list[Message] = [{"type": "http.request", "body": bytes(body)}]
+
+        async def replay() -> Message:
+            return pending.pop() if pending else await receive()
+
+        return replay
+
+
+def _own_path(scope: Scope) -> str:
+    """The path below the mount point, as the router will see it."""
+    path, root = str(scope["path"]), scope.get("root_path", "")
+    return path[len(root) :] if path.startswith(f"{root}/") else path

@@ -1,0 +1,46 @@
+"""A PostgreSQL store of format 1, and the tests of effects on PostgreSQL."""
+
+import shutil
+
+import psycopg
+import pytest
+
+from callboard import CallboardError
+from callboard.stores import unmigrated
+from callboard.stores.copying import copy_store
+from tests.effects.conftest import bank  # noqa: F401
+from tests.effects.test_business_keys import *  # noqa: F403
+from tests.effects.test_forks import *  # noqa: F403
+from tests.promises.paying import roots
+from tests.promises.test_promises import ENDINGS, finish_waiting_run
+from tests.promises.test_upgrading import *  # noqa: F403
+from tests.promises.waiting import STORES
+
+
+@pytest.fixture
+def released(store):
+    with psycopg.connect(store) as db:
+        db.execute((STORES / "format-1.sql").read_text(encoding="utf-8"))
+
+
+async def test_the_waiting_runs_of_format_1_finish(runner_for, released):
+    for app in ENDINGS:
+        await finish_waiting_run(runner_for, app)
+
+
+async def test_a_copy_takes_effects_and_keys_along(runner_for, store, tmp_path):
+    source = str(shutil.copy(STORES / "format-1-paying.db", tmp_path / "old.db"))
+    till, _ = roots(paid := [], once="order")
+    async with runner_for(till, store=source) as runner:
+        await runner.run("new", session="new")
+    copy_store(source, store)
+    runner = runner_for(till)
+    assert "receipt for small" in (await runner.run("small", session="small")).output
+    assert "not made" in (await runner.run("new")).output and paid == ["new"]
+
+
+def test_the_check_does_not_migrate_the_store(released, store):
+    with pytest.raises(CallboardError, match="Restore a backup"), unmigrated(store):
+        pass
+    with psycopg.connect(store) as db:
+        assert db.execute("SELECT version FROM callboard.format").fetchall() == [(1,)]

@@ -1,0 +1,45 @@
+"""What was stored before effects had a record gets the same protection."""
+
+import shutil
+
+import pytest
+
+from tests.promises.paying import roots
+from tests.promises.waiting import STORES
+
+
+@pytest.fixture
+def released(store):
+    shutil.copy(STORES / "format-1-paying.db", store)
+
+
+async def test_an_old_payment_or_approval_holds_an_equal_call_back(runner_for, released):
+    runner = runner_for(roots(paid := [])[0])
+    assert [(e.tool, e.status) for e in (await runner.run(key="small")).effects] == [("pay", "done")]
+    assert "receipt for small" in (await runner.run("small", session="small")).output
+    assert "pending" in (await runner.run("large", session="large")).output
+    (request,) = await runner.inbox()
+    assert (await runner.answer(request.id, True)).status == "done" and paid == ["large"]
+
+
+async def test_an_old_waiting_run_holds_its_business_key_and_can_be_undone(runner_for, released):
+    paid, undone = [], []
+    runner = runner_for(roots(paid, once="order", undo=lambda order: undone.append(order))[1])
+    assert "not made" in (await runner.run()).reason
+    await runner.cancel((await runner.run(key="order")).run_id, undo=True)
+    assert (paid, undone) == ([], ["ordered"])
+
+
+async def test_an_old_waiting_run_does_not_pay_again_under_a_new_name(runner_for, released):
+    runner = runner_for(roots(paid := [], name="charge")[1])
+    waiting = await runner.run(key="order")
+    (request,) = (await runner.answer(waiting.requests[0].id, True)).requests
+    assert ((await runner.answer(request.id, "same")).status, paid) == ("done", [])
+
+
+async def test_an_old_fork_is_linked_with_its_original(runner_for, released):
+    runner = runner_for(roots([])[1])
+    original = await runner.run(key="order")
+    (fork,) = await runner.forks(original.run_id)
+    assert fork.forked_from == original.run_id
+    assert original.run_id in [one.get("run_id") for one in await runner.repeats(fork.run_id, "order")]
