@@ -177,9 +177,9 @@ class Host:
         event: str,
         fields: Mapping[str, Any] | None,
         files: Iterable[attachments.Attachment],
-        **details: str | None,
+        **details: Any,
     ) -> None:
-        """Store an event for a case. The details are its `id`, `by`, `reason` and `path`."""
+        """Store an event for a case. The details are its `id`, `by`, `reason`, `path` and `move`."""
         attached = attachments.attached(files)
         if fields and self.services.before_storing:
             fields, _ = await screen_unstored(

@@ -180,10 +180,14 @@ class Runner:
         reason: str | None = None,
         files: Iterable[Attachment] = (),
         path: str | None = None,
+        move: int | None = None,
     ) -> Result:
-        """Deliver an event to a procedure's case, and advance it. An `id` that is sent again counts once."""
+        """Deliver an event to a procedure's case, and advance it. An `id` that is sent again counts once.
+
+        With the `move` that the sender saw, it is refused if the case has moved on since.
+        """
         run = await self._host.own(run_id)
-        await self._host.send(run, event, fields, files, id=id, by=by, reason=reason, path=path)
+        await self._host.send(run, event, fields, files, id=id, by=by, reason=reason, path=path, move=move)
         return await self._advance(run)
 
     async def audit(self, run_id: str) -> list[Transition]:
@@ -251,11 +255,13 @@ class Runner:
             return await self.get(result.run_id)
         return result
 
-    async def settle(self, run_id: str, path: str, value: Any, *, reason: str | None = None) -> Result:
+    async def settle(
+        self, run_id: str, path: str, value: Any, *, by: str | None = None, reason: str | None = None
+    ) -> Result:
         """Say what became of an effect that raised or is in doubt, where no request asks."""
         host, run = self._host, await self._host.own(run_id)
         await settle_from_outside(
-            host.services, run, path, Answer(jsonable(value, "The answer"), host.now(), reason=reason)
+            host.services, run, path, Answer(jsonable(value, "The answer"), host.now(), by, reason)
         )
         return await self._advance(run)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import re
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,10 @@ from callboard.base.values import digest
 from callboard.core.execution import Execution
 from callboard.journal import failures
 from callboard.journal.budget import Meter, Usage
+from callboard.journal.effects import is_under
 from callboard.journal.entries import Data, Entry, EntryKind, Marks, Started, StepType
+
+_NUMBERS = re.compile(r"#\d+|(?<=turn:)\d+|/from:\d+|(?<=/)\d+(?=:)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,6 +175,19 @@ class Step:
             for meter in self.scope.inherited.meters:
                 meter.usage += Usage(tool_calls=1)
         self.write("started", **(data | self.intent))
+
+    def assign(self, assignee: str) -> None:
+        """Whatever has to be settled about this step, or inside it, is for this person or role."""
+        run = self.execution.run
+        run.learn(assignees=run.facts.get("assignees", {}) | {_NUMBERS.sub("", self.path): assignee})
+
+    def assignee(self, *paths: str) -> str | None:
+        """Of this step; or else of a step at, above or inside one of these paths or its own."""
+        own = (entry.data.get("assignee") for entry in reversed(self.entries))
+        known = self.execution.run.facts.get("assignees", {}).items()
+        places = (_NUMBERS.sub("", path) for path in (*paths, self.path))
+        near = (who for at in places for other, who in known if is_under(at, other) or is_under(other, at))
+        return next(filter(None, own), None) or next(near, None)
 
     def aside(self, label: str, kind: StepType = "check", *, helper: bool = False) -> "Step":
         """A step that stands beside this one, such as a guardrail's verdict. Code may add and drop these."""

@@ -20,6 +20,7 @@ class Facts(TypedDict, total=False):
     inserted: list[str]  # the paths of steps that new code began while it had older ones yet to replay
     undone: dict[str, int]  # by path: the entry before which its effects were undone
     state_seen: list[list[int]]  # each entry after which it took up a version of the state that others wrote
+    assignees: dict[str, str]  # by path, without its numbers: who was to approve what happens there
     forked_at: int  # its last entry that is a copy
 
 
@@ -146,6 +147,8 @@ class EffectRecord:
     is_stated: bool = False  # by a `settled` entry, which the step's outcome does not overrule
     is_closed: bool = False  # it is over, and its step may be taken afresh
     is_echo: bool = False  # only an answer to a model that repeated itself
+    assignee: str | None = None  # who was to approve it
+    verdict: dict[str, Any] | None = None  # the `Answer` that settled it, where no request asked
     number: int = 0  # in the store, higher than that of any record written before it
 
     @property

@@ -166,6 +166,7 @@ async def accept_event(
     reason: str | None = None,
     files: Sequence[tuple[Artifact, bytes]] = (),
     path: str | None = None,
+    move: int | None = None,
 ) -> None:
     """Store an event, unless one with this `id` was stored before. The run is then due."""
     refuse_deep(fields, "One of the event's fields")

@@ -65,6 +65,7 @@ class NewEvent(Body):
     event: Name
     fields: dict[str, Any] = {}
     files: list[Upload] = []
+    move: int | None = Field(None, description="The case's `move` as you saw it. A later one refuses this.")
 
 
 class NewFork(Body):
@@ -338,6 +339,7 @@ class StateCount(TypedDict):
 class Case(TypedDict):
     run: Run
     data: Any
+    move: int | None
     audit: list[Transition]
     events: dict[str, Schema]
 

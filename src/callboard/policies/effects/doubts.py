@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import PydanticUserError
 
 from callboard.base.errors import CallboardError, StepError, Unrecorded
-from callboard.base.values import adapter, digest
+from callboard.base.values import adapter, digest, fields_of
 from callboard.core import recovery
 from callboard.core.execution import Services
 from callboard.core.requests import Asking, history
@@ -146,5 +146,6 @@ async def settle_from_outside(services: Services, run: Run, path: str, answer: A
     rows = (r for r in await session_effects(services, run.app, run.session) if r.run_id == found.run_id)
     record = as_row(next((r for r in rows if (r.path, r.attempt) == (path, found.attempt)), found))
     _take_verdict(record, answer)
+    record.verdict = fields_of(answer)
     await store.put_effects([record])
     await answer_alike(store, run, record, answer)
