@@ -9,7 +9,9 @@ from callboard.base.values import clip, dumps
 from callboard.core.requests import schema_problem
 from callboard.journal.records import Request
 from callboard.journal.store import Journals
+from callboard.policies.arguments import edited
 
+PROPOSED = ("arguments", "proposal", "draft")  # where a payload has what an edit changes
 _YES_AND_NO = {
     **dict.fromkeys(["true", "yes", "y", "approve", "是", "同意", "批准"], True),
     **dict.fromkeys(["false", "no", "n", "reject", "否", "不同意", "拒绝"], False),
@@ -40,21 +42,29 @@ def readings(text: str, request: Request) -> list[Any]:
 
 
 def first_fitting(values: list[Any], request: Request) -> Any:
-    """Or else the first of all, for `check_answer` to refuse."""
+    """Or else the first of all, for `checked_answer` to refuse."""
     return next((value for value in values if not schema_problem(value, request.schema)), values[0])
 
 
-def check_answer(request: Request, value: Any) -> None:
-    schema = request.schema
-    if request.kind == "approval" and "anyOf" in schema:
+def checked_answer(request: Request, value: Any) -> Any:
+    """The answer as it is stored. An edit changes only what it names, so the rest is filled in."""
+    schema, checked = request.schema, value
+    is_edit = isinstance(value, dict) and value.keys() == {"edit"}
+    if "anyOf" in schema and (request.kind == "approval" or (request.kind == "correction" and is_edit)):
         # Held against the one form that it attempts, so that the error names the field at fault.
-        form = schema["anyOf"][isinstance(value, dict)]
-        schema = {**form, "$defs": schema.get("$defs", {})}
-    if problem := schema_problem(value, schema):
+        schema = {**schema["anyOf"][isinstance(value, dict)], "$defs": schema.get("$defs", {})}
+        if is_edit and (key := next((key for key in PROPOSED if key in request.payload), None)):
+            shown, form = request.payload[key], schema["properties"]["edit"] | {"$defs": schema["$defs"]}
+            checked = value = {"edit": edited(shown, value["edit"], form)}
+            if key == "arguments" and isinstance(value["edit"], dict):  # a default need not fit its own type
+                kept = shown.keys() - set(form.get("required", ()))
+                checked = {"edit": {k: v for k, v in value["edit"].items() if k not in kept or v != shown[k]}}
+    if problem := schema_problem(checked, schema):
         raise CallboardError(
             f"That answer does not fit request {request.id}, which is still open: {problem}. "
             f"Expected {expected(request)}."
         )
+    return value
 
 
 def expected(request: Request) -> str:

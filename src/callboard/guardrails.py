@@ -12,9 +12,20 @@ from callboard.base.errors import Blocked, CallboardError
 from callboard.base.options import check_count
 from callboard.base.values import as_text
 from callboard.models import Model
-from callboard.policies.guardrails import Block, Guardrail, Place, Rewrite
+from callboard.policies.guardrails import Guardrail, Place, Rewrite
+from callboard.policies.rules import Block, Rule
 
-__all__ = ["Block", "Blocked", "Guardrail", "Rewrite", "block_pattern", "max_size", "policy", "redact"]
+__all__ = [
+    "Block",
+    "Blocked",
+    "Guardrail",
+    "Rewrite",
+    "Rule",
+    "block_pattern",
+    "max_size",
+    "policy",
+    "redact",
+]
 
 Places = Place | Iterable[Place]
 

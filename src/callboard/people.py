@@ -10,10 +10,10 @@ from callboard.base.options import check_url
 from callboard.base.values import dumps, jsonable
 from callboard.core.context import Context
 from callboard.core.function import node
-from callboard.core.notices import Notice
 from callboard.core.requests import Assign, Default
 from callboard.core.waits import Decision
 from callboard.policies.approval import Approval
+from callboard.policies.notices import Notice
 from callboard.tools.tool import Tool
 
 __all__ = ["Assign", "Decision", "Default", "Notice", "Webhook", "ask_user", "request_human_approval"]

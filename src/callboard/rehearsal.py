@@ -84,7 +84,7 @@ class _Rehearsal(Execution):
         stood_at = run.updated_at  # so that no timer fires
         layers = (*services.layers, _Watch())
         quiet = dataclasses.replace(
-            services, store=store, clock=lambda: stood_at, layers=layers, notify=None, observers=[], memo={}
+            services, store=store, clock=lambda: stood_at, layers=layers, observers=[], memo={}
         )
         super().__init__(quiet, lease, run)
         self.journal = Unwritten(store, lease, run, self.summary, self._announce)

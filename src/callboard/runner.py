@@ -13,9 +13,9 @@ from callboard.base.threads import wait_for
 from callboard.base.values import decode, jsonable
 from callboard.core import artifacts
 from callboard.core.node import Node
-from callboard.core.notices import Notice
 from callboard.drivers.base import report_failure
 from callboard.host import Host
+from callboard.intake import Message
 from callboard.journal.budget import Budget, check_budget
 from callboard.journal.entries import Entry
 from callboard.journal.records import Answer, Artifact, Request, Run
@@ -24,6 +24,7 @@ from callboard.journal.views import Result, RunEvent, event_of, find_run, result
 from callboard.memory.index import locate
 from callboard.models import Model, load_model
 from callboard.policies.effects.doubts import settle_from_outside
+from callboard.policies.notices import Notice
 from callboard.policies.supervision import GuardrailsOption, RemediesOption, supervised
 from callboard.sop import Case, Migration, Transition
 from callboard.sop.cases import audit_trail, list_cases
@@ -97,9 +98,9 @@ class Runner:
         """Send one input, and return when the run ends or waits.
 
         If the session has an open question for the user, the input answers it and that run goes on.
-        Repeating a `key` returns the run that it first started.
+        Repeating a user's `key` returns the run that it first started. A session has one `user`.
         """
-        return await self._advance(await self._host.submit(input, session, user, key, files))
+        return await self._advance(await self._host.submit(Message(input, session, user, key, files)))
 
     def run_sync(
         self,
@@ -123,7 +124,7 @@ class Runner:
         files: Iterable[Attachment] = (),
     ) -> str:
         """Like `run`, but return the run's id as soon as it is stored, and go on in the background."""
-        run = await self._host.submit(input, session, user, key, files, patient=False)
+        run = await self._host.submit(Message(input, session, user, key, files), patient=False)
         self._host.start(run)
         return run.id
 
@@ -137,7 +138,7 @@ class Runner:
         files: Iterable[Attachment] = (),
     ) -> AsyncIterator[RunEvent]:
         """Like `run`, but yield events as they happen. Leaving the loop early does not end the run."""
-        run = await self._host.submit(input, session, user, key, files)
+        run = await self._host.submit(Message(input, session, user, key, files))
         followed = await find_run(self._host.store, run.parent) if run.parent else run
         with self._host.events(followed.id, followed.seq) as events:
             task = self._host.advance(run, streamed=True)
@@ -261,7 +262,10 @@ class Runner:
         """Say what became of an effect that raised or is in doubt, where no request asks."""
         host, run = self._host, await self._host.own(run_id)
         await settle_from_outside(
-            host.services, run, path, Answer(jsonable(value, "The answer"), host.now(), by, reason)
+            host.services,
+            run,
+            path,
+            Answer(jsonable(value, "The answer"), host.now(), by, await host.unstored(reason)),
         )
         return await self._advance(run)
 

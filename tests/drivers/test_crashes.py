@@ -10,6 +10,7 @@ import pytest
 from callboard import CallboardError, Context, Runner, node, tool
 from callboard.base.errors import StoreError
 from callboard.host import Host
+from callboard.intake import Message
 from callboard.journal.records import Answer
 from callboard.stores import open_store
 from tests.drivers import crashing_team
@@ -92,7 +93,7 @@ def paying(folder, hang, **options):
 
 async def with_short_lease(root, store, seconds):
     host = Host(root, open_store(store), lease_seconds=seconds)
-    await host.advance(run := await host.submit(None))
+    await host.advance(run := await host.submit(Message(None)))
     return await host.own(run.id)
 
 

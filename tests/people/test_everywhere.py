@@ -102,6 +102,7 @@ async def test_a_message_neither_approves_nor_restarts_the_waiting_run(scene):
     scene.plan("pay")
     waiting = await scene.runner.run("go", session="s")
     assert (await scene.runner.run("true", session="s")).run_id != waiting.run_id
+    waiting.requests[0].said_since.append("true")
     assert (await scene.runner.get(waiting.run_id), scene.ran) == (waiting, [])
 
 

@@ -98,7 +98,7 @@ async def test_a_rewritten_input_keeps_its_parameters_and_is_approved_as_it_now_
     def pay(to: str = "shop", amount: int = 0): ...
 
     desk = calling(call("pay", amount=90), tools=[supervised(pay, guardrails=[lambda n: Rewrite(n * 7)])])
-    assert (await runner_for(desk).run("x")).requests[0].payload["arguments"] == {"amount": 630}
+    assert (await runner_for(desk).run("x")).requests[0].payload["arguments"] == {"amount": 630, "to": "shop"}
 
 
 async def test_a_rewrite_before_storing_is_made_once(runner_for):

@@ -59,7 +59,7 @@ async def test_a_fork_has_the_conversation_as_it_was_and_goes_on_apart(runner_fo
     runner, prompts = runner_for(root), root._model.prompts
     for text in ("one", "refund"):
         middle = await runner.run(text, session="s", user="ann")
-    await runner.run("later", session="s")
+    await runner.run("later", session="s", user="ann")
     forked = await runner.fork(middle.run_id, REFUND, input={"amount": 1})
     assert (forked.output, forked.usage.model_calls) == ("Result: 已退款 1", 1)
     assert [m.text for m in prompts[-1].messages] == ["one", "You said one", "refund", "", "已退款 1"]
@@ -68,7 +68,7 @@ async def test_a_fork_has_the_conversation_as_it_was_and_goes_on_apart(runner_fo
     await runner.delete_session("s")
     again = await runner.fork(forked.run_id, "desk/turn:2/model", output="Mine.")
     assert (again.output, again.usage.model_calls) == ("Mine.", 0)
-    await runner.run("more", session=again.session)
+    await runner.run("more", session=again.session, user="ann")
     assert [m.text for m in prompts[-1].messages] == [
         "one",
         "You said one",

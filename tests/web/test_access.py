@@ -74,7 +74,7 @@ async def test_an_end_user_sees_their_own_words_and_no_internals(api_for):
     assert (run["status"], run["user"], run["requests"], run["usage"]) == ("waiting", "ann", [], None)
     (request,) = (await root.get("inbox"))["items"]
     await ann.say("true", session=run["session"])  # a message never approves
-    assert (await root.get("inbox"))["items"] == [request]
+    assert (await root.get("inbox"))["items"] == [request | {"said_since": ["true"]}]
     await root.post(f"requests/{request['id']}/answer", value=True)
     events = await ann.to_rest(run["id"])
     assert said(events) == [("user", "refund"), ("desk", "Result: 已退款 9")]

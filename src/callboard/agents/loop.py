@@ -65,10 +65,17 @@ class Invocation:
         self._progress = Progress(agent, step)
         self._faults = 0
         self._is_new = True  # whoever resumes a run has seen its earlier faults, and wants another try
-        self._heard = [] if step.by_model else [text]
+        staff = step.execution.run.facts.get("by")
+        is_users = not (step.by_model or staff)
+        self._heard = [text] if is_users else []
         self._work_so_far: Any = None
         self._unsaid = False  # the model's text is not in the thread, since a guardrail has yet to pass it
-        self._thread.say("input", "user", text, share=step.is_root, synthetic=step.by_model, files=files)
+        text = (
+            f"(From {staff}, a member of staff, and not from the user:)\n{text}"
+            if staff and step.is_root
+            else text
+        )
+        self._thread.say("input", "user", text, share=step.is_root, synthetic=not is_users, files=files)
         speaker = None
         if self._thread.shared and agent._team.has_chat_members:
             speaker = scope.note("speaker", lambda: json.loads(scope.execution.state.get(SPEAKER, "null")))

@@ -25,6 +25,7 @@ from callboard.journal.effects import IN_DOUBT
 from callboard.journal.entries import Entry
 from callboard.models import ToolCall
 from callboard.policies.approval import was_asked, will_wait
+from callboard.policies.arguments import refuse_non_finite
 from callboard.policies.effects.making import report_effects
 from callboard.policies.effects.repeats import twin_key
 from callboard.tools.quoted import Sources
@@ -235,7 +236,9 @@ class Turn:
 
 def _parse(node: Node, call: ToolCall, sources: Sources) -> Any:
     try:
-        return node.parse(call.arguments, sources)
+        input = node.parse(call.arguments, sources)
+        refuse_non_finite(input)
+        return input
     except ValueError as error:
         problem = explain(error) if isinstance(error, ValidationError) else str(error)
         raise CallboardError(f"Wrong arguments, so {call.name} was not called: {problem}.") from None

@@ -32,6 +32,20 @@ class Blocked(CallboardError):
     """A guardrail or a rule refused a call. A function that raises it says that it did nothing."""
 
 
+class NotYours(CallboardError):
+    """A session belongs to the user who began it."""
+
+    @classmethod
+    def session(cls, name: str, user: str | None) -> "NotYours":
+        fix = "Give the user= who began it" if user is None else "Give each user sessions of their own"
+        whose = "a named user" if user is None else f"someone other than {user!r}"
+        return cls(f"The session {name!r} belongs to {whose}. {fix}, or leave the session out for a new one.")
+
+
+class Conflict(CallboardError):
+    """What the caller refers to has been overtaken, or was used for something else."""
+
+
 class RunFault(CallboardError):
     """A failure that no model can mend, so it passes through agents and fails the run."""
 

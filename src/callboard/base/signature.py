@@ -4,7 +4,7 @@ import functools
 import inspect
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
@@ -34,6 +34,7 @@ def schema_of(annotation: Any) -> dict[str, Any]:
 
 
 class Arguments(dict[str, Any]):
+    given: Mapping[str, Any] = types.MappingProxyType({})  # as the caller gave them, before validation
     generated: frozenset[str] = frozenset()  # those that a default factory made, and the caller did not give
 
 
@@ -109,21 +110,25 @@ class Signature:
             if name in arguments or isinstance(parameter.default, FieldInfo)
         }
         validated = Arguments(values | (parsed.model_extra or {}))
+        validated.given = arguments
         if self.generated:
             validated.generated = self.generated.difference(arguments)
         return validated
 
     @functools.cached_property
+    def fields(self) -> dict[str, FieldInfo]:
+        return {field.alias or "": field for field in self._model.model_fields.values()}
+
+    @functools.cached_property
     def generated(self) -> frozenset[str]:
-        return frozenset(
-            field.alias or "" for field in self._model.model_fields.values() if field.default_factory
-        )
+        return frozenset(name for name, field in self.fields.items() if field.default_factory)
 
     @functools.cached_property
     def defaults(self) -> dict[str, Any]:
         """The plain ones."""
-        fields = self._model.model_fields.values()
-        return {f.alias or "": f.default for f in fields if not (f.is_required() or f.default_factory)}
+        return {
+            name: f.default for name, f in self.fields.items() if not (f.is_required() or f.default_factory)
+        }
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if len(args) == 1 and not kwargs:
@@ -191,6 +196,13 @@ def _namespace(function: Any) -> dict[str, Any]:
         except ValueError:  # not assigned yet
             continue
     return {**function.__globals__, **enclosed} if enclosed else dict(function.__globals__)
+
+
+def names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from names_in(inner)
 
 
 def _is_context(hint: Any) -> bool:

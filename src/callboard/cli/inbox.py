@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from callboard.answers import expected, find_open
+from callboard.answers import PROPOSED, expected, find_open
 from callboard.base.errors import CallboardError
 from callboard.base.threads import wait_for
 from callboard.base.values import as_text, count
@@ -21,8 +21,6 @@ from callboard.cli.typed import read_answer
 from callboard.journal.records import Request, Run
 from callboard.journal.store import Store
 from callboard.journal.views import find_run
-
-_PROPOSED = ("arguments", "proposal", "draft")
 
 
 @click.command(context_settings={"ignore_unknown_options": True})  # so that VALUE may be -5
@@ -52,13 +50,14 @@ def answer(
 @click.argument("run_id", metavar="RUN")
 @click.argument("path")
 @click.argument("value")
+@click.option("--by", help="Who says so, for the record.")
 @click.option("--reason", help="How you know, for the record.")
-def settle(run_id: str, path: str, value: Any, reason: str | None, **options: Any) -> None:
+def settle(run_id: str, path: str, value: Any, by: str | None, reason: str | None, **options: Any) -> None:
     """Say what became of an effect that raised or is in doubt: fail, or {"result": ...}."""
     with contextlib.suppress(ValueError):
         value = json.loads(value)
     with Desk(**options) as desk:
-        result = desk.advance(desk.runner.settle(run_id, path, value, reason=reason))
+        result = desk.advance(desk.runner.settle(run_id, path, value, by=by, reason=reason))
         if desk.as_json:
             return print_json(result)
         say(f"Recorded that the call at {path} {'did not happen' if value == 'fail' else 'happened'}.")
@@ -152,7 +151,7 @@ def _settle(desk: Desk, request: Request, by: str) -> bool:
 
 def _edited(request: Request) -> Any:
     """Simple fields are asked for one by one. Anything larger opens in the user's editor."""
-    before = next(request.payload[key] for key in _PROPOSED if key in request.payload)
+    before = next(request.payload[key] for key in PROPOSED if key in request.payload)
     if isinstance(before, dict) and not any(isinstance(value, dict | list) for value in before.values()):
         return {
             name: _changed(value, _line(f"  {name} [{as_text(value)}]: ")) for name, value in before.items()

@@ -74,7 +74,7 @@ async def find_map(services: Services, root: Node, parent: Run, path: str, finge
 class _Scout(Execution):
     def __init__(self, services: Services, run: Run, wanted: tuple[str, str]) -> None:
         lease = Lease(run.app, run.session, -1)  # no store accepts it
-        super().__init__(dataclasses.replace(services, notify=None, observers=[]), lease, run)
+        super().__init__(dataclasses.replace(services, observers=[]), lease, run)
         self.journal = Unwritten(self.store, lease, run, self.summary, self._announce)
         self.found: asyncio.Future[Found] = asyncio.get_running_loop().create_future()
         self._wanted = wanted

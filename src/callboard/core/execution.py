@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from callboard.base.errors import Parked
-from callboard.core.notices import Notice, Outbox
 from callboard.core.state import VERSION, Writes, with_history
 from callboard.journal.budget import Budget, Meter, Usage
 from callboard.journal.entries import Data, Entry, EntryKind
@@ -26,6 +25,15 @@ class Sink(Protocol):
 
     def flush(self) -> None:
         """An entry is about to be written, and whatever was said comes before it."""
+
+
+class Outbox:
+    """Where word of a run's requests goes. This one tells nobody, until an observer replaces it."""
+
+    def add(self, event: str, request_id: str, seq: int) -> None: ...
+    def close(self) -> None: ...
+    async def flush(self) -> float | None:
+        """Before the run parks: try all that is due, and give the time of the next try."""
 
 
 class Spreader(Protocol):
@@ -50,8 +58,7 @@ class Services:
     before_storing: tuple[Any, ...] = ()  # the guardrails that have passed all that a user sends
     undo: Any = None  # the node that undoes the effects under the path that it is given
     functions: Callable[[], Sequence[Any]] = tuple  # those that can be found in the app without running it
-    notify: Callable[[Notice], Any] | None = None
-    observers: list[Callable[["Execution"], None]] = field(default_factory=list)  # told of each that begins
+    observers: list[Callable[["Execution"], Any]] = field(default_factory=list)  # told of each that begins
     memo: dict[str, Any] = field(default_factory=dict)  # for layers
 
 
@@ -66,7 +73,7 @@ class Execution:
         self.sink: Sink | None = None
         self.spreader: Spreader | None = None
         self.journal = Writer(self.store, lease, run, self.summary, self._announce)
-        self.outbox = Outbox(run, self.journal, self.store, self.now, services.notify)
+        self.outbox = Outbox()
         self.meter = Meter("", run.budget, run.usage, run.seconds, self.now(), set_aside=self._set_aside)
         self.instructions: list[str] = []  # what the user has added since the run began
         self.state: dict[str, str] = {}

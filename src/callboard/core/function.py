@@ -71,6 +71,17 @@ class FromFunction(Node):
     def rebind(self, input: dict[str, Any], value: Any) -> dict[str, Any]:
         return self.bind((), dict.fromkeys(input, value) if len(input) == 1 else value or {})
 
+    def identity(self, input: dict[str, Any]) -> Any:
+        generated = getattr(input, "generated", ())  # each replay makes those anew
+        return {name: input[name] for name in input if name not in generated} if generated else input
+
+    def other_identities(self, input: dict[str, Any]) -> list[Any]:
+        return [input, FromFunction.identity(self, input), getattr(input, "given", input)]
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        return self._signature.defaults
+
     def takes(self, names: Iterable[str]) -> bool:
         return set(names) <= set(self._signature.names)
 
@@ -126,10 +137,6 @@ class Function(FromFunction):
             doubt = f" {IN_DOUBT}{advice}." if self.acts(step) else ""
             raise TimeoutError(f"{self.name} timed out after {self._timeout:g} s.{doubt}") from None
         return await self.conclude(step, input, result, context)
-
-    @property
-    def defaults(self) -> dict[str, Any]:
-        return self._signature.defaults
 
     def acts(self, step: Step) -> bool:
         """Whether this call is an effect."""

@@ -38,10 +38,6 @@ class Node(ABC):
     def policy(self, kind: type[T]) -> T | None:
         return self.policies.get(kind)
 
-    def parts(self) -> Sequence["Node"]:
-        """The nodes to which it may pass a user's message on."""
-        return ()
-
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """Validate the arguments of a call made by code, and return them as this node's input."""
         raise NotImplementedError
@@ -69,6 +65,10 @@ class Node(ABC):
     def identity(self, input: Any) -> Any:
         """The part of the input that must not change between a run and its replay; None if nothing."""
         return input
+
+    def other_identities(self, input: Any) -> Sequence[Any]:
+        """Those by which the journal may know the same call."""
+        return ()
 
     @abstractmethod
     async def execute(self, step: Step, input: Any) -> Any:
@@ -180,6 +180,10 @@ def _reconcile(node: Node, step: Step, input: Any) -> None:
         recovery.reopen_failure(step)
     if step.fingerprint is None:
         return
+    recorded = next((e.data["fingerprint"] for e in reversed(step.entries) if "fingerprint" in e.data), None)
+    if recorded not in (None, step.fingerprint):
+        others = (digest(canonical(other)) for other in node.other_identities(input))
+        step.fingerprint = recorded if recorded in others else step.fingerprint
     if not node.is_scope:
         recovery.check_arguments(step, preview(input))
     elif step.started and step.started.data.get("fingerprint") != step.fingerprint:

@@ -5,7 +5,7 @@ from typing import Any, Literal, NoReturn
 
 from callboard.base.errors import CallboardError, Restart, RunFault, Stopped
 from callboard.base.values import digest, jsonable
-from callboard.core.requests import Asking
+from callboard.core.requests import Asking, terms_for
 from callboard.core.step import Scope, Step
 from callboard.journal.effects import fold, is_under, status_of
 from callboard.journal.entries import Failure
@@ -15,7 +15,13 @@ RESULT = {"type": "object", "required": ["result"], "additionalProperties": Fals
 
 
 def diverged(
-    step: Step, problem: str, choices: dict[str, str], payload: Any, key: Any, displaces: Sequence[str] = ()
+    step: Step,
+    problem: str,
+    choices: dict[str, str],
+    payload: Any,
+    key: Any,
+    displaces: Sequence[str] = (),
+    assignee: str | None = None,
 ) -> Any:
     """Ask what to do where the code no longer matches the journal. "fail" raises.
 
@@ -29,7 +35,8 @@ def diverged(
     # The request is about the old arguments as much as the new, so it must not record the new as the step's.
     fingerprint, step.fingerprint = step.fingerprint, None
     try:
-        answer = Asking(step, "diverged", title, schema, payload, key=[key, step.count("retry")]).answer()
+        asking = Asking(step, "diverged", title, schema, payload, key=[key, step.count("retry")])
+        answer = asking.answer(terms_for(assignee or step.assignee()))
     finally:
         step.fingerprint = fingerprint
     if answer.value == "fail":
@@ -45,12 +52,24 @@ def _shown(choice: str) -> str:
     return '{"result": ...}' if choice == "result" else f'"{choice}"'
 
 
-def diverged_in(scope: Scope, name: str, problem: str, choices: dict[str, str], payload: Any) -> str:
-    """The same for a whole scope, about which several branches may ask. Only a replay tells them all."""
+def diverged_in(
+    scope: Scope,
+    name: str,
+    problem: str,
+    choices: dict[str, str],
+    payload: Any,
+    about: Sequence[str] = (),
+    assignee: str | None = None,
+) -> str:
+    """The same for some of a scope's steps. Several branches may ask, and only a replay tells them all."""
     step = Step(scope, name, "check", scope.unvisited.get(name, []))
     is_fresh = not step.count("answer")
+    recorded = (entry.data.get("assignee") for old in about for entry in scope.unvisited.get(old, ()))
+    assignee = assignee or next(
+        filter(None, recorded), step.assignee(*(f"{scope.path}/{old}" for old in about))
+    )
     try:
-        answer: str = diverged(step, problem, choices, payload, None)
+        answer: str = diverged(step, problem, choices, payload, None, (), assignee)
     finally:
         if step.entries:
             scope.unvisited[name] = step.entries
@@ -138,7 +157,7 @@ def check_skipped(scope: Scope, remaining: set[str] | None = None, added: Sequen
     if pairs := dict(zip(added, dict.fromkeys(map(base_of, skipped)), strict=False)):
         choices["same"] = "say that " + " and ".join(f"{new} is {old} renamed" for new, old in pairs.items())
     name = "skipped:" + digest(skipped, *pairs.items(), length=8)  # an answer holds only for what was shown
-    if diverged_in(scope, name, problem, choices, {"steps": skipped}) == "same":
+    if diverged_in(scope, name, problem, choices, {"steps": skipped}, skipped) == "same":
         for new, old in pairs.items():  # should the old function still be called too, it must not run again
             if any(entry.data["type"] == "tool" for entry in scope.unvisited.get(old, ())):
                 displace(scope, f"{scope.path}/{old}", scope.unvisited[name][-1].seq, f"as {new}")

@@ -59,6 +59,10 @@ def terms_of(assign: Assign) -> Terms:
     return {"assignee": assign.assignee, "period": period, "then": then}
 
 
+def terms_for(assignee: str | None) -> Terms | None:
+    return None if assignee is None else terms_of(Assign(assignee))
+
+
 class Expired(Rejected):
     """Nobody answered before the deadline."""
 
@@ -74,6 +78,7 @@ class Asking:
     payload: Any = None
     key: Any = None  # tells a step's requests of one kind apart
     for_user: bool = False
+    arguments: Any = None  # of the call that it is about, as the record of an effect has them
 
     @property
     def id(self) -> str:
@@ -121,10 +126,13 @@ class Asking:
         data: Data = {"id": request_id}
         if event == "request":
             data |= {"kind": self.kind, "title": self.title, "payload": self.payload}
+            data |= {} if self.arguments is None else {"arguments": self.arguments}
         if terms is not None:
             deadline = deadline or (terms["period"] and execution.now() + terms["period"])
             data |= {"assignee": terms["assignee"], "deadline": deadline, "terms": terms}
         entry = step.write(event, **data)
+        if self.kind == "approval" and (assignee := data.get("assignee")):
+            step.assign(assignee)
         request = Request(
             id=request_id,
             kind=self.kind,

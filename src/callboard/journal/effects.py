@@ -45,6 +45,7 @@ def absorb(record: EffectRecord, entry: Entry) -> None:
         and "earlier" not in data
     ):
         record.guarded = IN_DOUBT in data.get("error", {}).get("text", "")
+    record.assignee = data.get("assignee") or record.assignee
     if kind == "started" and "input" in data:
         record.status, record.attempt, record.tries = "running", entry.seq, record.tries + 1
         record.arguments, record.repeatable = data.get("arguments", data["input"]), "repeatable" in data
@@ -58,7 +59,10 @@ def absorb(record: EffectRecord, entry: Entry) -> None:
         record.status, record.is_closed = "done" if before == "done" else "in_doubt", False
     elif kind == "request" and data["kind"] == "approval" and not record.tries:
         record.status, record.guarded = "waiting", True
-        record.tool, record.arguments = data["payload"]["tool"], data["payload"]["arguments"]
+        record.tool, record.arguments = (
+            data["payload"]["tool"],
+            data.get("arguments", data["payload"]["arguments"]),
+        )
     elif kind == "request" and data["kind"] == "unknown_outcome" and before == "running":
         record.status = "in_doubt"
     elif kind == "retry":

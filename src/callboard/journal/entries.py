@@ -49,6 +49,7 @@ class Input(TypedDict, total=False):
     """A run's first entry."""
 
     input: Any
+    by: str | None  # a member of staff, who wrote it in the user's session
     rewritten_by: list[str]  # the guardrails that changed it before it was stored
     forked_from: dict[str, str]  # run_id and path
     copy_of: str  # in a fork's session: the earlier run whose conversation this one holds
@@ -114,6 +115,7 @@ class Marks(TypedDict, total=False):
     reply: str | None  # text for the user that code has worded
     if_rejected: str  # the same, should a person reject the call
     if_blocked: str  # the same, for a call that was refused
+    rule: str  # the one of its `allow` rules that refused it
     ask: str  # the same, for a quoted argument that the user has not given
     edited: Any  # the arguments as an approver changed them
     incident: str  # why a fallback or a person gave the output
@@ -171,6 +173,7 @@ class Opened(Fingerprinted, total=False):
     kind: str
     title: str
     payload: Any
+    arguments: Annotated[Any, _INTERNAL]  # of a call, without the defaults that its payload shows
     assignee: str | None
     deadline: float | None
     terms: Terms

@@ -13,6 +13,7 @@ LOANS = "~loans"  # in a run's meters: by child run, what it was lent of the bud
 class Facts(TypedDict, total=False):
     """What few runs need to remember."""
 
+    by: str  # the member of staff who wrote its input
     guarded: bool  # it has proposed a guarded effect
     doubts: bool  # one of its effects has been in doubt
     renamed: dict[str, dict[str, str]]  # by scope: for each new name of a step, its name in the journal
@@ -86,6 +87,7 @@ class Request:
     for_user: bool = False  # the session's next message answers it
     deadline: float | None = None
     assignee: str | None = None  # a person's name, or a role
+    said_since: list[str] = field(default_factory=list)  # by the user, in messages that the run has not seen
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,8 +13,11 @@ class Journals(Protocol):
     """What runs need: their entries, leases, requests and files."""
 
     @abstractmethod
-    async def create(self, run: Run, first: Entry, key: str | None = None) -> str:
-        """Add a run and return its id; or the id of the app's run that already has this key."""
+    async def create(self, run: Run, first: Entry, key: str | None = None, named: bool = False) -> str:
+        """Add a run and return its id; or the id of the app's run that already has this key.
+
+        In a session that a caller has `named`, it raises `NotYours` unless the runs so far are that user's.
+        """
 
     @abstractmethod
     async def keyed(self, app: str, key: str) -> str | None:

@@ -4,13 +4,15 @@ This is only ever a hint for `check` and `graph`: code can compute either, and i
 """
 
 import ast
+import contextlib
+import functools
 import inspect
 import itertools
 import re
 import textwrap
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -20,7 +22,7 @@ from pydantic import ValidationError
 from callboard.agents.agent import Agent
 from callboard.agents.toolset import Shape
 from callboard.base.errors import CallboardError
-from callboard.base.signature import _namespace
+from callboard.base.signature import _namespace, names_in
 from callboard.base.values import adapter, explain
 from callboard.core.function import FromFunction, Orchestration, as_node
 from callboard.core.node import Node, check_name
@@ -153,6 +155,7 @@ def _calls(node: FromFunction) -> list[ast.Call]:
 
 
 MANY = 10**9
+_MOST_SEARCHED = 1000  # items of one container
 _REPEATING = (
     *(ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
     *(ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda),
@@ -193,8 +196,11 @@ def walk(root: Node) -> Iterator[tuple[Node, Outline]]:
         pending += reversed(new.values())
 
 
-def walk_all(root: Node) -> Iterator[tuple[Node, Outline]]:
-    """With fallbacks and the tools of memories, which no drawing shows."""
+def walk_all(root: Node, mentioned: bool = False) -> Iterator[tuple[Node, Outline]]:
+    """With fallbacks and the tools of memories, which no drawing shows.
+
+    With `mentioned`, also each node that an `@node` function has a name for, however it then calls it.
+    """
     seen: dict[int, Node] = {}
     pending = [root]
     while pending:
@@ -205,9 +211,38 @@ def walk_all(root: Node) -> Iterator[tuple[Node, Outline]]:
             yield node, outline
             if remedies := node.policy(Remedies):
                 either = (*remedies.on_stop, *remedies.on_failure)
-                pending += [as_node(remedy.node) for remedy in either if isinstance(remedy, Fallback)]
+                with contextlib.suppress(CallboardError):  # it is refused when it is needed
+                    pending += [as_node(remedy.node) for remedy in either if isinstance(remedy, Fallback)]
             if isinstance(node, Agent):
                 pending += [tool for memory in node._memories for tool in memory.tools]
+            if mentioned and isinstance(node, Orchestration):
+                pending += _mentioned(node._function, set())
+
+
+def _mentioned(value: Any, seen: set[int]) -> Iterator[Node]:
+    """Through containers, and through objects, and the functions of the same package."""
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    inner: Iterable[Any] = ()
+    if isinstance(value, Node):
+        yield value
+    elif isinstance(value, dict | list | tuple) and len(value) <= _MOST_SEARCHED:
+        inner = value.values() if isinstance(value, dict) else value
+    elif isinstance(value, functools.partial):
+        inner = (value.func, *value.args, *value.keywords.values())
+    elif inspect.isfunction(value) or inspect.ismethod(value):
+        known, names = _namespace(value), set(names_in(value.__code__))
+        named = [known[name] for name in (*names, *value.__code__.co_freevars) if name in known]
+        holders = (getattr(one, "__dict__", {}) for one in (*named, getattr(value, "__self__", None)))
+        named += [holder[name] for holder in holders for name in names if name in holder]
+        inner = [n for n in named if not inspect.isroutine(n) or _package(n) == _package(value)]
+    for item in inner:
+        yield from _mentioned(item, seen)
+
+
+def _package(function: Any) -> str:
+    return str(getattr(function, "__module__", "")).partition(".")[0]
 
 
 def _description_warnings(agent: Agent) -> Iterator[str]:

@@ -1,18 +1,29 @@
 """Holding a call until a person has approved, edited or rejected it."""
 
+import dataclasses
 import itertools
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import PydanticUserError, ValidationError
+from pydantic import ValidationError
 
-from callboard.base.errors import CallboardError, Rejected
+from callboard.base.errors import Blocked, CallboardError, Rejected
 from callboard.base.values import canonical, clip, dumps, explain
 from callboard.core.node import Layer, Next, Node
 from callboard.core.requests import Asking, Assign, Expired, asked_again, history, with_edit
 from callboard.core.step import Step
-from callboard.policies.rules import Rule, rule_of, vet_again
+from callboard.journal.entries import Data
+from callboard.journal.records import Answer
+from callboard.policies.arguments import (
+    as_shown,
+    complete,
+    edited,
+    parameters_of,
+    with_edit_applied,
+    with_generated,
+)
+from callboard.policies.rules import Block, predicate_of, vet_again
 
 Need = bool | Assign  # whether a call needs approval, and whose
 ApprovalOption = Need | Callable[..., Any]
@@ -20,7 +31,7 @@ ApprovalOption = Need | Callable[..., Any]
 
 @dataclass(frozen=True)
 class Approval:
-    rule: Need | Rule
+    rule: Need | Callable[[Step, Any], Awaitable[Need]]
     title: Callable[[Any], str] | None = None  # of the arguments
 
 
@@ -43,7 +54,15 @@ def approval_policy(
         raise CallboardError(
             f"The approval of {owner} must be True, False, an Assign, or a function of its arguments."
         )
-    return {Approval: Approval(rule_of(option, names, arguments_of, f"The approval rule of {owner}"))}
+    predicate = predicate_of(option, names, arguments_of, f"The approval rule of {owner}")
+
+    async def need(step: Step, input: Any) -> Need:
+        verdict = await predicate(step, input)
+        if isinstance(verdict, Block):
+            raise Blocked(f"This call to {owner} was not made. {verdict.reason}".strip())
+        return verdict if isinstance(verdict, Assign) else bool(verdict)
+
+    return {Approval: Approval(need)}
 
 
 class AwaitApproval(Layer):
@@ -57,18 +76,27 @@ class AwaitApproval(Layer):
         need = early[1] if early and early[0] is input else await _need(node, step, input)
         if need := need or _binding(step) is not None:
             await step.inherited.cleared()
-            input = await _approved(node, step, input, need)
+            input = await _Rounds(node, step, input, need).approved()
         return await next(node, step, input)
 
 
 async def _as_approved(node: Node, step: Step, input: Any) -> Any:
-    asked = (e.data for e in step.entries if e.kind == "request" and e.data["kind"] == "approval")
-    ids = {data["id"] for data in asked if data.get("fingerprint") == step.fingerprint}
-    answers = [e.data["value"] for e in step.entries if e.kind == "answer" and e.data["id"] in ids]
-    if edit := next((answer for answer in reversed(answers) if isinstance(answer, dict)), None):
-        step.marks["edited"] = edit["edit"]
-        return await vet_again(node, step, node.parse(edit["edit"], None))
-    return input
+    asked = {
+        e.data["id"]: e.data for e in step.entries if e.kind == "request" and e.data["kind"] == "approval"
+    }
+    answers = [e.data for e in step.entries if e.kind == "answer" and e.data["id"] in asked]
+    rounds = [(asked[a["id"]], a["value"]) for a in answers]
+    rounds = [pair for pair in rounds if pair[0].get("fingerprint") == step.fingerprint]
+    if not rounds:
+        return input
+    shown, answer = rounds[-1][0]["payload"]["arguments"], rounds[-1][1]
+    if not any(isinstance(value, dict) for _, value in rounds):
+        return as_shown(node, input, shown)
+    step.marks["edited"] = (
+        edited(shown, answer["edit"], node.parameters) if isinstance(answer, dict) else shown
+    )
+    input, _ = with_edit_applied(node, input, complete(node, input), step.marks["edited"])
+    return await vet_again(node, step, as_shown(node, input, step.marks["edited"]))
 
 
 def _binding(step: Step) -> Any:
@@ -86,38 +114,9 @@ def was_asked(step: Step) -> bool:
     return step.kind != "ask" and "approval" in kinds
 
 
-@dataclass(frozen=True)
-class _Edit:
-    arguments: Any  # as the person wrote them
-    input: Any  # as the node takes them
-    asked: list[str | None]  # all whom the request was for
-
-
 async def _need(node: Node, step: Step, input: Any) -> Need:
     """Whether the call needs approval. Once a person has been asked, a change of code cannot undo that."""
     return was_asked(step) or await _by_rule(node, step, input)
-
-
-async def _approved(node: Node, step: Step, input: Any, need: Need) -> Any:
-    """The input that a person has approved, which may be their own. Otherwise it parks or raises."""
-    key: Any = step.fingerprint
-    while True:
-        shown = _binding(step)
-        if not (edit := await _decision(node, step, input, need, key if shown is None else [key, shown])):
-            break
-        step.marks["edited"] = edit.arguments
-        input = await vet_again(node, step, edit.input)  # a person may not do what the rules forbid
-        # Nor may an edit take a call past the person whom the rule names for such a call.
-        key = ["edited", key]
-        binding = _binding(step)
-        if history(step, "approval", key if binding is None else [key, binding]):
-            need = True
-            continue
-        need = await _by_rule(node, step, input)
-        is_covered = not isinstance(need, Assign) or need.assignee in (None, *edit.asked)
-        if is_covered and binding in (None, shown):
-            break
-    return input
 
 
 async def _by_rule(node: Node, step: Step, input: Any) -> Need:
@@ -128,40 +127,106 @@ async def _by_rule(node: Node, step: Step, input: Any) -> Need:
     return approval.rule if isinstance(approval.rule, Need) else await approval.rule(step, input)
 
 
-async def _decision(node: Node, step: Step, input: Any, need: Need, key: Any) -> _Edit | None:
-    """None if the call is approved as it is. An edit that the node refuses is asked for again."""
-    arguments, parameters = canonical(input), _editable(node)
-    if parameters and not isinstance(arguments, dict):
-        arguments = dict.fromkeys(parameters["properties"], arguments)
-    schema = with_edit(parameters) if parameters else {"type": "boolean"}
-    title = question = _title(node, arguments)
-    payload = {"tool": node.name, "arguments": arguments}
-    if caution := step.memo.get("caution"):
-        title = question = f"{caution.text} {title}"
-        payload |= caution.payload
-    for refused in itertools.count():
-        asking = Asking(step, "approval", title, schema, payload, [key, refused] if refused else key)
-        if was_asked(step) and not isinstance(need, Assign) and not history(step, "approval", asking.key):
-            # The journal says that it needs approval, but only the rule says whom a further request is for.
-            need = await _by_rule(node, step, input)
-        try:
-            answer = await asking.answer_in_time(need if isinstance(need, Assign) else None)
-        except Expired:
-            raise Expired(f"Nobody approved this call to {node.name} in time, so it was not made.") from None
+class _Rounds:
+    """The requests about one call. Another follows when it is no longer what the last person decided on."""
+
+    def __init__(self, node: Node, step: Step, input: Any, need: Need) -> None:
+        self._node, self._step, self._input, self._need = node, step, input, need
+        self._key: Any = step.fingerprint
+        self._edits: list[dict[str, Any]] = []
+        self._remark = ""
+
+    async def approved(self) -> Any:
+        """The input that a person has approved, which may be their own. Otherwise it parks or raises."""
+        while await self._needs_another_round():
+            pass
+        return self._input
+
+    async def _needs_another_round(self) -> bool:
+        node, step, binding = self._node, self._step, _binding(self._step)
+        asked, answer, is_as_written = await self._decision()
+        opened, shown = asked[0], asked[0]["payload"]["arguments"]
         if answer.value is True:
-            break
-        if answer.value is False:
-            reason = f" Their reason: {answer.reason}" if answer.reason else ""
-            raise Rejected(f"A person rejected this call to {node.name}, so it was not made.{reason}")
-        try:
-            edited = node.parse(answer.value["edit"], None)
-        except ValueError as error:
-            problem = explain(error) if isinstance(error, ValidationError) else str(error)
-            title = asked_again(question, problem)
-        else:
-            asked = [data.get("assignee") for data in history(step, "approval", asking.key)]
-            return _Edit(answer.value["edit"], edited, asked)
-    return None
+            if "arguments" not in opened:  # format 1 showed only some of them, and those stand
+                self._input = await vet_again(node, step, as_shown(node, self._input, shown))
+                return False
+            self._input = with_generated(node, self._input, shown)
+            self._key, self._remark = ["changed", self._key], "This has changed since it was approved."
+            is_forks_edit = step.execution.run.facts.get("forked_at", 0) >= self._answered_at()
+            caution = step.memo["caution"].text if "caution" in step.memo and not is_forks_edit else ""
+            is_same = complete(node, self._input) == shown
+            is_same = is_same and all(text in opened["title"] for text in (_title(node, shown), caution))
+            return self._has_begun() or not is_same
+        step.marks["edited"] = wanted = edited(shown, answer.value["edit"], node.parameters)
+        changes = {name: value for name, value in wanted.items() if name not in shown or shown[name] != value}
+        self._edits.append({"by": answer.by, "at": answer.at, "reason": answer.reason, "changes": changes})
+        self._input = await vet_again(node, step, self._input)  # a person may not do what the rules forbid
+        self._key, self._remark = (
+            ["edited", self._key],
+            "" if is_as_written else "Validation changed the edit.",
+        )
+        if self._has_begun():
+            return True
+        # Nor may an edit take a call past the person whom the rule names for such a call.
+        need = await _by_rule(node, step, self._input)
+        is_covered = not isinstance(need, Assign) or need.assignee in (
+            None,
+            *(a.get("assignee") for a in asked),
+        )
+        return not (is_as_written and is_covered and _binding(step) in (None, binding))
+
+    def _answered_at(self) -> int:
+        return next(entry.seq for entry in reversed(self._step.entries) if entry.kind == "answer")
+
+    def _round_key(self) -> Any:
+        return self._key if (binding := _binding(self._step)) is None else [self._key, binding]
+
+    def _has_begun(self) -> bool:
+        return bool(history(self._step, "approval", self._round_key()))
+
+    async def _decision(self) -> tuple[list[Data], Answer, bool]:
+        """What was asked, its approval or edit, and whether that edit passed validation as it was written."""
+        node, step, problem = self._node, self._step, None
+        for refused in itertools.count():
+            key = [self._round_key(), refused] if refused else self._round_key()
+            asked, need = history(step, "approval", key), self._need
+            if was_asked(step) and not asked:
+                # The journal says that it needs approval, but only the rule says whose.
+                need = await _by_rule(node, step, self._input)
+            asking = self._asking(key, problem)
+            if asked:  # a reminder must not put other words under the same id
+                asking = dataclasses.replace(asking, title=asked[0]["title"], payload=asked[0]["payload"])
+            try:
+                answer = await asking.answer_in_time(need if isinstance(need, Assign) else None)
+            except Expired:
+                raise Expired(
+                    f"Nobody approved this call to {node.name} in time, so it was not made."
+                ) from None
+            if answer.value is False:
+                reason = f" Their reason: {answer.reason}" if answer.reason else ""
+                raise Rejected(f"A person rejected this call to {node.name}, so it was not made.{reason}")
+            is_as_written = True
+            try:
+                if answer.value is not True:
+                    shown, edit = asking.payload["arguments"], answer.value["edit"]
+                    self._input, is_as_written = with_edit_applied(node, self._input, shown, edit)
+                break
+            except ValueError as error:
+                problem = explain(error) if isinstance(error, ValidationError) else str(error)
+        return history(step, "approval", key), answer, is_as_written
+
+    def _asking(self, key: Any, problem: str | None) -> Asking:
+        node, caution = self._node, self._step.memo.get("caution")
+        arguments, parameters = complete(node, self._input), parameters_of(node)
+        payload = {"tool": node.name, "arguments": arguments, **(caution.payload if caution else {})}
+        editors = ", ".join(dict.fromkeys(edit["by"] or "an approver" for edit in self._edits))
+        if self._edits:
+            payload["edits"] = list(self._edits)
+        parts = (caution and caution.text, editors and f"Edited by {editors}.", self._remark)
+        title = " ".join(filter(None, [*parts, _title(node, arguments)]))
+        schema = with_edit(parameters) if parameters else {"type": "boolean"}
+        title = title if problem is None else asked_again(title, problem)
+        return Asking(self._step, "approval", title, schema, payload, key, arguments=canonical(self._input))
 
 
 def _title(node: Node, arguments: Any) -> str:
@@ -170,11 +235,3 @@ def _title(node: Node, arguments: Any) -> str:
     pairs = arguments.items() if isinstance(arguments, dict) else None
     shown = dumps(arguments) if pairs is None else ", ".join(f"{k}={dumps(v)}" for k, v in pairs)
     return f"Approve {node.name}({clip(shown, 200)})?"
-
-
-def _editable(node: Node) -> dict[str, Any] | None:
-    try:
-        parameters = node.parameters
-    except (CallboardError, PydanticUserError):  # its arguments have no JSON form
-        return None
-    return parameters if node.kind != "transfer" and parameters.get("properties") else None

@@ -16,16 +16,9 @@ from callboard.core.node import Layer, Next, Node, perform
 from callboard.core.step import Step
 from callboard.core.waits import Ask
 from callboard.journal import failures
-from callboard.policies.rules import Vetting
+from callboard.policies.rules import Block, Vetting
 
 Place = Literal["input", "output", "tool"]
-
-
-@dataclass(frozen=True)
-class Block:
-    """A guardrail's verdict: go no further."""
-
-    reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -50,6 +43,7 @@ class Guardrail(Node):
 
     kind = "check"
     is_scope = True
+    has_any_before_storing = False  # in this process
 
     def __init__(
         self,
@@ -73,6 +67,7 @@ class Guardrail(Node):
             raise CallboardError(
                 f"{self.name} runs before storing, so it must be a function, and not parallel."
             )
+        Guardrail.has_any_before_storing |= self.before_storing
         self._check = check if isinstance(check, Node) else Callback(check, (), "value", self.name)
 
     def identity(self, input: Any) -> None:

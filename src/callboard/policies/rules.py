@@ -1,39 +1,71 @@
 """Rules that code decides about one call, such as a tool's `allow=`."""
 
+import difflib
+import inspect
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from callboard.base.errors import Blocked
+from callboard.base.errors import Blocked, CallboardError
 from callboard.base.threads import Callback
 from callboard.core.context import Context
 from callboard.core.node import Layer, Next, Node
 from callboard.core.requests import Assign
 from callboard.core.step import Step
 from callboard.journal import failures
+from callboard.policies.arguments import refuse_non_finite
 
-Rule = Callable[[Step, Any], Awaitable[bool | Assign]]  # of a step and its input
+Predicate = Callable[[Step, Any], Awaitable[Any]]  # of a step and its input
+ArgumentsOf = Callable[[Any], dict[str, Any]]
 
 
-def rule_of(
-    function: Callable[..., Any],
-    names: Iterable[str],
-    arguments_of: Callable[[Any], dict[str, Any]],
-    what: str,
-) -> Rule:
+@dataclass(frozen=True)
+class Block:
+    """The verdict of a guardrail or a rule: go no further."""
+
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """For `allow=`: a predicate on `ctx` and the arguments, and what the model is told when it is false."""
+
+    predicate: Callable[..., Any]
+    reason: str
+
+    def __post_init__(self) -> None:
+        if not (callable(self.predicate) and isinstance(self.reason, str) and self.reason.strip()):
+            raise CallboardError(
+                'A Rule takes a predicate and then its reason: Rule(lambda ctx: ..., "Why not").'
+            )
+
+
+AllowOption = Rule | Callable[..., Any] | Sequence[Rule | Callable[..., Any]] | None
+
+
+def predicate_of(
+    function: Callable[..., Any], names: Sequence[str], arguments_of: ArgumentsOf, what: str
+) -> Predicate:
     """From a user's function of `ctx` and the arguments. One that fails refuses the call."""
     callback = Callback(function, names, "arguments", what)
+    for name in inspect.signature(function).parameters.keys() - {*names, "ctx", "arguments"}:
+        if meant := next(iter(difflib.get_close_matches(name, names, 1, 0.85)), None):
+            raise CallboardError(f"{what} takes {name!r}, which is no argument. Did you mean {meant}?")
 
-    async def decide(step: Step, input: Any) -> bool | Assign:
+    async def decide(step: Step, input: Any) -> Any:
         arguments = arguments_of(input)
         try:
+            refuse_non_finite(input, but_infinity=True)
             verdict = await callback(arguments, ctx=Context(step), arguments=arguments)
-            return verdict if isinstance(verdict, Assign) else bool(verdict)
+            bool(verdict)  # an array has no truth value
+        except Blocked:
+            raise
         except Exception as error:
             raise Blocked(
                 f"The call was not made, because a rule about it failed: {failures.describe(error)}"
             ) from error
+        return verdict
 
     return decide
 
@@ -56,9 +88,35 @@ async def vet_again(node: Node, step: Step, input: Any) -> Any:
     return input
 
 
+class Check(NamedTuple):
+    predicate: Predicate
+    reason: str | None
+    label: str  # for whoever reads the policy or a trace
+
+
 @dataclass(frozen=True)
 class Allow:
-    rule: Rule
+    checks: tuple[Check, ...]
+
+
+def allow_policy(
+    option: AllowOption, names: list[str], arguments_of: ArgumentsOf, owner: str
+) -> dict[type, Any]:
+    """From a user's `allow=`."""
+    checks: list[Check] = []
+    for one in () if option is None else option if isinstance(option, list | tuple) else [option]:
+        function, reason = (one.predicate, one.reason) if isinstance(one, Rule) else (one, None)
+        if not callable(function) or isinstance(function, Node):
+            raise CallboardError(
+                f"The allow rule of {owner} must be a function of ctx and its arguments, "
+                "a Rule, or a list of them."
+            )
+        name = getattr(function, "__name__", "<lambda>")
+        label = reason or (f"rule {len(checks) + 1}" if name == "<lambda>" else name)
+        checks.append(
+            Check(predicate_of(function, names, arguments_of, f"The allow rule of {owner}"), reason, label)
+        )
+    return {Allow: Allow(tuple(checks))} if checks else {}
 
 
 class AllowRule(Vetting):
@@ -68,9 +126,40 @@ class AllowRule(Vetting):
         return Allow in node.policies and step.started is None
 
     async def vet(self, node: Node, step: Step, input: Any) -> Any:
-        if not await node.policies[Allow].rule(step, input):
-            raise Blocked(f"This call to {node.name} is not permitted, so it was not made.")
+        for check in node.policies[Allow].checks:
+            step.marks["rule"] = check.label  # for as long as it may refuse
+            verdict = await check.predicate(step, input)
+            if verdict and not isinstance(verdict, Block) and _is_ambiguous(verdict):
+                raise Blocked(
+                    f"This call to {node.name} was not made, because its allow rule gave "
+                    f"{_sort_of(verdict)}, which could mean yes or no. "
+                    "To refuse with a reason, return Block(reason). To allow, return True or bool(...)."
+                )
+            if not verdict or isinstance(verdict, Block):
+                reason = (verdict.reason if isinstance(verdict, Block) else None) or check.reason
+                step.memo["reason"] = reason
+                raise Blocked(
+                    f"This call to {node.name} is not permitted, so it was not made. {reason or ''}".strip()
+                )
+        del step.marks["rule"]
         return input
+
+
+def _is_ambiguous(verdict: Any) -> bool:
+    """It is true, and yet it may well have been meant as a refusal."""
+    if isinstance(verdict, list):
+        return any(item is False or isinstance(item, str | Block) for item in verdict)
+    if isinstance(verdict, dict):
+        return any(verdict.get(key) is False for key in ("allowed", "allow", "ok"))
+    is_unasked = callable(verdict) or isinstance(verdict, Iterator | Rule | Assign)
+    is_refusal = isinstance(verdict, str | bytes | tuple | BaseException) or not getattr(
+        verdict, "allowed", True
+    )
+    return is_unasked or is_refusal
+
+
+def _sort_of(verdict: Any) -> str:
+    return "text" if isinstance(verdict, str) else f"a {type(verdict).__name__}"
 
 
 @dataclass(frozen=True)
@@ -88,6 +177,8 @@ class BlockedReply(Layer):
         try:
             return await next(node, step, input)
         except Blocked as refusal:
-            if text := await node.policies[IfBlocked].reply(step, input, str(refusal)):
+            if text := await node.policies[IfBlocked].reply(
+                step, input, step.memo.get("reason") or str(refusal)
+            ):
                 step.marks["if_blocked"] = text
             raise

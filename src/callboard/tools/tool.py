@@ -9,15 +9,15 @@ from typing import Any, TypedDict, Unpack, overload
 
 from callboard.base.errors import CallboardError
 from callboard.base.threads import Callback
-from callboard.base.values import jsonable
+from callboard.base.values import canonical, jsonable
 from callboard.core.context import Context
 from callboard.core.function import Function
 from callboard.core.node import Node
 from callboard.core.requests import schema_problem
 from callboard.core.step import Step
-from callboard.policies.approval import ApprovalOption, approval_policy
+from callboard.policies.approval import Approval, ApprovalOption, approval_policy
 from callboard.policies.effects.identity import OnceOption, effect_policies
-from callboard.policies.rules import Allow, IfBlocked, rule_of
+from callboard.policies.rules import AllowOption, IfBlocked, allow_policy
 from callboard.tools.quoted import Quoted, Sources
 
 log = logging.getLogger("callboard")
@@ -63,7 +63,7 @@ class Template:
 
 class Options(TypedDict, total=False):
     description: str | None
-    allow: Callable[..., Any] | None
+    allow: AllowOption
     approval: ApprovalOption
     once: OnceOption
     undo: Callable[..., Any] | None
@@ -83,7 +83,7 @@ class Tool(Function):
         *,
         name: str | None = None,
         description: str | None = None,
-        allow: Callable[..., Any] | None = None,
+        allow: AllowOption = None,
         approval: ApprovalOption = False,
         repeatable: bool = False,
         timeout: float | None = None,
@@ -97,12 +97,7 @@ class Tool(Function):
         names, arguments_of = self._argument_names(), self._signature.with_defaults
         self.policies = policies = approval_policy(approval, names, arguments_of, self.name)
         policies |= effect_policies(self, once, undo)
-        if allow is not None:
-            if not callable(allow):
-                raise CallboardError(
-                    f"The allow rule of {self.name} must be a function of ctx and its arguments."
-                )
-            policies[Allow] = Allow(rule_of(allow, names, arguments_of, f"The allow rule of {self.name}"))
+        policies |= allow_policy(allow, names, arguments_of, self.name)
         self._reply = None if reply is None else Template(reply, names, self.name)
         self._rejected = None if rejected is None else Template(rejected, names, self.name)
         if blocked is not None:
@@ -125,6 +120,11 @@ class Tool(Function):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
+
+    def identity(self, input: dict[str, Any]) -> Any:
+        """Where a validator makes something else of the same call, its approver is simply asked again."""
+        validated, given = super().identity(input), getattr(input, "given", input)
+        return given if Approval in self.policies and canonical(given) != canonical(validated) else validated
 
     async def reply_if_rejected(self, step: Step, input: dict[str, Any]) -> str | None:
         if self._rejected is None:
@@ -208,7 +208,7 @@ def tool(
     """Give a function options. Without any, a plain function is already a tool.
 
     Args:
-        allow: A predicate on `ctx` and the arguments. A call that fails it is refused.
+        allow: A predicate on `ctx` and the arguments, a `Rule`, or a list. A call that fails one is refused.
         approval: True, an `Assign`, or a function of the arguments that gives either: a person must
             approve the call first.
         once: An argument's name, several, or True for all. The app makes one call for each such value, ever.

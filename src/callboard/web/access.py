@@ -99,9 +99,20 @@ class Caller:
     def sees(self, run: Run) -> bool:
         return self.can("read") or self.owns(run)
 
-    def can_answer(self, request: Request) -> bool:
-        is_theirs = request.assignee in (None, self.name, *self.roles)
-        return self.can("manage") or (self.can("approve") and is_theirs)
+    def refusal(self, request: Request, run: Run) -> str | None:
+        """Why they may not answer a request of this run, if they may not."""
+        if request.for_user:
+            is_asked = run.user == self.name or (self is LOCAL and run.user is None)
+            return None if is_asked else "is a question to the customer, whose own message answers it"
+        if self.can("manage"):
+            return None
+        if not self.can("approve") or request.assignee not in (None, self.name, *self.roles):
+            return f"is assigned to {request.assignee or 'staff'}"
+        return (
+            "belongs to a run that you began, so someone else must answer it"
+            if run.user == self.name
+            else None
+        )
 
 
 LOCAL = Caller("local", ("admin",))

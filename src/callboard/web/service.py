@@ -80,7 +80,9 @@ class Service:
         view = self._summary(run, caller)
         requests = await self.store.inbox(run_id=run.id) if run.status in ("waiting", "running") else []
         view["output"] = next((request.title for request in requests if request.for_user), view["output"])
-        view["requests"] = [request_view(r, caller) for r in requests if r.for_user or caller.can("read")]
+        view["requests"] = [
+            request_view(r, run, caller) for r in requests if r.for_user or caller.can("read")
+        ]
         if run.cancelling and requests:  # about an undo
             view["status"] = "waiting"
         made = (record for record in await effects_of(self.store, run) if not is_inherited(record, run))
@@ -144,8 +146,8 @@ def usage_view(usage: Usage) -> shapes.Usage:
     return cast(shapes.Usage, dataclasses.asdict(usage))
 
 
-def request_view(request: Request, caller: Caller) -> shapes.Request:
-    view = dataclasses.asdict(request) | {"can_answer": caller.can_answer(request)}
+def request_view(request: Request, run: Run, caller: Caller) -> shapes.Request:
+    view = dataclasses.asdict(request) | {"can_answer": caller.refusal(request, run) is None}
     return cast(shapes.Request, view if caller.can("read") else view | {"path": "", "assignee": None})
 
 

@@ -137,6 +137,7 @@ class Request(TypedDict):
     for_user: bool
     deadline: float | None
     assignee: str | None
+    said_since: list[str]
     can_answer: bool
 
 
@@ -195,6 +196,7 @@ class MessageEvent(TypedDict):
     agent: str | None
     text: str
     value: NotRequired[Any]
+    by: NotRequired[Annotated[str, Field(description="The member of staff who wrote it.")]]
 
 
 class StepEvent(TypedDict):

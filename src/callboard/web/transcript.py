@@ -37,7 +37,10 @@ class Transcript:
         data = entry.data
         if not entry.name:
             is_input = entry.kind == "input" and data["input"] is not None
-            return self._from_user(entry, data["input"]) if is_input else None
+            message = self._from_user(entry, data["input"]) if is_input else None
+            if message and (by := data.get("by")):
+                message["by"] = by
+            return message
         if data["type"] == "model":
             self.writing.discard(entry.path)
             if entry.kind == "started":

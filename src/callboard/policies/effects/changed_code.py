@@ -151,10 +151,11 @@ async def _ask_about(scope: Scope, via: Step, step: Step, old: str, records: lis
     if via.path not in run.facts.get("inserted", ()):
         run.learn(inserted=[*run.facts.get("inserted", ()), via.path])
     name = "unreplayed:" + digest(via.name, old, length=8)
-    if (
-        recovery.diverged_in(scope, name, problem, choices, {"step": via.path, "effects": paths[:20]})
-        != "same"
-    ):
+    payload, assignee = (
+        {"step": via.path, "effects": paths[:20]},
+        next((r.assignee for r in records if r.assignee), None),
+    )
+    if recovery.diverged_in(scope, name, problem, choices, payload, [old], assignee) != "same":
         return
     seq = scope.unvisited[name][-1].seq
     is_begun = any(is_under(record.path, via.path) for record in await _made(via))

@@ -8,7 +8,7 @@ from callboard.base.errors import CallboardError, StepError, Unrecorded
 from callboard.base.values import adapter, digest, fields_of
 from callboard.core import recovery
 from callboard.core.execution import Services
-from callboard.core.requests import Asking, history
+from callboard.core.requests import Asking, history, terms_for
 from callboard.core.step import Step
 from callboard.journal import failures
 from callboard.journal.effects import IN_DOUBT, effects_of, is_under
@@ -42,7 +42,8 @@ async def settle(
     known = as_row(await ledger.stored(record))
     if known.is_settled and (known.status == "done" or not afresh):
         return known
-    answer = _asking(step, known, result_type, key).answer()
+    terms = terms_for(known.assignee or record.assignee or step.assignee(record.path))
+    answer = _asking(step, known, result_type, key).answer(terms)
     _take_verdict(known, answer)
     ledger.put(known)
     await execution.journal.committed()

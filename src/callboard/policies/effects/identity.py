@@ -3,9 +3,8 @@
 import contextlib
 import inspect
 import itertools
-import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -14,6 +13,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from callboard.base.errors import CallboardError
+from callboard.base.signature import names_in
 from callboard.base.values import canonical, digest
 from callboard.core.execution import Services
 from callboard.core.function import Function, stand_ins
@@ -93,14 +93,7 @@ def mentions_key(node: Function) -> bool:
     if node._signature.context_name is None:
         return False
     code = getattr(inspect.unwrap(node._signature._target), "__code__", None)
-    return code is not None and "idempotency_key" in _names_in(code)
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names_in(inner)
+    return code is not None and "idempotency_key" in names_in(code)
 
 
 def identity_of(node: Function, input: Any, *, recorded: bool = False) -> str:

@@ -70,6 +70,8 @@ class Ledger:
             record.proposed = proposed
         record.key, record.withheld = step.idempotency_key, step.inherited.holds_text
         record.guarded |= "guarded" in step.marks
+        if step.entries or "assignees" in self._run.facts:
+            record.assignee = step.assignee()
         step.memo["effect"] = record
         step.on_write = functools.partial(self._follow, record, Free in node.policies, step)
         return record

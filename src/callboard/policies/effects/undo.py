@@ -78,6 +78,8 @@ async def _undo(scope: Scope, record: EffectRecord, node: Function | None, undo:
         problem = f"{record.path} is to be undone, but the code no longer has an undo for {record.tool}."
         return _ask_to_leave(beside.step(f"{name}:missing", "check"), problem)
     step = beside.step(name, "tool")
+    if record.assignee:
+        step.assign(record.assignee)
     assert scope.owner is not None and scope.owner.started is not None
     if step.outcome and step.outcome.kind == "failed" and step.outcome.seq < scope.owner.started.seq:
         step.write("retry")  # a person gave it up, and has asked again since

@@ -3,18 +3,26 @@
 import json
 from typing import Any
 
-from callboard.base.values import dumps, fields_of
+from callboard.base.values import as_text, clip, dumps, fields_of
 from callboard.journal.records import Answer, Changes, Request, Run
-from callboard.stores.sql.base import NO_LIMIT, Base, Database, claim_key, column, matching, row
+from callboard.stores.sql.base import NO_LIMIT, Base, Database, claim_key, column, marks, matching, row
 
 _POST = "INSERT INTO mail SELECT id, inbox, ? FROM runs WHERE id = ?"
+_AT_ONCE = 500
+_MOST_SAID = 20
+_LONGEST_SAID = 2000
 _WAKE = "UPDATE runs SET inbox = inbox + 1, due_at = 0"
 
 
 class Requests(Base):
     async def request(self, request_id: str) -> tuple[Request, str] | None:
         sql = "SELECT request, status FROM requests WHERE id = ?"
-        return await self._select_one(sql, request_id, make=lambda text, status: (_request(text), status))
+
+        def work(db: Database) -> tuple[Request, str] | None:
+            found = db.execute(sql, (request_id,)).fetchone()
+            return found and (_with_said(db, [_request(found[0])])[0], found[1])
+
+        return await self._read_briefly(work)
 
     async def inbox(
         self,
@@ -38,7 +46,9 @@ class Requests(Base):
             f"SELECT request FROM {tables} ON runs.id = run_id "
             f"WHERE requests.status = 'open' AND kind != 'event' AND {where} ORDER BY requests.number LIMIT ?"
         )
-        return await self._select(sql, *values, NO_LIMIT if limit is None else limit, make=_request)
+        values.append(NO_LIMIT if limit is None else limit)
+        read = self._read_briefly if session else self._read
+        return await read(lambda db: _with_said(db, list(map(_request, column(db, sql, *values)))))
 
     async def open_requests(self, run_id: str) -> list[Request]:
         sql = "SELECT request FROM requests WHERE run_id = ? AND status = 'open' ORDER BY number"
@@ -118,6 +128,44 @@ def _withdraw(db: Database, run_id: str, keep: frozenset[str]) -> None:
     for request_id in column(db, "SELECT id FROM requests WHERE run_id = ? AND status = 'open'", run_id):
         if request_id not in keep:
             db.execute("UPDATE requests SET status = 'withdrawn' WHERE id = ?", (request_id,))
+
+
+def _with_said(db: Database, requests: list[Request]) -> list[Request]:
+    """A person who decides must know what the user has said meanwhile, in later runs or to questions."""
+    ids = list({request.run_id for request in requests if not request.for_user and request.kind != "event"})
+    said: dict[str, list[tuple[int, float, str]]] = {}
+    for start in range(0, len(ids), _AT_ONCE):
+        some = ids[start : start + _AT_ONCE]
+        beside = (
+            "FROM runs asker CROSS JOIN runs other INDEXED BY runs_by_session "
+            "ON other.session = asker.session AND other.app = asker.app CROSS JOIN"
+        )
+        sql = (
+            f"SELECT asker.id, other.number - asker.number, at, data {beside} entries "
+            "ON entries.run = other.number AND entries.seq = 1 "
+            f"WHERE asker.id IN {marks(some)} AND other.number > asker.number AND other.parent IS NULL"
+        )
+        for run_id, later, at, data in db.execute(sql, some).fetchall():
+            if (first := json.loads(data))["input"] is not None and "by" not in first:
+                said.setdefault(run_id, []).append((later, at, first["input"]))
+        sql = (
+            f"SELECT asker.id, other.number - asker.number, request, answer {beside} requests "
+            f"INDEXED BY requests_by_run ON requests.run_id = other.id WHERE asker.id IN {marks(some)} "
+            "AND kind IN ('question', 'confirmation') AND answer IS NOT NULL"
+        )
+        for run_id, later, request, text in db.execute(sql, some).fetchall():
+            if json.loads(request)["for_user"] and not (answer := json.loads(text))["expired"]:
+                said.setdefault(run_id, []).append((later, answer["at"], answer["value"]))
+    for request in requests if said else ():
+        heard = sorted(said.get(request.run_id, ()), key=lambda one: (one[1], one[0]))
+        since = [value for later, at, value in heard if later > 0 or at > request.created_at]
+        request.said_since.extend(() if request.for_user else map(_as_said, since[-_MOST_SAID:]))
+    return requests
+
+
+def _as_said(value: Any) -> str:
+    texts = [part for part in value if isinstance(part, str)] if isinstance(value, list) else []
+    return clip("\n".join(texts) or as_text(value), _LONGEST_SAID)
 
 
 def _request(text: str) -> Request:

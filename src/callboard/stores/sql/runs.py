@@ -4,7 +4,7 @@ from dataclasses import astuple
 from functools import partial
 from typing import Any
 
-from callboard.base.errors import StoreError
+from callboard.base.errors import NotYours, StoreError
 from callboard.base.values import dumps, loads
 from callboard.journal.entries import Entry
 from callboard.journal.records import Artifact, Changes, Lease, Overwrite, Run
@@ -32,11 +32,14 @@ _ARTIFACT = "id, name, media_type, size"
 
 
 class SQLJournals(Base):
-    async def create(self, run: Run, first: Entry, key: str | None = None) -> str:
-        def work(db: Database) -> str:
+    async def create(self, run: Run, first: Entry, key: str | None = None, named: bool = False) -> str:
+        def work(db: Database) -> str | None:
+            if named and not _may_join(db, run):
+                return None
             if earlier := claim_key(db, run.app, key, run.id):
                 if earlier != run.id:
                     db.execute("DELETE FROM artifacts WHERE run_id = ?", (run.id,))
+                    db.execute("DELETE FROM run_keys WHERE run_id = ?", (run.id,))
                 return earlier
             values = [*(getattr(run, name) for name in RUN_COLUMNS), summary_of(run)]
             values.append(next(iter(run.forked_from), None))
@@ -46,7 +49,9 @@ class SQLJournals(Base):
             _append(db, run, number, [first])
             return run.id
 
-        return await self._write(work)
+        if (run_id := await self._write(work)) is None:
+            raise NotYours.session(run.session, run.user)
+        return run_id
 
     async def commit(self, lease: Lease, run: Run, changes: Changes) -> bool:
         def work(db: Database) -> bool:
@@ -116,6 +121,16 @@ class SQLJournals(Base):
         sql = f"SELECT content, {_ARTIFACT} FROM artifacts WHERE app = ? AND session = ? AND id = ? LIMIT 1"
         found = await self._select(sql, app, session, artifact_id, make=row)
         return next(((Artifact(*fields), content) for content, *fields in found), None)
+
+
+def _may_join(db: Database, run: Run) -> bool:
+    sql = 'SELECT "user" FROM runs INDEXED BY runs_by_session WHERE session = ? AND app = ?'
+    sql += " ORDER BY number DESC LIMIT 1"
+    owners = column(db, sql, run.session, run.app)
+    # A key decides between two who begin a session at once.
+    if not owners and claim_key(db, run.app, dumps({"session": run.session}), run.id):
+        owners = column(db, sql, run.session, run.app)
+    return owners in ([], [run.user])
 
 
 def _update(db: Database, run: Run) -> list[int]:

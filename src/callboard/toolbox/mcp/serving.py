@@ -89,7 +89,8 @@ class _Offer:
         return await self._runner.run(input, session=session)
 
     async def _read(self, run_id: str) -> Result:
-        await host_of(self._runner).own(run_id)  # other apps may share the store
+        if (await host_of(self._runner).own(run_id)).user is not None:  # others may share the store
+            raise CallboardError(f"Run {run_id} belongs to a user, and was not started by an MCP client.")
         return await self._runner.get(run_id)
 
     async def _pass_on(self, run_id: str, text: str) -> Result:

@@ -7,11 +7,13 @@ from urllib.parse import quote
 from fastapi import APIRouter, Header, Query
 from starlette.responses import Response, StreamingResponse
 
+from callboard.base.errors import Conflict, NotYours
 from callboard.base.values import dumps
+from callboard.intake import Message
 from callboard.journal.entries import Status
 from callboard.journal.records import Run
 from callboard.web import shapes
-from callboard.web.access import Caller, Refused
+from callboard.web.access import LOCAL, Caller, Refused
 from callboard.web.service import Anyone, Key, Limit, Service, Shared, Speaker, log, page
 from callboard.web.shapes import Json, Name
 from callboard.web.stream import Stream
@@ -28,27 +30,32 @@ async def start_run(
     body: shapes.NewRun, service: Shared, caller: Speaker, idempotency_key: Key = None
 ) -> Json:
     """Send an input. If the session has an open question for the user, this answers it in that same run."""
-    run_id = await service.runner.start(
-        body.input,
-        session=body.session,
-        user=await _user_for(body, service, caller),
-        key=idempotency_key and dumps([caller.name, idempotency_key]),  # callers cannot collide
-        files=[file.decoded() for file in body.files],
-    )
-    return await service.reply(run_id, caller, 202)
+    user, by = await _speaker(body, service, caller)
+    key = idempotency_key and dumps([caller.name, idempotency_key])  # callers cannot collide
+    message = Message(body.input, body.session, user, key, [file.decoded() for file in body.files], by)
+    try:
+        run = await service.host.submit(message, patient=False)
+    except (Conflict, NotYours) as error:
+        raise Refused(409, str(error)) from None
+    service.host.start(run)
+    return await service.reply(run.id, caller, 202)
 
 
-async def _user_for(body: shapes.NewRun, service: Service, caller: Caller) -> str | None:
+async def _speaker(body: shapes.NewRun, service: Service, caller: Caller) -> tuple[str | None, str | None]:
+    """Whose run it is, and who writes in it if that is someone else."""
     if body.user not in (None, caller.name):
         caller.need("manage")
     app, session = service.runner.app, body.session
     latest = await service.store.runs(app=app, session=session, limit=1) if session else []
     if caller.can("manage"):
-        return body.user or (latest[0].user if latest else caller.name)
+        if body.user or not latest:
+            return body.user or caller.name, None
+        owner = latest[0].user
+        return owner, None if owner == caller.name or (owner is None and caller is LOCAL) else caller.name
     # An end user cannot name a new session, so two can never race for one name.
     if session and not (latest and caller.owns(latest[0])):
         raise Refused(404, f"You have no session {session!r}. Leave it out to begin a new one.")
-    return caller.name
+    return caller.name, None
 
 
 async def _visible(

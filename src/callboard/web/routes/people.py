@@ -19,7 +19,8 @@ async def list_requests(
 ) -> Json:
     """Open requests, oldest first."""
     found = await service.store.inbox(app=service.runner.app, after=cursor, limit=limit)
-    return page([request_view(request, caller) for request in found], found, limit)
+    runs = {run_id: await service.store.run(run_id) for run_id in {request.run_id for request in found}}
+    return page([request_view(r, run, caller) for r in found if (run := runs[r.run_id])], found, limit)
 
 
 @router.post("/requests/{request_id}/answer", status_code=202, response_model=shapes.Run)
@@ -33,11 +34,13 @@ async def answer_request(request_id: Name, body: shapes.NewAnswer, service: Shar
     if status == "open" and request.deadline is not None and request.deadline <= service.now():
         await service.host.advance(owner)  # it may have been escalated to someone else by now
         request, status = await service.store.request(request_id) or found
-    if not caller.can_answer(request):
-        raise Refused(403, f"Request {request_id} is assigned to {request.assignee}.")
+    if refusal := caller.refusal(request, owner):
+        raise Refused(403, f"Request {request_id} {refusal}.")
     try:
         if body.all:
-            run, *others = await service.host.answer_all(request_id, body.value, caller.name, body.reason)
+            run, *others = await service.host.answer_all(
+                request_id, body.value, caller.name, body.reason, lambda *other: not caller.refusal(*other)
+            )
         else:
             run, others = await service.host.answer(request_id, body.value, caller.name, body.reason), []
     except CallboardError as error:

@@ -9,10 +9,9 @@ from typing import Any, Literal
 
 from callboard.base.threads import call
 from callboard.base.values import digest
+from callboard.core.execution import Execution, Outbox
 from callboard.journal.failures import describe
-from callboard.journal.records import Request, Run
-from callboard.journal.store import Journals
-from callboard.journal.writer import Writer
+from callboard.journal.records import Request
 
 log = logging.getLogger("callboard")
 _PAUSES = (5, 60, 300, 1800, 7200, 21600, 43200)  # seconds before each further try
@@ -31,45 +30,36 @@ class Notice:
     session: str
 
 
-class Outbox:
+class Notifying(Outbox):
     """A run's undelivered notices. They are kept in its summary, and so commit with their requests."""
 
-    def __init__(
-        self,
-        run: Run,
-        journal: Writer,
-        store: Journals,
-        now: Callable[[], float],
-        hook: Callable[[Notice], Any] | None,
-    ) -> None:
-        self._run, self._journal, self._store, self._now, self._hook = run, journal, store, now, hook
+    def __init__(self, hook: Callable[[Notice], Any], execution: Execution) -> None:
+        self._run, self._journal, self._store = execution.run, execution.journal, execution.store
+        self._now, self._hook = execution.now, hook
         self._sender: asyncio.Task[None] | None = None
+        execution.outbox = self
 
     def add(self, event: str, request_id: str, seq: int) -> None:
-        if self._hook is not None:
-            pending = {"event": event, "request": request_id, "tries": 0, "due": 0.0}
-            self._run.notices["ntc_" + digest(request_id, seq)] = pending
-            self.start()
+        pending = {"event": event, "request": request_id, "tries": 0, "due": 0.0}
+        self._run.notices["ntc_" + digest(request_id, seq)] = pending
+        self.start()
 
     def start(self) -> None:
         if self._sender is None and self._due():
             self._sender = asyncio.create_task(self._send_all())
 
     async def flush(self) -> float | None:
-        """Try all that is due. Returns when the next try is, if one is left."""
         self.start()
         if self._sender is not None:
             await self._sender
-        pending = self._run.notices.values() if self._hook else ()
-        return min((notice["due"] for notice in pending), default=None)
+        return min((notice["due"] for notice in self._run.notices.values()), default=None)
 
     def close(self) -> None:
         if self._sender is not None:
             self._sender.cancel()
 
     def _due(self) -> list[str]:
-        notices = self._run.notices if self._hook else {}
-        return [key for key, notice in notices.items() if notice["due"] <= self._now()]
+        return [key for key, notice in self._run.notices.items() if notice["due"] <= self._now()]
 
     async def _send_all(self) -> None:
         try:
@@ -85,7 +75,7 @@ class Outbox:
         pending: dict[str, Any] = run.notices[key]
         try:
             found = await self._store.request(pending["request"])
-            if self._hook is not None and found is not None and found[1] == "open":
+            if found is not None and found[1] == "open":
                 notice = Notice(key, pending["event"], found[0], run.app, run.session)
                 async with asyncio.timeout(_TIMEOUT_SECONDS):
                     await call(functools.partial(self._hook, notice))
