@@ -28,7 +28,9 @@ async def test_a_translation_that_drops_a_number_is_repaired_and_invented_names_
 async def test_an_english_file_is_not_translated(runner_for, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "新闻.txt").write_text(GOOD, encoding="utf-8-sig")
-    result = await runner_for(root_agent, model=newsroom()).run("新闻.txt")
+    runner = runner_for(root_agent, model=newsroom())
+    assert "never read as a path" in (await runner.run("新闻.txt")).reason
+    result = await runner.run("Report on this", files=["新闻.txt"])
     assert result.output.startswith("Summary: A tunnel opened.") and result.usage.model_calls == 2
 
 
@@ -37,7 +39,7 @@ async def test_an_english_file_is_not_translated(runner_for, tmp_path, monkeypat
     [
         ("change6", "This is not English"),
         ("hello", "try a sample: change6, gotthard, webb"),
-        ("../elsewhere.txt", "outside the working folder"),
+        ("../elsewhere.txt", "never read as a path"),
     ],
 )
 async def test_what_cannot_be_reported_on_says_why(runner_for, message, reason):

@@ -7,7 +7,8 @@ from importlib.resources import files
 import pytest
 from aiosmtpd.controller import Controller
 
-from callboard.examples.tickets import root_agent
+from callboard import SOP
+from callboard.examples.tickets import actions, root_agent
 from callboard.testing import FakeClock, ScriptedModel
 from tests.helpers import python
 
@@ -71,6 +72,37 @@ async def test_a_ticket_from_its_first_message_to_its_close(runner_for, outbox):
     await runner.send(case, "resolved")
     await hours_later(72)
     assert (await runner.get(case)).state == "CLOSED"
+
+
+@pytest.mark.parametrize("blank", [{}, {"note": None}, {"note": ""}])
+async def test_the_customer_is_mailed_only_the_note_of_the_resolution(runner_for, tmp_path, outbox, blank):
+    runner = runner_for(root_agent, model=judging("billing"))
+    case = (await runner.run(TICKET)).run_id
+
+    async def survey(fields):
+        outbox()
+        await runner.send(case, "resolved", fields)
+        [path] = tmp_path.glob("outbox/*.eml")
+        assert path.stat().st_mode & 0o777 == 0o600
+        text = parsed(path.read_bytes()).get_content()
+        await runner.send(case, "reopened", {"note": "Ask legal"})
+        return text
+
+    await runner.send(case, "responded", {"note": "A fraudster?", "staff_note": "Surely"})
+    assert (await survey(blank)).startswith("Your ticket")
+    await runner.send(case, "responded")
+    assert (await survey({"note": "Refunded"})).startswith("Refunded")
+    assert (await survey(blank)).startswith("Your ticket")
+
+
+async def test_a_ticket_under_a_flow_with_one_note_keeps_it_from_the_customer(runner_for, tmp_path):
+    flow = files("callboard.examples.tickets").joinpath("flow.yaml").read_text("utf-8")
+    flow = flow.replace("staff_note", "note").replace(", note: null, notes_apart: true", "")
+    (tmp_path / "flow.yaml").write_text(flow, "utf-8")
+    before = runner_for(SOP.from_file(tmp_path / "flow.yaml", actions=actions), model=judging("billing"))
+    await before.send(case := (await before.run(TICKET)).run_id, "responded", {"note": "A fraudster?"})
+    assert (await runner_for(root_agent, model=judging("billing")).send(case, "resolved")).state == "RESOLVED"
+    assert not any(b"fraudster" in path.read_bytes() for path in tmp_path.glob("outbox/*.eml"))
 
 
 @pytest.mark.parametrize(

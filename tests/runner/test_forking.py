@@ -65,7 +65,6 @@ async def test_a_fork_has_the_conversation_as_it_was_and_goes_on_apart(runner_fo
     assert [m.text for m in prompts[-1].messages] == ["one", "You said one", "refund", "", "已退款 1"]
     assert prompts[-1].messages[3].calls[0].arguments == {"amount": 1}
 
-    await runner.delete_session("s")
     again = await runner.fork(forked.run_id, "desk/turn:2/model", output="Mine.")
     assert (again.output, again.usage.model_calls) == ("Mine.", 0)
     await runner.run("more", session=again.session)

@@ -4,10 +4,14 @@ Python's own parser gives up at a depth that depends on the caller's stack, and 
 that one of them took could still break a later step, or the replay.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import math
+from collections import deque
+from collections.abc import Collection
+from datetime import datetime, time
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +20,7 @@ from pydantic_core import from_json, to_jsonable_python
 
 from callboard.base.errors import CallboardError
 from callboard.base.watched import Watched
+from callboard.base.zones import ZONED, revalidate, same_moment, with_zones
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False)
 _SORTING = json.JSONEncoder(sort_keys=True)
@@ -96,6 +101,12 @@ def encode(value: Any, annotation: Any, what: str) -> Any:
             stored, restored = json.loads(text), adapter(annotation).validate_json(text)
         if same(value, restored):
             return stored
+        if annotation is not Any:
+            stored = with_zones(
+                stored, adapter(annotation).dump_python(value, round_trip=True, by_alias=True)
+            )
+            if same(value, decode(stored, annotation)):
+                return stored
     except (TypeError, ValueError, RecursionError, PydanticUserError):
         pass
     shown = f"it {TOO_DEEP}" if too_deep(value) else clip(repr(value), 120)
@@ -103,6 +114,8 @@ def encode(value: Any, annotation: Any, what: str) -> Any:
         f"{what} cannot be stored, because it would not come back the same: {shown}. "
         "Use plain JSON values (dict, list, str, number, bool, None), or a value that matches a precise "
         "type annotation, such as a Pydantic model."
+        + " A datetime needs a ZoneInfo or a fixed offset."
+        * ("tzinfo=" in shown)
     )
 
 
@@ -111,7 +124,14 @@ def decode(stored: Any, annotation: Any) -> Any:
     if _is_own_json(stored, annotation):
         return stored
     text = dumps(stored)
-    return json.loads(text) if annotation is Any else adapter(annotation).validate_json(text)
+    if annotation is Any:
+        return json.loads(text)
+    try:
+        return adapter(annotation).validate_json(text)
+    except ValidationError as error:
+        return revalidate(
+            error, stored, lambda value: adapter(annotation).validate_python(value, strict=False)
+        )
 
 
 def jsonable(value: Any, what: str) -> Any:
@@ -120,6 +140,20 @@ def jsonable(value: Any, what: str) -> Any:
         return json.loads(json.dumps(to_jsonable_python(value)), parse_constant=str)
     except (TypeError, ValueError, RecursionError) as error:
         raise CallboardError(f"{what} has no JSON form ({error}). Use JSON values or a model.") from error
+
+
+def zoned(value: Any, what: str) -> Any:
+    """As `jsonable`, but with the zone of each datetime, for `decode` or a signature to read."""
+    dumped = adapter(Any).dump_python(value, by_alias=True, warnings=False)
+    return with_zones(jsonable(value, what), dumped)
+
+
+def unzoned(stored: Any, annotation: Any) -> Any:
+    """A stored value for another program, whose parser of dates may not take a zone's name."""
+    with contextlib.suppress(ValueError, PydanticUserError):
+        if ZONED.search(dumps(stored)):
+            return adapter(annotation).dump_python(decode(stored, annotation), mode="json", by_alias=True)
+    return stored
 
 
 def same(a: Any, b: Any) -> bool:
@@ -132,8 +166,13 @@ def same(a: Any, b: Any) -> bool:
         return bool(a == b)
     if isinstance(a, dict):
         return same(list(a), list(b)) and all(same(a[key], b[key]) for key in a)
-    if isinstance(a, list | tuple):
+    if isinstance(a, list | tuple | deque):
         return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, datetime | time):
+        return same_moment(a, b)
+    if isinstance(a, set | frozenset):
+        twins = {item: item for item in b}
+        return a == b and all(same(item, twins[item]) for item in a if isinstance(item, datetime | tuple))
     if isinstance(a, BaseModel):
         return all(same(value, getattr(b, name, None)) for name, value in a)
     if dataclasses.is_dataclass(a):
@@ -188,7 +227,11 @@ def explain(error: ValidationError) -> str:
 
 DEEPEST = 100
 TOO_DEEP = f"is nested more than {DEEPEST} levels deep"
+MOST_VALUES = 500_000
+TOO_WIDE = f"holds more than {MOST_VALUES:,} values. Send it in parts, or attach it as a file"
 _CONTAINERS = (dict, list, tuple)
+_SCALARS = frozenset([str, int, float, bool, type(None)])
+_NO_SPACE = dict.fromkeys(b" \t\r\n")
 
 
 def too_deep(value: Any) -> bool:
@@ -202,6 +245,53 @@ def too_deep(value: Any) -> bool:
     return bool(level)
 
 
+def _too_wide(value: Any) -> bool:
+    """A part counts each time that it appears, as it would in JSON, but is looked into only once a level."""
+    level, seen, total = {id(value): (value, 1)}, 0, 0
+    for _ in range(DEEPEST):
+        outer, level = level, {}
+        for each, times in outer.values():
+            parts = _parts(each)
+            seen, total = seen + len(parts), total + times * len(parts)
+            if seen > MOST_VALUES:
+                return True
+            for part in parts:
+                if type(part) not in _SCALARS:
+                    level[id(part)] = part, times + level.get(id(part), (None, 0))[1]
+        if not level:
+            break
+    return total > MOST_VALUES and not too_deep(value)  # one that holds itself is too deep
+
+
+def _parts(value: Any) -> Collection[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, list | tuple | set | frozenset | deque):
+        return value
+    if isinstance(value, BaseModel):
+        return [item for _, item in value]
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return ()
+
+
+def spells_too_many(data: bytes | str) -> bool:
+    """Whether this is JSON with too many values. They are counted by its punctuation, without parsing it."""
+    if len(data) < 2 * MOST_VALUES:
+        return False
+    text = data if isinstance(data, str) else data.decode(json.detect_encoding(data), "replace")
+    if not text.lstrip().startswith(("[", "{")):
+        return False
+    text = text.replace("\\\\", "").replace('\\"', "")
+    if text.count('"') > 4 * MOST_VALUES:  # a key and a text for each value
+        return True
+    bare = "0".join(text.split('"')[::2]).translate(_NO_SPACE)
+    return sum(map(bare.count, ",[{")) - bare.count("[]") - bare.count("{}") > MOST_VALUES
+
+
 def refuse_deep(value: Any, what: str) -> None:
+    """Refuse what is nested too deeply, or holds too many values."""
+    if _too_wide(value):
+        raise CallboardError(f"{what} {TOO_WIDE}.")
     if too_deep(value):
         raise CallboardError(f"{what} {TOO_DEEP}. Flatten it, or give it as text.")

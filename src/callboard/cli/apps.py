@@ -16,6 +16,7 @@ import callboard
 from callboard.base.errors import CallboardError
 from callboard.core.node import Node
 from callboard.journal.budget import Budget
+from callboard.journal.failures import describe
 from callboard.runner import Runner
 from callboard.sop import SOP
 from callboard.stores import Location
@@ -40,6 +41,12 @@ class LoadedApp:
     def budget(self) -> Budget | None:
         budget = getattr(self.module, "budget", None)
         return budget if isinstance(budget, Budget) else None
+
+    def files_named(self, message: str) -> list[str]:
+        """The file that the operator's own message names, if the app lists its kind in `attach_suffixes`."""
+        path = os.path.expanduser(message.strip())
+        is_taken = path.lower().endswith(tuple(getattr(self.module, "attach_suffixes", ())))
+        return [path] if is_taken and os.path.isfile(path) else []
 
     def model(self, given: str | None) -> str | None:
         """A bundled example runs with no model named."""
@@ -125,7 +132,7 @@ def _describe(error: BaseException) -> str:
     """The error, and the last line of the user's own code on the way to it."""
     if isinstance(error, SyntaxError):
         return f"SyntaxError: {error.msg} ({error.filename}, line {error.lineno})"
-    text = str(error) if isinstance(error, CallboardError) else f"{type(error).__name__}: {error}"
+    text = describe(error)
     elsewhere = ("<", str(_LIBRARY), sys.prefix, sys.base_prefix + os.sep + "lib")
     frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(elsewhere)]
     return f"{text} ({frames[-1].filename}, line {frames[-1].lineno})" if frames else text

@@ -48,7 +48,7 @@ class Desk:
         as_json: bool = False,
         model_calls: int | None = None,
     ) -> None:
-        loaded = load_app(app)
+        self.loaded = loaded = load_app(app)
         self.budget = None
         if model_calls is not None:
             self.budget = dataclasses.replace(loaded.budget or Budget(), model_calls=model_calls)

@@ -61,7 +61,7 @@ def _send(
     desk: Desk, message: str, session: str | None, user: str | None, files: Sequence[str], chatting: bool
 ) -> Result:
     """Ctrl-C cancels the run, and keeps what was already said and done."""
-    view = desk.view(chatting)
+    view, files = desk.view(chatting), files or desk.loaded.files_named(message)
 
     async def follow() -> Result:
         input = await _input(desk, message, session)

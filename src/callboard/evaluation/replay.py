@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from callboard.base.errors import CallboardError
+from callboard.base.private import make_private
 from callboard.base.values import clip, dumps
 from callboard.evaluation.cases import Step
 from callboard.evaluation.observed import reached_in, tools_in
@@ -243,7 +244,7 @@ def _append(path: Path, case: dict[str, Any]) -> None:
         added = gap + (as_yaml(case) if is_yaml else dumps(case) + "\n")
         if is_yaml:
             read_yaml(before + added)
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_private(path)
         with path.open("a", encoding="utf-8") as file:
             file.write(added)
     except OSError as error:

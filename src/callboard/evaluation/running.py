@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 from callboard.agents.model_call import check_priced
 from callboard.base.errors import CallboardError, Stopped
 from callboard.base.options import check_count
+from callboard.base.private import make_private
 from callboard.base.threads import call
 from callboard.base.values import adapter, canonical, digest, dumps
 from callboard.core.context import Target
@@ -269,7 +270,7 @@ class Progress:
         if self._path is None:
             return
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+            make_private(self._path)
             with self._path.open("a", encoding="utf-8") as file:
                 file.write("\n" + dumps([key, dataclasses.asdict(attempt)]))
         except OSError as error:

@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 
 from callboard.agents.agent import Agent
 from callboard.base.errors import CallboardError
+from callboard.base.scrubbing import scrub
 from callboard.base.threads import Callback
 from callboard.base.values import as_text, clip, dumps, jsonable
 from callboard.evaluation.app import Subject
@@ -19,6 +20,7 @@ from callboard.evaluation.cases import Case, Checks, from_cell
 from callboard.evaluation.observed import Observed
 
 _ABSENT = object()
+_JSON_TEXT = re.compile(r'"(?:[^"\\]+|\\.)*+"')
 
 
 def shown(value: Any, length: int = 120) -> str:
@@ -27,14 +29,22 @@ def shown(value: Any, length: int = 120) -> str:
 
 def failures_of(checks: Checks, seen: Observed) -> Iterator[str]:
     output, result = seen.json, seen.result
-    text = "" if output is None else as_text(output)
+    texts = _readings(output)
+    evened = list(map(_even, texts))
+
+    def says(part: str) -> bool:
+        return any(_even(part) in text for text in evened)
+
+    def matches(pattern: str) -> bool:
+        return any(re.search(pattern, text) for text in texts)
+
     whole = jsonable(result.output, "The output")
     if checks.expected is not None and not any(is_equal(checks.expected, each) for each in (output, whole)):
         yield f"expected {shown(checks.expected)}, got {shown(output)}"
-    yield from (f"does not say {shown(part)}" for part in checks.contains if _even(part) not in _even(text))
-    yield from (f"says {shown(part)}" for part in checks.not_contains if _even(part) in _even(text))
-    yield from (f"does not match /{each}/" for each in checks.matches if not re.search(each, text))
-    yield from (f"matches /{each}/" for each in checks.not_matches if re.search(each, text))
+    yield from (f"does not say {shown(part)}" for part in checks.contains if not says(part))
+    yield from (f"says {shown(part)}" for part in checks.not_contains if says(part))
+    yield from (f"does not match /{each}/" for each in checks.matches if not matches(each))
+    yield from (f"matches /{each}/" for each in checks.not_matches if matches(each))
     sources = (from_cell(output), whole, seen.case_data)
     for path, wanted in _leaves(checks.fields):
         found = next((value for each in sources if (value := _at(each, path)) is not _ABSENT), _ABSENT)
@@ -48,6 +58,20 @@ def failures_of(checks: Checks, seen: Observed) -> Iterator[str]:
         yield f"is in the state {result.state}, not {checks.state}"
     if checks.status is not None and result.status != checks.status:
         yield f"is {result.status}, not {checks.status}"
+
+
+def _readings(output: Any) -> list[str]:
+    """The whole output, and each text inside it, as a person would read them: without JSON's escapes."""
+    inner: list[str] = []
+
+    def unescaped(literal: re.Match[str]) -> str:
+        inner.append(text := json.loads(literal[0]))
+        return f'"{text}"'
+
+    if not isinstance(structure := from_cell(output), dict | list):
+        return ["" if output is None else as_text(output)]
+    whole = _JSON_TEXT.sub(unescaped, dumps(structure))
+    return [output if isinstance(output, str) else whole, *(one for text in inner for one in _readings(text))]
 
 
 def routed_to(wanted: str, seen: Observed, subject: Subject) -> str:
@@ -138,9 +162,11 @@ class Scorer:
                 values | {"result": seen.result, "tools": seen.tools}, output=seen.output
             )
         except AssertionError as error:
-            return f"{self.name}: {error}".rstrip(": ")
+            return f"{self.name}: {scrub(str(error))}".rstrip(": ")
         except Exception as error:
-            raise CallboardError(f"The scorer {self.name} raised {type(error).__name__}: {error}") from error
+            raise CallboardError(
+                f"The scorer {self.name} raised {type(error).__name__}: {scrub(str(error))}"
+            ) from error
         if passed not in (True, False):
             raise CallboardError(f"The scorer {self.name} gave {clip(repr(passed), 80)}, not True or False.")
         return None if passed else f"fails {self.name}"

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any
 
 from callboard.base.errors import Blocked, CallboardError, StepError
+from callboard.base.scrubbing import headline, scrub
 from callboard.base.values import encode, same
 from callboard.journal.entries import Failure
 
@@ -14,19 +15,14 @@ _ORIGIN = "_callboard_origin"
 
 
 def describe(error: BaseException) -> str:
-    return (
-        str(error) if isinstance(error, CallboardError) else f"{type(error).__name__}: {error}".rstrip(": ")
-    )
+    return scrub(headline(error))
 
 
 def record(error: BaseException, path: str) -> Failure:
     """Describe an exception that ended the step at `path`."""
     kind = type(error)
-    failure: Failure = {
-        "class": f"{kind.__module__}:{kind.__qualname__}",
-        "text": describe(error),
-        "origin": _origin(error) or path,
-    }
+    stored_class = f"{kind.__module__}:{kind.__qualname__}"
+    failure: Failure = {"class": stored_class, "text": headline(error), "origin": ""}
     if isinstance(error, Blocked) and kind is not Blocked:
         failure["blocked"] = True
     if failure["text"] != str(error):
@@ -37,6 +33,8 @@ def record(error: BaseException, path: str) -> Failure:
     for name, value in vars(error).items():
         if not name.startswith("_") and isinstance(value, str | int | bool):
             failure.setdefault("attributes", {})[name] = value
+    failure = scrub(failure)
+    failure["origin"] = _origin(error) or path
     if failure["origin"] == path and not isinstance(error, CallboardError):
         for frame in traceback.extract_tb(error.__traceback__)[-1:]:
             failure["where"] = f"{frame.filename}:{frame.lineno}"
@@ -61,7 +59,7 @@ def _original(failure: Failure) -> Exception | None:
             error: Exception = kind.__new__(kind)
             error.args = tuple(args)
             vars(error).update(failure.get("attributes", {}))
-            if str(error) == message:
+            if str(error) == message or scrub(str(error)) == message:
                 return error
     except Exception:
         return None

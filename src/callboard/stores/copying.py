@@ -10,6 +10,7 @@ from typing import Any
 import psycopg
 
 from callboard.base.errors import StoreError
+from callboard.base.private import close_to_others
 from callboard.stores import sqlite_schema
 from callboard.stores.postgres import Address, Connection, escape, is_passing
 from callboard.stores.postgres_schema import TABLES
@@ -21,6 +22,11 @@ from callboard.stores.urls import is_postgres
 _POINTS_TO = {"run": "runs", "shelf": "shelves", "passage": "passages"}
 _NUMBERED = tuple(_POINTS_TO.values())
 _NOT_COPIED = ("leases", "terms")
+# No run goes on without a lease, so none can do its work in both stores. Deleting takes leases with no owner.
+_RETIRE = (
+    "CREATE TRIGGER IF NOT EXISTS copied BEFORE INSERT ON leases WHEN NEW.owner != '' "
+    "BEGIN SELECT RAISE(ABORT, 'copied to PostgreSQL'); END"
+)
 _MUST_BE_NEW = {
     ("runs", "id", "app"): "the run {0!r}",
     ("runs", "session", "app"): "the session {0!r} of the app {1!r}",
@@ -39,7 +45,7 @@ class Copied:
 
 
 def copy_store(source: str, target: str) -> Copied:
-    """Blocks until it is done. The source keeps its data."""
+    """Blocks until it is done. The source keeps its data, but runs nothing more."""
     path = os.path.abspath(os.path.expanduser(source.removeprefix("sqlite:///")))
     if not is_postgres(target) or ("://" in source and not source.startswith("sqlite:///")):
         raise StoreError("The source must be a SQLite store's file, and the target a postgresql:// URL.")
@@ -47,10 +53,14 @@ def copy_store(source: str, target: str) -> Copied:
         raise StoreError(f"There is no store at {path}.")
     address = Address(target)
     try:
-        with _alone_with(path) as old, (new := Connection(address, create=True)).raw, new.raw.transaction():
-            new.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
-            _refuse_clashes(old, new)
-            return _copy(old, new)
+        with _alone_with(path) as old:
+            with (new := Connection(address, create=True)).raw, new.raw.transaction():
+                new.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
+                _refuse_clashes(old, new)
+                copied = _copy(old, new)
+            with contextlib.suppress(sqlite3.Error):  # the copy stands, whatever becomes of its source
+                old.execute(_RETIRE)
+            return copied
     except psycopg.Error as error:
         outcome = (
             "It was copied whole or not at all: run this again" if is_passing(error) else "Nothing was copied"
@@ -67,6 +77,7 @@ def _alone_with(path: str) -> Iterator[sqlite3.Connection]:
             db.execute("BEGIN EXCLUSIVE")
             db.execute("COMMIT")
             sqlite_schema.prepare(db, path)
+            close_to_others(path, "-wal", "-shm")
             yield db
     except sqlite3.Error as error:
         if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):

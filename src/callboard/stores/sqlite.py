@@ -13,11 +13,14 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from callboard.base.errors import StoreBusy, StoreError
+from callboard.base.private import close_to_others, make_private
 from callboard.stores import sqlite_schema
 from callboard.stores.sql import SQLStore
 from callboard.stores.sql.base import Database, column
 
 T = TypeVar("T")
+_OLDEST_SQLITE = (3, 35)  # for RETURNING
+_GET_ANOTHER = "Use a Python that has a newer one, such as uv's or conda-forge's"
 
 
 class SQLiteStore(SQLStore):
@@ -116,6 +119,7 @@ class Worker:
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._db: sqlite3.Connection | None = None
         self._reader: sqlite3.Connection | None = None  # for other threads; open whenever a file's `_db` is
+        self._files: dict[str, os.stat_result] = {}  # those that the connection writes to
         self._reading = threading.Lock()
         self._starting = threading.Lock()
         self._thread: threading.Thread | None = None
@@ -134,6 +138,7 @@ class Worker:
         await asyncio.sleep(0)  # a caller that polls must not starve the runs that it waits for
         with self._reading, contextlib.suppress(Exception):  # the thread waits out a lock, or explains
             if self._reader is not None:
+                self._check_files()
                 return work(self._reader)
         return await self.submit(work, "read")
 
@@ -176,6 +181,7 @@ class Worker:
                         failing = [job]
                         job.result = job.work(db)
                     failing = jobs
+                    self._check_files()
                 return
             except Exception as error:
                 for job in failing:
@@ -184,7 +190,9 @@ class Worker:
 
     def _run_alone(self, job: _Job) -> None:
         try:
-            job.result = job.work(self._connection())
+            db = self._connection()
+            self._check_files()
+            job.result = job.work(db)
         except Exception as error:
             job.error = self._explain(error)
 
@@ -192,19 +200,39 @@ class Worker:
         if self._db is None:
             self._db = self._connect()
             if self._path is not None:
+                close_to_others(self._path, "-wal", "-shm")
+                names = [self._path, *(os.path.realpath(self._path) + end for end in ("-wal", "-shm"))]
+                self._files = {name: os.stat(name) for name in names if os.path.exists(name)}
                 self._reader = sqlite3.connect(self._path, timeout=0, check_same_thread=False)
         return self._db
 
+    def _check_files(self) -> None:
+        """SQLite goes on writing to a file that has lost its name, where nobody would ever read it."""
+        for name, opened in self._files.items():
+            with contextlib.suppress(OSError):
+                if os.path.samestat(opened, os.stat(name)):
+                    continue
+            raise StoreError(
+                f"The store's file {name} was deleted, moved or replaced while in use, so nothing more is "
+                "stored. If it was moved, move it back. Otherwise start this process again."
+            )
+
     def _connect(self) -> sqlite3.Connection:
-        if self._path is not None and not os.path.exists(self._path):
-            if not self._create:
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            raise StoreError(
+                f"Callboard needs SQLite {'.'.join(map(str, _OLDEST_SQLITE))} or later, and this Python has "
+                f"{'.'.join(map(str, sqlite3.sqlite_version_info))}. {_GET_ANOTHER}."
+            )
+        if self._path is not None:
+            if not self._create and not os.path.exists(self._path):
                 raise StoreError(f"There is no store at {self._path}. Check the path given with --store.")
-            os.makedirs(os.path.dirname(self._path), exist_ok=True)
+            make_private(self._path)
         give_up = time.monotonic() + self._busy_seconds
         while True:
             db = sqlite3.connect(self._path or ":memory:", timeout=self._busy_seconds, isolation_level=None)
             try:
                 db.execute("PRAGMA synchronous = FULL")
+                db.execute("PRAGMA fullfsync = ON")  # on macOS a plain sync stops at the drive's cache
                 db.create_function("clock", 0, time.time)
                 sqlite_schema.prepare(db, self._path or "memory", self._migrations)
                 return db
@@ -228,6 +256,13 @@ class Worker:
             cause = f"cannot be created ({error.strerror}). Choose a folder that you can write to"
         elif isinstance(error, UnicodeEncodeError):
             cause = "was given a name that is not valid Unicode"
+        elif str(error) == "copied to PostgreSQL":
+            cause = (
+                "was copied to PostgreSQL, and a run that went on here too would do its work twice. "
+                "Use the new store. If you have given that up, run DROP TRIGGER copied on this one"
+            )
+        elif str(error).startswith(("no such module: fts5", "no such function: json")):
+            cause = f"needs an SQLite with FTS5 and JSON ({error}). {_GET_ANOTHER}"
         else:
             cause = _CAUSES.get(_code(error), f"could not be used ({error}). It may be corrupt")
         explained = (StoreBusy if _code(error) == "BUSY" else StoreError)(

@@ -1,6 +1,7 @@
 """The ASGI app: the gate, the routes and their errors."""
 
 import contextlib
+import re
 from collections.abc import AsyncIterator, Collection, Iterable
 from importlib.metadata import version
 from pathlib import Path
@@ -15,6 +16,7 @@ from starlette.staticfiles import StaticFiles
 
 from callboard.base.errors import CallboardError, StoreError
 from callboard.base.options import check_count
+from callboard.base.scrubbing import scrub
 from callboard.runner import Runner
 from callboard.web.access import Callers, Refused, Token
 from callboard.web.middleware import Admission
@@ -47,6 +49,7 @@ def create_app(
     max_body_bytes: int = MAX_BODY_BYTES,
     requests_per_minute: int = REQUESTS_PER_MINUTE,
     serve: bool = True,
+    public: Collection[str] = (),
 ) -> FastAPI:
     """The API and the console for one runner, which stays the caller's to close.
 
@@ -56,12 +59,18 @@ def create_app(
         origins: Other sites whose pages may call, such as "https://shop.example".
         requests_per_minute: For each token.
         serve: Also fire timers and recover crashed runs.
+        public: Paths of routes that you add and that need no token, such as "/ping" or "/hooks/*".
     """
     if not isinstance(runner, Runner):
         raise CallboardError("create_app takes a Runner, as in create_app(Runner(root_agent)).")
-    for name, given in {"tokens": tokens, "hosts": hosts, "origins": origins}.items():
+    for name, given in {"tokens": tokens, "hosts": hosts, "origins": origins, "public": public}.items():
         if isinstance(given, str) or not isinstance(given, Iterable):
             raise CallboardError(f"create_app takes its {name} as a list.")
+    for path in (public := list(public)):
+        if not (isinstance(path, str) and re.fullmatch(r"(?!/api/|/\*)/[^*{]*(?:/\*)?", path)):
+            raise CallboardError(
+                f'{path!r} cannot be public. Name your own route, outside /api, as "/ping" or "/hooks/*".'
+            )
     check_count(max_body_bytes, "max_body_bytes")
     check_count(requests_per_minute, "requests_per_minute")
     callers, origins = Callers(tokens), [origin.lower().rstrip("/") for origin in origins]
@@ -99,6 +108,7 @@ def create_app(
         callers=callers,
         hosts={host.lower() for host in hosts},
         origins=origins,
+        public=public,
         max_body_bytes=max_body_bytes,
         requests_per_minute=requests_per_minute,
     )
@@ -132,4 +142,4 @@ async def _explain(request: Request, error: Exception) -> Json:
     if isinstance(error, StoreError):
         log.error("%s", error)
         return Json({"error": "The store is out of reach. The server's log says why."}, 503)
-    return Json({"error": str(error)}, 400)
+    return Json({"error": scrub(str(error))}, 400)

@@ -1,4 +1,4 @@
-"""What every request passes first: Host, Origin, token, rate and size. No route can forget a check."""
+"""What every request passes first: Host, Origin, token, rate and size. Routes are closed unless public."""
 
 import ipaddress
 import logging
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from callboard.base.values import TOO_WIDE, spells_too_many
 from callboard.web.access import LOCAL, Caller, Callers, Refused
 from callboard.web.shapes import Json
 
@@ -25,6 +26,8 @@ _HEADERS = {
 }
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 _MOST_BUCKETS = 10_000
+_CONSOLE = ("", "/", "/static/*", "/openapi.json")
+_READ_BY_ANYONE = (*_CONSOLE, "/api/health")
 
 
 def is_loopback(host: str) -> bool:
@@ -41,20 +44,22 @@ class Admission:
     callers: Callers
     hosts: Collection[str]
     origins: Collection[str]
+    public: Collection[str]
     max_body_bytes: int
     requests_per_minute: int
     _buckets: dict[Caller | str, tuple[float, float]] = field(default_factory=dict)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http":
+        if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
-        path = _own_path(scope)
-        is_api = path.startswith("/api/")
+        path, method = _own_path(scope), scope.get("method", "WEBSOCKET")
+        is_read = method in ("GET", "HEAD")
+        is_console = is_read and _is_among(path, _CONSOLE)
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
-                headers.setdefault("cache-control", "no-store" if is_api else "no-cache")
+                headers.setdefault("cache-control", "no-cache" if is_console else "no-store")
                 for name, value in _HEADERS.items():
                     headers.setdefault(name, value)
             await send(message)
@@ -62,13 +67,17 @@ class Admission:
         try:
             headers, address = Headers(scope=scope), (scope.get("client") or ("",))[0]
             self._check_host(headers, address)
-            if is_api:
+            is_open = is_read and _is_among(path, _READ_BY_ANYONE)
+            if not is_console and not _is_among(path, self.public):
                 self._check_origin(headers)
-            if is_api and path != "/api/health":
-                scope["callboard.caller"] = self._identify(headers, address)
+                if not is_open:
+                    scope["callboard.caller"] = self._identify(headers, address)
+            if not is_open and scope["type"] == "http":
                 receive = await self._read_body(headers, receive)
         except Refused as refusal:
-            log.info("Refused %s %r: %s", scope["method"], path, refusal)
+            log.info("Refused %s %r: %s", method, path, refusal)
+            if scope["type"] != "http":
+                return await send({"type": "websocket.close", "code": 1008})
             reply = Json({"error": str(refusal)}, refusal.status, refusal.headers)
             return await reply(scope, receive, send_with_headers)
         await self.app(scope, receive, send_with_headers)
@@ -131,7 +140,9 @@ class Admission:
                 raise too_large
             if not message.get("more_body"):
                 break
-        pending: list[Message] = [{"type": "http.request", "body": bytes(body)}]
+        if spells_too_many(whole := bytes(body)):
+            raise Refused(413, f"The body {TOO_WIDE}.")
+        pending: list[Message] = [{"type": "http.request", "body": whole}]
 
         async def replay() -> Message:
             return pending.pop() if pending else await receive()
@@ -142,4 +153,9 @@ class Admission:
 def _own_path(scope: Scope) -> str:
     """The path below the mount point, as the router will see it."""
     path, root = str(scope["path"]), scope.get("root_path", "")
-    return path[len(root) :] if path.startswith(f"{root}/") else path
+    return path[len(root) :] if f"{path}/".startswith(f"{root}/") else path
+
+
+def _is_among(path: str, patterns: Collection[str]) -> bool:
+    """A pattern is a whole path, or ends in /* for all that is below it."""
+    return any(path.startswith(one[:-1]) if one.endswith("/*") else path == one for one in patterns)

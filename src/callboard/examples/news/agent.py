@@ -7,7 +7,10 @@ from pydantic import BaseModel, Field
 from callboard import Agent, Context, Event, Join, Workflow, tool
 from callboard.patterns import chain, gate
 
-from .articles import is_english, missing_numbers, read_article
+from .articles import SUFFIXES, is_english, missing_numbers, read_article
+
+# `callboard run` attaches a file of these kinds that its operator names. Nobody else's text is ever a path.
+attach_suffixes = SUFFIXES
 
 
 class Entities(BaseModel):
@@ -17,9 +20,9 @@ class Entities(BaseModel):
 
 
 @tool(repeatable=True)
-def load_article(source: str) -> Event[Literal["english", "foreign"], str]:
-    """Take the article's text, a .txt or .md file, or a sample's name."""
-    text = read_article(source)
+async def load_article(source: str, ctx: Context) -> Event[Literal["english", "foreign"], str]:
+    """Take the article's text, an attached text file, or a sample's name."""
+    text = read_article(source, [await ctx.read_artifact(file) for file in await ctx.artifacts()])
     return Event(route="english" if is_english(text) else "foreign", output=text)
 
 

@@ -4,28 +4,31 @@ import re
 from pathlib import Path
 
 SAMPLES = Path(__file__).parent / "samples"
+SUFFIXES = (".txt", ".md")
 _ENGLISH = re.compile(r"\b(?:the|of|and|to|is|that|with|for|has|it|by|from|were|are|on|at)\b", re.IGNORECASE)
 _NUMBER = re.compile(r"\d+(?:[.,\u202f\u00a0]\d+)*")
 _SHORTEST = 60
 
 
-def read_article(source: str) -> str:
-    """The text of a bundled sample or of a file in the working folder, or else `source` itself."""
+def read_article(source: str, attached: list[bytes]) -> str:
+    """The text of the attached files or of a bundled sample, or else `source` itself. It is never a path."""
     source, samples = source.strip(), {path.stem: path for path in sorted(SAMPLES.glob("*.txt"))}
-    if source in samples:
+    if attached:
+        text = "\n\n".join(map(_decode, attached))
+    elif source in samples:
         text = samples[source].read_text(encoding="utf-8")
-    elif source.lower().endswith((".txt", ".md")) and "\n" not in source:
-        path = Path(source).resolve()
-        if not path.is_relative_to(Path.cwd().resolve()):  # whoever sends the message may be a stranger
-            raise ValueError(f"{source} is outside the working folder. Copy it here first.")
-        text = _decode(path.read_bytes())
+    elif source.lower().endswith(SUFFIXES) and "\n" not in source:
+        raise ValueError(
+            f"No article is attached, and a message such as {source[-80:]!r} is never read as a path. "
+            "Attach the file. On the command line, check that it exists."
+        )
     elif re.fullmatch(r"https?://\S+", source):
-        raise ValueError("This example does not fetch web pages. Paste the article, or name a .txt file.")
+        raise ValueError("This example does not fetch web pages. Paste the article, or attach a .txt file.")
     else:
         text = source
     if len(text.strip().encode()) < _SHORTEST:
         raise ValueError(
-            "That is too short for an article. Paste one, name a .txt or .md file, "
+            "That is too short for an article. Paste one, attach a .txt or .md file, "
             f"or try a sample: {', '.join(samples)}."
         )
     return text.strip()

@@ -1,5 +1,5 @@
 """Sentiment over a table of reviews, then a summary. Start reading at agent.py."""
 
-from .agent import root_agent
+from .agent import attach_suffixes, root_agent
 
-__all__ = ["root_agent"]
+__all__ = ["attach_suffixes", "root_agent"]

@@ -28,7 +28,7 @@ states:
       - {set: {queue: catch-all}, do: assign_team, to: ASSIGNED}
   ASSIGNED:
     events:
-      responded: {fields: {note: str | None}, set: {responded: true}}
+      responded: {fields: {staff_note: str | None}, set: {responded: true, note: null, notes_apart: true}}
       resolved: {fields: {note: str | None}, do: send_survey, to: RESOLVED}
     every:
       24h: {when: not responded, do: remind_lead, on_error: ignore}
@@ -39,6 +39,6 @@ states:
   RESOLVED:
     events:
       confirmed: {fields: {rating: [1, 2, 3, 4, 5, null]}, to: CLOSED}
-      reopened: {fields: {note: str | None}, set: {responded: false}, to: CLASSIFIED}
+      reopened: {fields: {why: str | None}, set: {responded: false, note: null}, to: CLASSIFIED}
     after: {72h: {to: CLOSED}}
   CLOSED: {final: true}

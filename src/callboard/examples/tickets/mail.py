@@ -33,7 +33,10 @@ def send_mail(ctx: Context, to: str, subject: str, text: str) -> str:
         _deliver(mail, server)
         return f"Mailed to {to}."
     path = Path(os.environ.get("TICKETS_OUTBOX", ".callboard/outbox"), f"{ctx.idempotency_key[:12]}.eml")
-    path.parent.mkdir(parents=True, exist_ok=True)
+    for folder in reversed(path.parents):
+        if not folder.exists():
+            folder.mkdir(0o700, exist_ok=True)
+    path.touch(0o600)  # for no other user of this machine
     path.write_bytes(mail.as_bytes())
     return f"Mail for {to} is in {path}."
 

@@ -5,6 +5,7 @@ from dataclasses import astuple
 from functools import partial
 from typing import Any, TypeVar
 
+from callboard.base.values import loads
 from callboard.journal.store import Removed
 from callboard.stores.sql.base import Database, column, marks, matching, row
 from callboard.stores.sql.shelves import SQLShelves
@@ -55,9 +56,8 @@ class Removal(SQLShelves):
     def _delete(self, kind: str, app: str, name: str, db: Database) -> Removed:
         where, values = matching(app=app, **{kind: name})
         removed = []
-        for batch in _batches(
-            column(db, f"SELECT DISTINCT session FROM runs WHERE {where} ORDER BY 1", *values)
-        ):
+        sessions = column(db, f"SELECT DISTINCT session FROM runs WHERE {where}", *values)
+        for batch in _batches(sorted({*sessions, *_forks(db, app, sessions)})):
             _hold_leases(db, app, batch)
             sql = f"SELECT number, id, session FROM runs WHERE app = ? AND session IN {marks(batch)}"
             runs = db.execute(f"{sql} /* FOR UPDATE */", (app, *batch)).fetchall()
@@ -73,6 +73,9 @@ class Removal(SQLShelves):
             _hold_leases(db, app, sessions)
         # A failed or stopped run that is being resumed shows only by its lease, until its first commit.
         busy = set(column(db, f"SELECT session FROM leases WHERE {among} AND expires_at > clock()", *values))
+        # A fork holds a copy of its original's text, and only through the original would a deletion find it.
+        forked = {session for session, _ in _links(db, app, sessions)}
+        busy |= {session for session in forked if _any_in_use(db, app, _forks(db, app, [session]), before)}
         sql = (
             f"SELECT number, id, session, parent, {_IS_OLD}, {_SPOKE} FROM runs WHERE {among} ORDER BY number"
         )
@@ -121,6 +124,39 @@ class Removal(SQLShelves):
             db.execute("DELETE FROM sources WHERE shelf = ?", (number,))
             db.execute("DELETE FROM shelves WHERE number = ?", (number,))
         return int(sum(sizes.values()))
+
+
+def _links(db: Database, app: str, sessions: list[str]) -> Iterator[tuple[str, str]]:
+    """Each of these sessions, with each session that has a copy of one of its runs."""
+    for batch in _batches(sessions):
+        sql = (
+            "SELECT a.session, a.id, b.session, b.summary FROM runs a "
+            "JOIN runs b ON b.origin = coalesce(a.origin, a.id) AND b.session != a.session "
+            f"WHERE a.app = ? AND a.session IN {marks(batch)}"
+        )
+        for session, run_id, other, summary in db.execute(sql, (app, *batch)).fetchall():
+            if run_id in loads(summary)["forked_from"]:
+                yield session, other
+
+
+def _forks(db: Database, app: str, sessions: list[str]) -> list[str]:
+    """The sessions of their forks, and of those forks' forks."""
+    found: set[str] = set()
+    while sessions := list({fork for _, fork in _links(db, app, sessions)} - found):
+        found.update(sessions)
+    return sorted(found)
+
+
+def _any_in_use(db: Database, app: str, sessions: list[str], before: float) -> bool:
+    for batch in _batches(sessions):
+        among = f"app = ? AND session IN {marks(batch)}"
+        sql = (
+            f"SELECT 1 FROM runs WHERE {among} AND NOT ({_IS_OLD}) "
+            f"UNION SELECT 1 FROM leases WHERE {among} AND expires_at > clock()"
+        )
+        if column(db, sql, app, *batch, before, app, *batch):
+            return True
+    return False
 
 
 def _hold_leases(db: Database, app: str, sessions: list[str]) -> None:

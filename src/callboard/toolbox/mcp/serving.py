@@ -5,6 +5,7 @@ import contextlib
 import os
 import socket
 import sys
+from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -13,13 +14,15 @@ from pydantic import ValidationError
 from callboard.agents.toolset import wire_name
 from callboard.base.errors import CallboardError
 from callboard.base.options import require
-from callboard.base.values import dumps, explain, jsonable
+from callboard.base.scrubbing import scrub
+from callboard.base.values import TOO_WIDE, dumps, explain, jsonable, refuse_deep, spells_too_many
 from callboard.core.function import FromFunction
 from callboard.core.node import Node
 from callboard.core.requests import schema_problem
 from callboard.journal.views import Result
 from callboard.runner import Runner, host_of
 
+_MOST_READ_AHEAD = 16 * 2**20  # the SDK refuses far less than this by its size
 _TEXT = {"type": "string"}
 _SESSION = {**_TEXT, "description": "From an earlier result, to go on with that conversation."}
 
@@ -75,6 +78,7 @@ class _Offer:
         if name not in self.tools:
             raise CallboardError(f"There is no tool {name!r}. There are: {', '.join(self.tools)}.")
         _, schema, work = self.tools[name]
+        refuse_deep(arguments, "The call")
         if problem := schema_problem(arguments, schema):
             raise CallboardError(f"Wrong arguments for {name}: {problem}.")
         return await self._report(await work(**arguments))
@@ -171,7 +175,7 @@ def _server(offer: _Offer) -> Any:
         try:
             report = await offer.call(call.name, call.arguments or {})
         except CallboardError as error:
-            return types.CallToolResult(content=[types.TextContent(text=str(error))], is_error=True)
+            return types.CallToolResult(content=[types.TextContent(text=scrub(str(error)))], is_error=True)
         return types.CallToolResult(
             content=[types.TextContent(text=dumps(report))],
             structured_content=report,
@@ -190,6 +194,28 @@ async def _over_stdio(server: Any) -> None:
             await server.run(reading, writing, server.create_initialization_options())
 
 
+def _counting(app: Any) -> Any:
+    """Refuse a body with too many values before the SDK parses it."""
+    from starlette.responses import JSONResponse
+
+    async def counted(scope: Any, receive: Any, send: Any) -> None:
+        messages, size, more = deque[Any](), 0, scope["type"] == "http"
+        while more and size <= _MOST_READ_AHEAD:
+            messages.append(message := await receive())
+            size, more = size + len(message.get("body", b"")), message.get("more_body", False)
+
+        async def replay() -> Any:
+            return messages.popleft() if messages else await receive()
+
+        if spells_too_many(b"".join(message.get("body", b"") for message in messages)):
+            error = {"code": -32600, "message": f"The body {TOO_WIDE}."}
+            await JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, 413)(scope, receive, send)
+        else:
+            await app(scope, replay, send)
+
+    return counted
+
+
 async def _over_http(server: Any, port: int) -> None:
     import uvicorn
 
@@ -198,7 +224,7 @@ async def _over_http(server: Any, port: int) -> None:
     except (OSError, OverflowError) as error:
         why = os.strerror(error.errno) if isinstance(error, OSError) and error.errno else error
         raise CallboardError(f"Cannot listen on port {port}: {why}. Choose another.") from None
-    app = server.streamable_http_app(stateless_http=True)  # a run's state is in the store
+    app = _counting(server.streamable_http_app(stateless_http=True))  # a run's state is in the store
     http = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=2))
     vars(http)["capture_signals"] = contextlib.nullcontext  # signals are the application's business
     with listening:
