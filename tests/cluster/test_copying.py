@@ -96,6 +96,8 @@ def test_a_run_that_waits_for_approval_finishes_after_the_command(cli, source, s
     copied = cli("copy", source, store)
     assert "1 run (1 unfinished)" in copied.out and postgres.note("password") not in copied.out
     assert "已退款 9" in cli("answer", "app.py", waiting["requests"][0]["id"], "true", "--store", store).out
+    twice = cli("answer", "app.py", waiting["requests"][0]["id"], "true", "--store", source)
+    assert twice.code != 0 and "was copied to PostgreSQL" in twice.err
     assert lines(cli.folder / "paid") == ["9"]
     again = cli("copy", source, store)
     assert again.code == 2 and "copied before" in again.err

@@ -44,7 +44,6 @@ async def test_a_store_that_all_can_read_is_closed(tmp_path, folder, before, aft
     "harm",
     [
         os.remove,
-        lambda path: os.remove(f"{path}-wal"),
         lambda path: shutil.rmtree(path.parent),
         lambda path: path.rename(path.with_name("moved.db")),
         lambda path: os.replace(shutil.copy(path, path.with_name("copy.db")), path),
@@ -57,6 +56,15 @@ async def test_nothing_is_acknowledged_once_the_store_is_gone(tmp_path, harm):
         for work in (lambda: runner.start("second"), lambda: runner.run("first", key="k")):
             with pytest.raises(CallboardError, match="deleted, moved or replaced"):
                 await work()
+
+
+async def test_what_a_deleted_log_held_is_saved(tmp_path):
+    async with Runner(desk(), store=(path := tmp_path / "runs.db")) as runner:
+        first = await runner.run("first")
+        os.remove(f"{path}-wal")
+        second = await runner.run("second")
+        async with Runner(desk(), store=path) as other:
+            assert [(await other.get(run.run_id)).output for run in (first, second)] == ["OK"] * 2
 
 
 async def test_an_old_sqlite_is_refused_before_a_file_is_made(tmp_path, monkeypatch):

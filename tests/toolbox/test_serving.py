@@ -165,3 +165,9 @@ async def test_any_root_can_be_served(runner_for, root, arguments):
 async def test_a_node_in_place_of_its_runner_is_explained():
     with pytest.raises(CallboardError, match="takes a Runner"):
         await serve_mcp(Agent("desk"))
+
+
+async def test_a_body_with_too_many_values_is_refused(runner_for, app):
+    async with served(runner_for(load_app(app).root)) as url, httpx2.AsyncClient() as http:
+        reply = await http.post(url, content=b'{"params":[' + b"[]," * 500_000 + b"[]]}")
+    assert reply.status_code == 413 and "500,000 values" in reply.json()["error"]["message"]

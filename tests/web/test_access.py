@@ -192,7 +192,7 @@ async def test_mounted_under_a_prefix_it_is_guarded_and_serves_timers(runner_for
         )
         script = await api.http.get(f"{api.url}/static/js/main.js")
         assert script.headers["content-type"].startswith("text/javascript")
-        assert (await api.http.get(f"{api.url}/docs")).status_code == 404
+        assert (await api.http.get(f"{api.url}/docs")).status_code == 401
         assert (await api.http.get(f"{api.url}/openapi.json")).json()["servers"] == [{"url": "/agents/desk"}]
         run = await api.as_("ann").say("refund")
         clock.advance(hours=2)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import queue
 import sqlite3
@@ -197,6 +198,11 @@ class Worker:
             job.error = self._explain(error)
 
     def _connection(self) -> sqlite3.Connection:
+        # Another process removes the log if it thinks itself the last. What ours holds can still be saved.
+        if self._db is not None and self._has_lost_only_its_log():
+            is_blocked = self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+            if not is_blocked:
+                self._disconnect()
         if self._db is None:
             self._db = self._connect()
             if self._path is not None:
@@ -206,12 +212,19 @@ class Worker:
                 self._reader = sqlite3.connect(self._path, timeout=0, check_same_thread=False)
         return self._db
 
+    def _is_in_place(self, name: str) -> bool:
+        try:
+            return os.path.samestat(self._files[name], os.stat(name))
+        except OSError:
+            return False
+
+    def _has_lost_only_its_log(self) -> bool:
+        names = list(self._files)  # the database, and then its log
+        return len(names) > 1 and not os.path.exists(names[1]) and self._is_in_place(names[0])
+
     def _check_files(self) -> None:
         """SQLite goes on writing to a file that has lost its name, where nobody would ever read it."""
-        for name, opened in self._files.items():
-            with contextlib.suppress(OSError):
-                if os.path.samestat(opened, os.stat(name)):
-                    continue
+        for name in itertools.filterfalse(self._is_in_place, self._files):
             raise StoreError(
                 f"The store's file {name} was deleted, moved or replaced while in use, so nothing more is "
                 "stored. If it was moved, move it back. Otherwise start this process again."
