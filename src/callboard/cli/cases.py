@@ -201,6 +201,7 @@ _COLUMNS = ("time", "from", "to", "rule", "actor", "reason", "result", "action",
 @click.option("--reason", help="Why, for the audit trail.")
 @click.option("--attach", "files", multiple=True, metavar="FILE", help="For a field of type file.")
 @click.option("--path", help="Which case is meant, if several in the run take this event.")
+@click.option("--move", type=int, help="The case's move as you saw it. If it has moved on, this is refused.")
 def send(
     run_id: str,
     event: str,
@@ -210,6 +211,7 @@ def send(
     reason: str | None,
     files: tuple[str, ...],
     path: str | None,
+    move: int | None,
     **options: Any,
 ) -> None:
     """Send an event to a case, and advance it. Its fields are a JSON object, or NAME=VALUE pairs."""
@@ -219,7 +221,7 @@ def send(
         seen = len(wait_for(audit_trail(desk.store, run)))
         given = read_fields(fields, known)
         result = desk.advance(
-            desk.runner.send(run_id, event, given, id=event_id, by=by, reason=reason, files=files, path=path)
+            desk.runner.send(run_id, event, given, id=event_id, by=by, reason=reason, files=files, path=path, move=move)
         )
         desk.report_case(result, seen)
         exit_for(result)
@@ -274,7 +276,7 @@ def cases(
         raise CallboardError(f"Run {run_id} has no procedure in it. `callboard show` gives its steps.")
     rows = [{"run_id": each, **row.model_dump()} for each, trail in by_run.items() for row in trail]
     if out:
-        _export(out, ("run_id", *_COLUMNS, "id", "path"), rows, "time")
+        _export(out, ("run_id", *_COLUMNS, "id", "path", "is_move", "values"), rows, "time")
     elif as_json:
         print_json(rows)
     else:
@@ -293,14 +295,14 @@ def _list(found: list[Case], now: float, out: Path | None, as_json: bool) -> Non
         return print_json(found)
     if not found:
         return say("No cases.")
-    table = Table("Run", "App", "State", "For", "Status", box=None, pad_edge=False, header_style="bold")
+    table = Table("Run", "App", "State", "For", "Status", "Move", box=None, pad_edge=False, header_style="bold")
     for column in table.columns:
         column.overflow, column.no_wrap = "fold", column.header == "Run"
     for case in found:
         is_late = case.overdue and case.status == "waiting"
         style = "yellow" if is_late else "red" if case.status in ("failed", "stopped") else ""
         status = plain("overdue" if is_late else case.status, style)
-        table.add_row(case.run_id, plain(case.app), plain(case.state), age(now - case.since), status)
+        table.add_row(case.run_id, plain(case.app), plain(case.state), age(now - case.since), status, str(case.move))
     console.print(table)
 
 

@@ -33,6 +33,14 @@ def call_text(name: str, arguments: Any) -> str:
 def show_request(request: Request) -> None:
     say(request.title, "yellow")
     payload = request.payload
+    for text in request.said_since:
+        say(f"  Since this was asked, the customer has said: {one_line(text, 500)}", "bold red")
+    if request.kind == "approval" and isinstance(payload, dict) and "tool" in payload:
+        for edit in payload.get("edits", ()):
+            why = f" ({one_line(edit['reason'], 300)})" if edit["reason"] else ""
+            when = f"{local_time(edit['at']):%Y-%m-%d %H:%M}"
+            say(f"  Edited by {edit['by'] or 'an approver'}, {when}: {dumps(edit['changes'])}{why}", "yellow")
+        payload = {name: value for name, value in payload.items() if name != "edits"}
     if request.kind == "tie_break":
         for index, candidate in enumerate(payload["candidates"]):
             say(textwrap.indent(f"{index}: {_laid_out(candidate)}", "  "))
@@ -270,9 +278,12 @@ def print_trail(rows: Sequence[Transition]) -> None:
             say(f"    set {one_line(row.fields)}", "dim")
         if row.reason:
             say(f"    reason: {one_line(row.reason, 300)}")
+        for name, value in row.values.items():
+            shown = call_text(row.action, value) if row.action and name in ("arguments", "before") else value
+            say(f"    {name}: {one_line(shown, 300)}")
         if row.error:
             say(f"    {row.action or 'It'} failed: {one_line(row.error, 300)}", "red")
-        elif row.action:
+        elif row.action and row.is_move:
             say(f"    {row.action}{'' if row.result is None else ': ' + one_line(row.result)}")
 
 

@@ -9,6 +9,7 @@ from callboard.base.errors import CallboardError
 from callboard.base.values import decode
 from callboard.core.function import FromFunction, Function, as_node
 from callboard.core.node import Node
+from callboard.policies.approval import Approval
 
 
 def by_name(given: Any) -> dict[str, Any]:
@@ -26,12 +27,19 @@ def by_name(given: Any) -> dict[str, Any]:
 
 
 def input_for(action: Node, case: dict[str, Any], field: str | None) -> Any:
-    case = decode(case, Any)  # a copy, so that an action can change the case only by its result
+    given = decode(read_by(action, case, field), Any)  # a copy, so that only its result can change the case
+    if field is None and isinstance(action, FromFunction):
+        return action.bind((), given)
+    return action.bind((given,), {})
+
+
+def read_by(action: Node, case: dict[str, Any], field: str | None) -> Any:
+    """What an action is given of a case."""
     if field is not None:
-        return action.bind((case.get(field),), {})
+        return case.get(field)
     if not isinstance(action, FromFunction):
         listed = getattr(action, "_fields", None)  # another procedure takes only what it declares
-        return action.bind(({k: v for k, v in case.items() if listed is None or k in listed},), {})
+        return {k: v for k, v in case.items() if listed is None or k in listed}
     signature = action._signature
     names = action._argument_names() if isinstance(action, Function) else signature.names
     takes_all = signature.takes_extra and names == signature.names
@@ -41,7 +49,12 @@ def input_for(action: Node, case: dict[str, Any], field: str | None) -> Any:
         for name, value in case.items()
         if (takes_all or name in names) and not (value is None and name in optional)
     }
-    return action.bind((), {"case": case, **given} if "case" in names else given)
+    return {"case": case, **given} if "case" in names else given
+
+
+def may_wait(action: Node) -> bool:
+    """Whether it can stop for a person, as far as its definition shows."""
+    return not isinstance(action, Function) or Approval in action.policies
 
 
 def needs(action: Node) -> list[str]:

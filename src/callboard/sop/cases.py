@@ -4,41 +4,22 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequenc
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
-
 from callboard.base.errors import CallboardError
 from callboard.base.options import closest
 from callboard.base.values import clip, jsonable, refuse_deep
-from callboard.journal.entries import Entry, Status
+from callboard.journal.effects import is_under
+from callboard.journal.entries import Status
 from callboard.journal.records import Answer, Artifact, Request, Run
 from callboard.journal.store import Store
 from callboard.journal.views import find_run
 from callboard.sop import guards
-from callboard.sop.engine import GATE
 from callboard.sop.fields import filled_with_files, misfit
+from callboard.sop.holding import GATE
 from callboard.sop.reading import Json
+from callboard.sop.trail import Trail
+from callboard.sop.trail import Transition as Transition
 
 _PAGE = 500
-
-
-class Transition(BaseModel):
-    """One row of an audit trail. In JSON, `from_` is "from"."""
-
-    model_config = ConfigDict(frozen=True, serialize_by_alias=True, validate_by_name=True, defer_build=True)
-
-    time: float
-    from_: str | None = Field(alias="from")  # None as the case opens
-    to: str | None  # None for an attempt that failed the run
-    rule: str  # such as "next", "event resolved", "after 72h", "choice billing" or "migration"
-    actor: str | None = None
-    reason: str | None = None
-    result: Any = None  # of the action
-    action: str | None = None
-    guard: str | None = None
-    fields: dict[str, Any] = {}  # what the input, the event or the rule set
-    error: str | None = None
-    id: str | None = None  # the sender's, for the event
-    path: str = ""  # of the procedure in its run
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,27 +33,21 @@ class Case:
     status: Status
     overdue: bool
     fields: dict[str, Any]
+    move: int = 0  # for `send`, which refuses an event if the case has moved on since
 
 
 async def audit_trail(store: Store, run: Run) -> list[Transition]:
-    """The moves of the procedure at a run's root, or else of all the procedures inside the run."""
-    rows, doing = [], dict[str, Any]()
-    for entry in await store.entries(run.id, run.root if run.state is not None else None):
-        if "doing" in entry.data:
-            doing[entry.scope] = entry.data["doing"]
-        if (row := _row_of(entry, doing.get(entry.scope, {}))) is not None:
-            rows.append(row)
-    return rows
+    """Of all the procedures in a run."""
+    orders = [body["cancel"] for body in await store.mail(run.id) if "cancel" in body] if run.inbox else []
+    trail = Trail(run, await store.entries(run.id), {k: v for order in orders for k, v in order.items()})
+    for record in reversed(await store.effects(run.app, run_id=run.id)) if trail.rows else ():
+        trail.add_verdict(record)
+    return trail.rows
 
 
-def _row_of(entry: Entry, doing: Json) -> Transition | None:
-    if entry.data.get("type") != "move" or entry.kind not in ("finished", "failed"):
-        return None
-    if entry.kind == "finished":
-        return Transition(time=entry.at, path=entry.scope, **entry.data["output"])
-    rule = next((f"{key} {doing[key]}" for key in ("event", "choice") if key in doing), doing.get("rule", ""))
-    failed: Json = {"from": entry.name.partition(":")[2], "to": None, "error": entry.data["error"]["text"]}
-    return Transition.model_validate(doing | failed | {"rule": rule, "time": entry.at, "path": entry.scope})
+def move_of(run: Run) -> int:
+    """A number that changes whenever a case in the run does. A reminder that changes nothing leaves it."""
+    return max((case.get("changed", 0) for case in run.cases.values()), default=0)
 
 
 async def waiting_requests(store: Store, run: Run) -> dict[str, Request]:
@@ -103,7 +78,7 @@ def overdue(run: Run, now: float) -> bool:
 def case_of(run: Run, now: float) -> Case:
     assert run.state is not None and run.state_since is not None
     fields = run.cases.get(run.root, {}).get("case", {})
-    return Case(run.id, run.app, run.state, run.state_since, run.status, overdue(run, now), fields)
+    return Case(run.id, run.app, run.state, run.state_since, run.status, overdue(run, now), fields, move_of(run))
 
 
 async def list_cases(
@@ -128,6 +103,10 @@ class IllegalEvent(CallboardError):
     """The case does not take this event now."""
 
 
+class StaleEvent(IllegalEvent):
+    """The case has moved on since its sender looked."""
+
+
 @dataclass(frozen=True)
 class CaseAccess:
     """What it takes to reach a case from outside."""
@@ -137,12 +116,13 @@ class CaseAccess:
     advance: Callable[..., Awaitable[Any]]  # (run, resume=False): returns once the run is at rest
 
     def is_due(self, run: Run) -> bool:
-        return run.status == "running" or (run.due_at is not None and run.due_at <= self.clock())
+        is_time = run.due_at is not None and run.due_at <= self.clock()
+        return is_time or run.status == "running" or _lacks_gate(run)
 
     async def caught_up(self, run_id: str) -> tuple[Run, dict[str, Request]]:
         """A run and its gates, after whatever was due: a timer wins then, whether or not a worker is up."""
         if self.is_due(run := await find_run(self.store, run_id)):
-            await self.advance(run)
+            await self.advance(run, resume=_lacks_gate(run))
         return await self.look(run_id)
 
     async def look(self, run_id: str) -> tuple[Run, dict[str, Request]]:
@@ -153,6 +133,11 @@ class CaseAccess:
             before, run = run, await find_run(self.store, run_id)
             if (before.cases, before.inbox, before.status) == (run.cases, run.inbox, run.status):
                 return run, {at: gate for at, gate in gates.items() if at in run.cases}
+
+
+def _lacks_gate(run: Run) -> bool:
+    """In format 1, a case whose action waits has none until it is next advanced."""
+    return run.status == "waiting" and any(case["doing"] and "held" not in case for case in run.cases.values())
 
 
 async def accept_event(
@@ -178,6 +163,8 @@ async def accept_event(
     for name, text in (("name", event), ("id", id), ("sender", by), ("reason", reason)):
         if (text is not None or name == "name") and not (isinstance(text, str) and text):
             raise CallboardError(f"An event's {name} must be text that is not empty, not {text!r}.")
+    if move is not None and (isinstance(move, bool) or not isinstance(move, int)):
+        raise CallboardError(f"move= takes the case's `move`, a whole number, not {move!r}.")
     store, key = access.store, None if id is None else f"event:{run.id}:{id}"
 
     async def is_delivered() -> bool:
@@ -191,6 +178,11 @@ async def accept_event(
         ):
             run, gates = await access.caught_up(run.id)
         try:
+            if move is not None and move != move_of(run):
+                raise StaleEvent(
+                    f"The event {event!r} was not sent: the case has moved on since move {move}. It is now "
+                    f"{f'in {run.state}, ' if run.state else ''}at move {move_of(run)}. Look at it again first."
+                )
             at = await _addressee(store, run, gates, event, path)
             given, remark = _without_note(values, reason, gates[at].payload["events"][event])
             given = _checked(event, given, [file for file, _ in files], gates[at], run.cases[at]["case"])
@@ -209,6 +201,8 @@ async def accept_event(
 
 def _is_ready(run: Run, path: str, gate: Request, event: str, now: float) -> bool:
     due = run.cases[path]["due"]
+    if run.cases[path].get("held"):  # an approval that was stored first goes first
+        return False
     return path != run.root and event in gate.payload["events"] and (due is None or due > now)
 
 
@@ -222,6 +216,7 @@ async def _addressee(store: Store, run: Run, gates: dict[str, Request], event: s
         raise CallboardError(f"No case of run {run.id} waits at {path!r}. These do: {', '.join(gates)}.")
     gates = {at: gate for at, gate in gates.items() if path in (None, at)}
     takers = [at for at, gate in gates.items() if event in gate.payload["events"]]
+    takers = [at for at in takers if not any(other != at and is_under(other, at) for other in takers)]
     if len(takers) > 1:
         raise CallboardError(f"Several cases take {event}. Give one as the path: {', '.join(takers)}.")
     if takers:

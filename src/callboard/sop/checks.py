@@ -52,10 +52,10 @@ def check_fields(definition: Json, reader: Reader, known: set[str]) -> None:
                 )
 
 
-def check_states(definition: Json, faults: Faults) -> None:
+def check_states(definition: Json, may_wait: set[str], faults: Faults) -> None:
     states = definition["states"]
     for name, state in states.items():
-        _check_state(name, state, faults)
+        _check_state(name, state, may_wait, faults)
     targets = {name: [a.way["to"] for a in arrows(state) if "to" in a.way] for name, state in states.items()}
     reached = {name for group in components([definition["initial"]], targets) for name in group}
     sources: dict[str, list[str]] = {name: [] for name in states}
@@ -78,11 +78,15 @@ def check_states(definition: Json, faults: Faults) -> None:
     _check_loops(definition, faults)
 
 
-def _check_state(name: str, state: Json, faults: Faults) -> None:
+def _check_state(name: str, state: Json, may_wait: set[str], faults: Faults) -> None:
     at, judge = ("states", name), state.get("judge")
     waits = bool(state.get("events") or state.get("timers") or "decide" in state)
     always_leaves = "next" in state and "when" not in state["next"][-1]
-    if always_leaves and (waits or judge):
+    # While one of these waits for a person, the state's events and timers are live.
+    automatic = [arrow.way.get("do") for arrow in arrows(state) if arrow.is_automatic]
+    can_be_held = not may_wait.isdisjoint([*automatic, *(judge["tools"] if judge else ())])
+    is_unused = "decide" in state or (waits and not can_be_held)
+    if always_leaves and (is_unused or judge):
         text = (
             f"{name} is always left at once, so the rest of it is never used. Give the last `next` a `when`."
         )
@@ -90,7 +94,7 @@ def _check_state(name: str, state: Json, faults: Faults) -> None:
     elif "next" in state and not (always_leaves or waits or judge):
         text = f"A case is stuck in {name} if no guard holds. End `next` with a transition without `when`."
         faults.error((*at, "next"), text)
-    if judge and waits:
+    if judge and is_unused:
         faults.error(
             (*at, "judge"), f"{name} is left as soon as its agent has judged. Wait in another state."
         )

@@ -2,25 +2,31 @@
 
 A waiting case has one open request, its gate. Events, timers, decisions and migrations all answer that
 request, by compare-and-set, so whatever races, exactly one of them moves the case.
+
+A move whose action waits for a person is held: the case is still in its state, and waits at a gate again. The
+held move goes on only by winning that gate, and is withdrawn if the case leaves or changes first.
 """
 
 import contextlib
 from typing import TYPE_CHECKING, Any
 
 from callboard.base.errors import CallboardError, Parked
+from callboard.core.function import as_node
 from callboard.core.node import perform
 from callboard.core.requests import Asking
 from callboard.core.step import Scope, Step
 from callboard.journal.entries import Entry
 from callboard.sop import guards
-from callboard.sop.moves import Move, chosen, decision, judge, take
+from callboard.sop.actions import read_by
+from callboard.sop.holding import GATE, can_be_held, requests_under, taking_over, withdraw
+from callboard.sop.moves import Move, chosen, decision, judge, seen, take
 from callboard.sop.reading import Json
-from callboard.sop.snapshot import Snapshot
+from callboard.sop.snapshot import Snapshot, trigger_of
 
 if TYPE_CHECKING:
     from callboard.sop.procedure import SOP
 
-GATE = "event"
+_PRIVATE = ("way", "tick", "assignee")  # of what sets a move off, these stay out of its row
 _NO_ANSWER: Json = {"not": {}}  # so that `answer` cannot get round what `send` checks
 
 
@@ -30,15 +36,19 @@ class Engine:
     def __init__(self, sop: "SOP", step: Step) -> None:
         self._sop, self._step, self._execution = sop, step, step.execution
         self._scope = Scope(self._execution, step.path, [], step.inherited, step)
+        self._replayed: set[str] = set()  # the held moves that have said, since this began, what they wait for
 
     async def run(self, input: Any) -> Snapshot:
         await self._load(input)
-        while not self._state.get("final"):
+        while True:
+            while stale := next(filter(None, map(self._stale, self.at.held)), None):
+                await self._withdraw(stale)
+            if self._state.get("final"):
+                return self.at
             if self.at.doing is None:
-                doing = await self._mended() or self._at_once() or await self._wait()
-                self._save(doing=doing, seq=self._execution.run.seq)
-            await self._move()
-        return self.at
+                await self._begin(await self._mended() or self._at_once() or await self._wait())
+            if self.at.doing is not None:
+                await self._move()
 
     @property
     def _definition(self) -> Json:
@@ -77,24 +87,56 @@ class Engine:
             row = {"from": None, "to": sop._definition["initial"], "rule": "start", "fields": case}
             row["actor"] = self._execution.run.user
             first = self._scope.step("0:start", Move.kind).finish(row)
-            self.at = self.at.after(row, first.at)
+            self.at = self.at.after(first)
         elif saved := self._execution.run.cases.get(step.path):
             self.at = Snapshot(**saved)
+            if "held" not in saved and self.at.doing is not None and "tick" not in self.at.doing:
+                self.at = self.at.but(gate=None, request=None)  # format 1 kept a gate that had closed
         else:  # a copy of a run, or a finished case that is entered again
             self.at = Snapshot(began["sop"], began["version"], began["scale"])
             for entry in await self._entries(step.path):
-                if entry.data["type"] == Move.kind and entry.kind == "finished":
-                    self.at = self.at.after(entry.data["output"], entry.at).but(seq=entry.seq)
-                elif "doing" in entry.data:
-                    self.at = self.at.but(doing=entry.data["doing"])
-                elif entry.data["type"] == "wait" and entry.kind in ("started", "finished"):
-                    self.at = self.at.but(gate=self.at.move if entry.kind == "started" else None)
+                self._relive(entry)
         if step.started is None:
             step.start()
         self._save()
         if self.at.doing is not None:
-            entries = await self._entries(step.path, after=self.at.seq)
-            self._scope = Scope(self._execution, step.path, entries, step.inherited, step)
+            # Killed before it was held, or stored in format 1: its answer must not pass a timer that is due.
+            execution = self._execution
+            if not await self._hold(Parked([*execution.open_requests, *execution.answers])):
+                await self._read_since(self.at.seq)
+            self._replayed.clear()
+
+    def _relive(self, entry: Entry) -> None:
+        data, is_move = entry.data, entry.data["type"] == Move.kind
+        is_new = "doing" in data or (data["type"], entry.kind) == ("wait", "started")
+        if not (is_new or (is_move and entry.kind == "finished")):
+            if (data["type"], entry.kind) == ("wait", "finished"):
+                self.at = self.at.but(gate=None, asked=entry.path)
+            return
+        at, number = self.at, int(entry.name.partition(":")[0])
+        if is_move and "made" in data.get("output", ()):
+            self.at = (self._set_aside() if at.doing is not None else at).without(entry)
+            return
+        if at.doing is not None and at.move_name != entry.name:
+            at = self._set_aside()
+        if any(held["name"] == entry.name for held in at.held):
+            at = at.resuming(entry.name)
+        self.at = at = at.but(move=max(at.move, number))
+        if not is_move:
+            self.at = at.but(gate=number)
+        elif entry.kind == "finished":
+            self.at = at.after(entry)
+        elif at.doing is None:
+            self.at = at.beginning(data["doing"], self._leaves(data["doing"]), entry.seq - 1)
+
+    def _set_aside(self) -> Snapshot:
+        """For a copy, which learns what a held move waits for by going on with it at once."""
+        assert self.at.doing is not None
+        return self.at.holding(self._leaves(self.at.doing), [], 0.0)
+
+    async def _read_since(self, seq: int) -> None:
+        step, entries = self._step, await self._entries(self._step.path, after=seq)
+        self._scope = Scope(self._execution, step.path, entries, step.inherited, step)
 
     def _holds(self, way: Json, fields: Json | None = None) -> bool:
         return guards.holds(way.get("when"), self.at.case | (fields or {}), self._definition["unset"])
@@ -113,7 +155,7 @@ class Engine:
         return next((self._heard(body) for body in reversed(mail) if body.get("case") == here), None)
 
     def _at_once(self) -> Json | None:
-        if self.at.gate is not None:
+        if self.at.gate is not None or self.at.is_leaving or any(self.at.again):
             return None
         index = self._first(self._state.get("next", []))
         if index is None and "judge" not in self._state:
@@ -127,31 +169,35 @@ class Engine:
         return {"rule": "judge"} if index is None else {"rule": "next", "way": index}
 
     async def _wait(self) -> Json:
-        """What moves the case next. If nothing does yet, it parks."""
+        """What the case does next: a move, one to "resume", or nothing but look again. Until then it parks."""
         state = self._state
         if self.at.gate is None:
             self._save(gate=self.at.move)
             self._gate().start(state=self.at.state)
         self._save(deadline=self._deadline())
-        gate = self._gate()
-        payload = {"state": self.at.state, "events": state["events"], "unset": self._definition["unset"]}
-        asking = Asking(gate, GATE, f"{self.at.sop} waits in {self.at.state}", _NO_ANSWER, payload)
+        gate, asking = self._gate(), self._asking()
         while True:
-            times = self.at.times(state)
+            # A timer does not fire again while its own action waits.
+            busy = [trigger_of(held["doing"]) for held in self.at.held]
+            times = {rule: time for rule, time in self.at.times(state).items() if rule not in busy}
             try:
-                answer = asking.answer()
+                return self._passed(asking)
             except Parked:
                 waits = [Parked([asking.id], min(times.values(), default=None))]
                 self._save(request=asking.id, due=waits[0].wake_at)
-            else:
-                gate.finish(None)
-                return self._heard({"actor": answer.by, "reason": answer.reason} | answer.value)
-            message, until = None, self._execution.now()
+            ready: list[tuple[Json, float]] = [(doing, 0.0) for doing in self.at.again]
             try:
-                if decided := await self._decision(gate):
-                    message, until = decided
+                if not (self.at.is_leaving or ready) and (decided := await self._decision(gate)):
+                    ready.append(decided)
             except Parked as parked:
                 waits.append(parked)
+            for held in self.at.held:
+                waits.append(Parked(held["requests"], held["wake_at"]))
+                if self._execution.can_wake(waits[-1]):
+                    # The latest counts, since going on would take a late answer along with the others.
+                    answers = filter(None, map(self._execution.answers.get, held["requests"]))
+                    ready.append(({"resume": held["name"]}, max((a.at for a in answers), default=held["wake_at"])))
+            message, until = min(ready, key=lambda pair: pair[1], default=(None, self._execution.now()))
             rule = min(times, key=times.__getitem__, default=None)
             if rule is not None and times[rule] <= until:
                 index = self._first(state["timers"][rule]["ways"])
@@ -162,10 +208,118 @@ class Engine:
                 if "to" not in state["timers"][rule]["ways"][index]:
                     return message | {"tick": True}
             if message is None:
+                # Each wake passes through what waits, to open its requests again and to meet changed code.
+                if name := next((h["name"] for h in self.at.held if h["name"] not in self._replayed), None):
+                    return {"resume": name}
                 together = Parked.together(waits)
                 self._save(due=together.wake_at)
                 raise together
+            if any("tick" in held["doing"] and held["name"] == message.get("resume") for held in self.at.held):
+                return message
             await asking.settle(message)
+
+    def _asking(self) -> Asking:
+        at, unset = self.at, self._definition["unset"]
+        payload = {"state": at.state, "events": self._state["events"], "unset": unset}
+        return Asking(self._gate(), GATE, f"{at.sop} waits in {at.state}", _NO_ANSWER, payload)
+
+    def _passed(self, asking: Asking) -> Json:
+        """Whatever has won the gate, which is then closed. If nothing has, it parks."""
+        answer = asking.answer()
+        asking.step.finish(None)
+        said = {name: value for name, value in (("actor", answer.by), ("reason", answer.reason)) if value}
+        message = self._heard(said | answer.value)
+        self._save(
+            gate=None,
+            request=None,
+            asked=self.at.asked if self.at.is_leaving else asking.step.path,
+            move=self.at.move + (not message or "resume" in message),  # gates are named by it too
+        )
+        return message
+
+    async def _begin(self, doing: Json) -> None:
+        at = self.at
+        if "resume" in doing:
+            self.at = at.resuming(doing["resume"])
+        elif not doing:
+            self.at = at.but(again=[other for other in at.again if other])
+        else:
+            if doing not in at.again and any(_repeats(doing, held) for held in at.held):
+                doing = doing | {"repeats": True}
+            self.at = at.beginning(doing, self._leaves(doing), self._execution.run.seq)
+        self._save()
+        if "resume" in doing:
+            await self._read_since(self.at.seq)
+
+    def _way(self, doing: Json, case: Json) -> Json | None:
+        """The transition that a move takes in this case, if its guard holds and it is known beforehand."""
+        state, fields = self._state, doing.get("fields", {})
+        if "event" in doing:
+            ways = state["events"][doing["event"]]["ways"]
+        elif "choice" in doing:
+            ways, fields = [state["decide"]["choices"][doing["choice"]]], chosen(state["decide"], doing["choice"])
+        elif "way" in doing:
+            ways = state["next"] if doing["rule"] == "next" else state["timers"][doing["rule"]]["ways"]
+        else:
+            return None
+        with contextlib.suppress(guards.GuardError):
+            if (index := guards.first(ways, case | fields, self._definition["unset"])) is not None:
+                return ways[index]  # type: ignore[no-any-return]
+        return None
+
+    def _leaves(self, doing: Json) -> bool:
+        if "event" in doing:
+            return "repeats" not in doing and "to" in (self._way(doing, self.at.case) or ())
+        return "tick" not in doing
+
+    def _basis(self, doing: Json, case: Json) -> Any:
+        """All of a case that a move, and so whoever approves it, goes by."""
+        way, actions = self._way(doing, case), self._sop._actions
+        if way is None or way.get("do") not in actions:
+            return case
+        shown = seen(self._state["decide"], case) if "choice" in doing else None
+        given = case | doing.get("fields", {}) | way.get("set", {})
+        return way, shown, read_by(as_node(actions[way["do"]]), given, way.get("input"))
+
+    async def _hold(self, parked: Parked) -> bool:
+        """Set the move aside, if it waits for a person and anything else can happen in the state."""
+        at, execution, state = self.at, self._execution, self._state
+        if not (parked.requests and (state["events"] or state["timers"])):
+            return False
+        requests = await requests_under(execution, f"{self._step.path}/{at.move_name}", parked.requests)
+        if not can_be_held(execution, requests):
+            return False
+        assert at.doing is not None
+        self._replayed.add(at.move_name)
+        self.at = at.holding(self._leaves(at.doing), [request.id for request in requests], parked.wake_at)
+        self._save(changed=at.changed if at.resumed or "tick" in at.doing else execution.run.seq)
+        return True
+
+    def _stale(self, held: Json) -> Json | None:
+        if "stale" in held:
+            return held
+        doing, case = held["doing"], self.at.case
+        if held["case"] == case or self._basis(doing, held["case"]) == self._basis(doing, case):
+            return None
+        return held | {"stale": {"actor": "timer", "reason": "A timer changed the case.", "again": {}}}
+
+    async def _withdraw(self, held: Json) -> None:
+        doing, cause = held["doing"], held["stale"]
+        await self._read_since(held["seq"])
+        step = self._scope.step(held["name"], Move.kind)
+        row = {"rule": "withdrawn", "actor": cause["actor"], "reason": cause["reason"]}
+        row["made"] = await withdraw(step, cause["reason"])
+        is_timer = doing.get("actor") == "timer" and "way" in doing
+        if "again" not in cause:
+            if is_timer and self.at.doing is not None:  # or it would overtake in turn what has overtaken it
+                row["timers"] = {doing["rule"]: self._next_time(doing["rule"])}
+        elif "event" in doing:
+            later = {name: value for name, value in cause["again"].items() if name in doing["fields"]}
+            row["again"] = doing | {"fields": doing["fields"] | later}
+        elif not is_timer and "choice" not in doing:  # a timer is still due, and a decision is asked anew
+            row["again"] = {}
+        self.at = self.at.without(step.finish(row))
+        self._save()
 
     def _deadline(self) -> float | None:
         """When the first of the state's timers that applies to this case falls."""
@@ -188,18 +342,9 @@ class Engine:
             return None
         scope = Scope(self._execution, gate.path, await self._entries(gate.path), gate.inherited)
         step = scope.step("decision", "ask")
-        withdrawn = await self._withdrawn() if rule["assign"] and not step.entries else []
+        is_anew = rule["assign"] and self.at.asked and not step.entries
+        withdrawn = await self._entries(self.at.asked or "") if is_anew else []
         return await decision(step, rule, legal, self.at, withdrawn)
-
-    async def _withdrawn(self) -> list[Entry]:
-        """What the last gate holds, if the last move was an event that left the case in its state."""
-        # A gate ends with the last entry before the move that it begins.
-        entries = await self._entries(self._step.path, after=max(self.at.seq - 1, 0))
-        ended = {entry.data["type"]: entry for entry in entries if entry.kind == "finished"}
-        row = ended[Move.kind].data["output"] if ended.keys() >= {"wait", Move.kind} else {}
-        if row.get("stays") and row["rule"].startswith("event "):
-            return await self._entries(f"{self._step.path}/{ended['wait'].name}")
-        return []
 
     def _next_time(self, rule: str) -> float | None:
         """After downtime a recurring timer starts afresh, and does not make up for what it missed."""
@@ -216,22 +361,40 @@ class Engine:
     async def _move(self) -> None:
         doing = self.at.doing
         assert doing is not None
-        step = self._scope.step(f"{self.at.move}:{self.at.state}", Move.kind)
+        step = self._scope.step(self.at.move_name, Move.kind)
+        if "assignee" in doing:
+            step.assign(doing["assignee"])
+
+        async def work(move: Step, scope: Scope) -> Json:
+            with taking_over(scope, self.at.left.get(trigger_of(doing), [])):
+                row = await self._work(doing, move, scope)
+            if self.at.gate is None or row.get("stays"):
+                return row
+            # It was only being passed through, but had no more need to wait.
+            asking = self._asking()
+            try:
+                late = self._passed(asking)
+            except Parked:
+                await asking.settle({})
+                late = self._passed(asking)
+            return row | ({"passed_over": late} if late else {})
+
         try:
-            row = await perform(Move(doing, lambda move, scope: self._work(doing, move, scope)), step, None)
+            await perform(Move(doing, work), step, None)
         except Parked as parked:
-            # While a timer's action waits for a person, the case still accepts its next event.
-            request = self.at.request if "tick" in doing else None
-            if request is None or request in self._execution.answers:
-                raise
-            raise Parked.together([parked, Parked([request])]) from None
+            if await self._hold(parked):
+                return
+            # Behind a timer's action, the case still accepts its next event. Answers wait their turn too.
+            others = [request for held in self.at.held for request in held["requests"]]
+            others += [self.at.request] if "tick" in doing and self.at.request else []
+            raise Parked.together([parked, Parked(set(others) - self._execution.answers.keys())]) from None
         assert step.outcome is not None
-        self.at = self.at.after(row, step.outcome.at)
+        self.at = self.at.after(step.outcome)
         self._save()
 
     async def _work(self, doing: Json, move: Step, scope: Scope) -> Json:
         state, case, actions = self._state, self.at.case, self._sop._actions
-        row = {"from": self.at.state, **{k: v for k, v in doing.items() if k not in ("way", "tick")}}
+        row = {"from": self.at.state, **{k: v for k, v in doing.items() if k not in _PRIVATE}}
         if "version" in doing:
             then = self._pinned(doing["version"]).entries[0].data["output"]["states"][doing["to"]]
             return row | {"rule": "migration", "stays": True, "timers": self.at.timers_under(state, then)}
@@ -257,6 +420,8 @@ class Engine:
         """The sender checked the guards, but a recurring action may have changed the case since."""
         name = row.pop("event")
         ways, row["rule"] = self._state["events"][name]["ways"], f"event {name}"
+        if "repeats" in row:
+            return {}, row | {"fields": {}, "reason": "The same event already waits for a person."}
         try:
             if (index := self._first(ways, row["fields"])) is not None:
                 return ways[index], row
@@ -264,3 +429,11 @@ class Engine:
         except guards.GuardError as error:
             problem = str(error)
         return {}, row | {"fields": {}, "error": problem}
+
+
+def _repeats(doing: Json, held: Json) -> bool:
+    """Whether an event is a held one sent again. Only their ids can tell two that stay in the state apart."""
+    earlier = held["doing"]
+    if "event" not in doing or any(doing[key] != earlier.get(key) for key in ("event", "fields")):
+        return False
+    return bool(held["leaves"]) or "id" not in doing or "id" not in earlier

@@ -1,6 +1,7 @@
 """Guards: expressions over a case's fields. They can compare and count, and none can run for long."""
 
 import ast
+import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -32,6 +33,17 @@ def _round(number: Any, digits: int | None = None) -> Any:
     return round(number, digits)
 
 
+def _known(value: Any) -> Any:
+    """Every comparison with NaN is false, so a rule would let it through."""
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{value} is not a number that can be compared")
+    return value
+
+
+def _extreme(pick: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *values: pick(map(_known, values[0] if len(values) == 1 else values))
+
+
 def _str(value: Any) -> str:
     text = str(value)
     if text is not value and len(text) > _LONGEST_TEXT:
@@ -57,7 +69,8 @@ def _matches(text: Any, pattern: str) -> bool:
 
 OPERATORS = {ast.Mult: _on_numbers("*", operator.mul), ast.Mod: _on_numbers("%", operator.mod)}
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{f.__name__: f for f in (len, abs, min, max, sum, any, all)},
+    **{f.__name__: f for f in (len, abs, sum, any, all)},
+    **{f.__name__: _extreme(f) for f in (min, max)},
     **{"round": _round, "int": int, "float": float, "str": _str, "lower": str.lower, "strip": str.strip},
     "matches": _matches,
 }
@@ -130,6 +143,8 @@ def holds(guard: str | None, case: Mapping[str, Any], unset: Iterable[str] = ())
         return owner.get(part.attr)
 
     evaluator.nodes[ast.Attribute] = key_of
+    for kind in (ast.Name, ast.Attribute, ast.Subscript, ast.Call, ast.BinOp):
+        evaluator.nodes[kind] = lambda part, value_of=evaluator.nodes[kind]: _known(value_of(part))
     evaluator.operators = evaluator.operators | OPERATORS
     try:
         return bool(evaluator.eval(guard, _parse(guard)))

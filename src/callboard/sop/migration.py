@@ -100,9 +100,9 @@ async def _one(
         at = Snapshot(**run.cases[path])
         to, schema = states.get(at.state, at.state), sop._definition["case"]
         added = {k: v for k, v in (fields.defaults(schema) if schema else {}).items() if k not in at.case}
-        by_mail = run.status == "failed" and at.doing is None
+        by_mail = run.status == "failed" and at.doing is None and not at.held
         problem = _problem(sop._definition, to, at.case | added)
-        if not problem and not by_mail and (path not in gates or at.doing is not None):
+        if not problem and not by_mail and (path not in gates or at.doing is not None or at.held):
             problem = "It is in the middle of a move. Answer its request or resume it, then migrate it."
         if problem:
             return Migration(run_id, path, at.state, to, "blocked", problem)

@@ -203,10 +203,15 @@ async def decision(
         answer = await asking.answer_in_time(assign)
     except Rejected as late:
         message = {"choice": "reject", "actor": "deadline", "reason": str(late)}
-        return message, step.entries[-1].at
+        return message | _assignee(step), step.entries[-1].at
     choice = next(label for label, value in values.items() if value == answer.value)
     actor = "deadline" if answer.expired else answer.by
-    return {"choice": choice, "actor": actor, "reason": answer.reason}, answer.at
+    return {"choice": choice, "actor": actor, "reason": answer.reason} | _assignee(step), answer.at
+
+
+def _assignee(step: Step) -> Json:
+    """Whoever had the decision last also settles whatever comes of its action."""
+    return next(({"assignee": e.data["assignee"]} for e in reversed(step.entries) if e.data.get("assignee")), {})
 
 
 def _escalated_like(terms: Terms, old: Terms) -> Terms:

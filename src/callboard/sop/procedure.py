@@ -18,7 +18,7 @@ from callboard.journal.records import Artifact
 from callboard.outline.mermaid import escape
 from callboard.outline.parts import ITSELF, Composite, Outline
 from callboard.sop import checks, fields
-from callboard.sop.actions import by_name, may_set
+from callboard.sop.actions import by_name, may_set, may_wait
 from callboard.sop.checks import Arrow, arrows
 from callboard.sop.engine import Engine
 from callboard.sop.faults import Faults
@@ -82,7 +82,8 @@ class SOP(Composite):
         is_whole = not faults.errors  # or else one slip would be reported as many dead ends
         checks.check_fields(definition, reader, self._known)
         if is_whole:
-            checks.check_states(definition, faults)
+            waiting = {name for name, action in reader.used.items() if may_wait(action)}
+            checks.check_states(definition, waiting, faults)
         ordered = sorted(faults.errors, key=lambda fault: fault[0])
         refuse(definition["name"] or Path(faults.file).name or "This SOP", (text for _, text in ordered))
         definition["unset"] = sorted(self._known.intersection(name for _, name in reader.reads))

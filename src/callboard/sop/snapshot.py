@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+from callboard.journal.entries import Entry
 from callboard.sop.reading import Json
 
 
@@ -24,12 +25,59 @@ class Snapshot:
     request: str | None = None  # and the request through which anything reaches it
     due: float | None = None  # its next timer
     deadline: float | None = None  # the first timer of its state
+    changed: int = 0  # the entry at which it last changed, by which a sender names what they saw
+    asked: str | None = None  # the gate whose decision an event has interrupted
+    held: list[Json] = field(default_factory=list)  # moves that wait for a person: see `holding`
+    resumed: Json | None = None  # the one of them that `doing` goes on with
+    again: list[Json] = field(default_factory=list)  # moves to make anew, since the case changed under them
+    left: dict[str, list[str]] = field(default_factory=dict)  # by trigger: withdrawn moves that made effects
 
     def but(self, **changes: Any) -> "Snapshot":
         return dataclasses.replace(self, **changes)
 
-    def after(self, row: Json, at: float) -> "Snapshot":
+    @property
+    def move_name(self) -> str:
+        return self.resumed["name"] if self.resumed else f"{self.move}:{self.state}"
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether a move is held that the state's `next`, `judge` or `decide` would compete with."""
+        return any(held["leaves"] for held in self.held)
+
+    def beginning(self, doing: Json, leaves: bool, seq: int) -> "Snapshot":
+        """A new move out of the state overtakes all that are held."""
+        at = self.but(doing=doing, seq=seq, asked=None if "choice" in doing else self.asked)
+        if doing in self.again:
+            return at.but(again=[other for other in self.again if other != doing])
+        if not leaves:
+            return at
+        return at.but(again=[], held=[held | {"stale": cause_of(doing)} for held in self.held])
+
+    def holding(self, leaves: bool, requests: list[str], wake_at: float | None) -> "Snapshot":
+        """With the move that has begun set aside, so that the case can wait in its state."""
+        held = self.resumed or {"name": self.move_name, "doing": self.doing, "seq": self.seq, "case": self.case}
+        held = held | {"leaves": leaves, "requests": requests, "wake_at": wake_at}
+        return self.but(move=self.move + (not self.resumed), doing=None, resumed=None, held=[*self.held, held])
+
+    def resuming(self, name: str) -> "Snapshot":
+        held = next(held for held in self.held if held["name"] == name)
+        others = [other for other in self.held if other is not held]
+        return self.but(doing=held["doing"], resumed=held, seq=held["seq"], held=others)
+
+    def without(self, withdrawn: Entry) -> "Snapshot":
+        row = withdrawn.data["output"]
+        trigger = trigger_of(next(held["doing"] for held in self.held if held["name"] == withdrawn.name))
+        paths = [*self.left.get(trigger, ()), withdrawn.path]
+        return self.but(
+            held=[held for held in self.held if held["name"] != withdrawn.name],
+            again=[*self.again, row["again"]] if "again" in row else self.again,
+            left=self.left | {trigger: paths} if row["made"] else self.left,
+            timers=self.timers | row.get("timers", {}),
+        )
+
+    def after(self, finished: Entry) -> "Snapshot":
         """A move's audit row is all that it changes, so the journal can always give the snapshot again."""
+        row, trigger = finished.data["output"], trigger_of(self.doing or {})
         moved = self.but(
             move=self.move + 1,
             state=row["to"],
@@ -37,13 +85,21 @@ class Snapshot:
             version=row.get("version", self.version),
             automatic=self.automatic + 1 if row.get("automatic") else 0,
             doing=None,
+            resumed=None,
+            left={other: paths for other, paths in self.left.items() if other != trigger or "repeats" in row},
         )
         if "timer" in row:
-            return moved.but(timers=self.timers | {row["rule"]: row["timer"]})
-        moved = moved.but(gate=None, request=None, due=None, deadline=None)
-        if "timers" in row:
-            return moved.but(timers=row["timers"])
-        return moved if row.get("stays") else moved.but(since=at, timers={})
+            changed = self.changed if moved.case == self.case else finished.seq
+            return moved.but(timers=self.timers | {row["rule"]: row["timer"]}, changed=changed)
+        moved = moved.but(changed=finished.seq)
+        if row.get("stays") and "timers" not in row:
+            # What a later event has set stands, over what an earlier one was going to.
+            later = {} if self.resumed else row["fields"]
+            stale = {"stale": cause_of(row) | {"again": later}} if moved.case != self.case else {}
+            return moved.but(held=[held | stale for held in self.held])
+        held = [held | {"stale": cause_of(row)} for held in self.held]
+        moved = moved.but(due=None, deadline=None, asked=None, held=held, again=[], left={})
+        return moved.but(timers=row["timers"]) if "timers" in row else moved.but(since=finished.at, timers={})
 
     def timers_under(self, old: Json, new: Json) -> dict[str, float | None]:
         """The timers that have fired, by their names in a new definition of the state.
@@ -70,6 +126,17 @@ class Snapshot:
         """When each timer is due. `after` comes before `every`, and so wins a tie."""
         first = {rule: self.since + t["seconds"] / self.scale for rule, t in state.get("timers", {}).items()}
         return {rule: at for rule in first if (at := self.timers.get(rule, first[rule])) is not None}
+
+
+def trigger_of(doing: Json) -> str:
+    """What sets a move off, as its row's `rule` says it."""
+    return next((f"{key} {doing[key]}" for key in ("event", "choice") if key in doing), doing.get("rule", ""))
+
+
+def cause_of(doing: Json) -> Json:
+    """Who withdraws a request by this move, and why."""
+    reason = f"It was overtaken by {trigger_of(doing) or 'a migration'}. {doing.get('reason') or ''}"
+    return {"actor": doing.get("actor"), "reason": reason.strip()}
 
 
 def changes_of(row: Json) -> Json:

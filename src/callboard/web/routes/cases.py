@@ -4,9 +4,9 @@ from fastapi import APIRouter
 
 from callboard.journal.records import Run
 from callboard.sop import SOP
-from callboard.sop.cases import audit_trail, case_of, legal_events
+from callboard.sop.cases import StaleEvent, audit_trail, case_of, legal_events, move_of
 from callboard.web import shapes
-from callboard.web.service import Approver, Key, Limit, Reader, Shared, log, page
+from callboard.web.service import Approver, Key, Limit, Reader, Refused, Shared, log, page
 from callboard.web.shapes import Json, Name
 
 router = APIRouter()
@@ -39,9 +39,8 @@ async def read_case(run_id: Name, service: Shared, caller: Reader) -> Json:
     run = await service.find(run_id, caller)
     audit = [row.model_dump() for row in await audit_trail(service.store, run)]
     events = await legal_events(service.store, run)
-    return Json(
-        {"run": await service.view(run, caller), "data": _fields(run), "audit": audit, "events": events}
-    )
+    view, move = await service.view(run, caller), move_of(run) if run.cases else None
+    return Json({"run": view, "data": _fields(run), "move": move, "audit": audit, "events": events})
 
 
 @router.post("/runs/{run_id}/events", response_model=shapes.Run)
@@ -51,9 +50,12 @@ async def send_event(
     """Send an event in the token's name. The reply comes once the case has dealt with it."""
     await service.find(run_id, caller)
     files = [file.decoded() for file in body.files]
-    await service.runner.send(
-        run_id, body.event, body.fields, id=idempotency_key, by=caller.name, files=files
-    )
+    try:
+        await service.runner.send(
+            run_id, body.event, body.fields, id=idempotency_key, by=caller.name, files=files, move=body.move
+        )
+    except StaleEvent as error:
+        raise Refused(409, str(error)) from None
     log.info("%s sent %r to %s", caller.name, body.event, run_id)
     return await service.reply(run_id, caller)
 

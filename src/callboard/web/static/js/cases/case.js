@@ -15,6 +15,7 @@ import {
   backLink,
   badge,
   button,
+  complain,
   dialog,
   notice,
   section,
@@ -45,13 +46,21 @@ export async function casePage(me, id, signal) {
     shown = version;
   }
 
-  function send(name, schema) {
+  /** `move` is the one on the screen when the button was pressed, however long the dialog then stays open. */
+  function send(name, schema, move) {
     const hasFields = Object.keys(schema.properties ?? {}).length > 0;
     const form = hasFields && schemaForm(schema, undefined, { label: t("Fields") });
     const post = poster();
     dialog(t("Send {name}", { name }), (close) => {
       async function act() {
-        await post(runPath(id, "/events"), { event: name, fields: form ? form.read() : {} });
+        try {
+          await post(runPath(id, "/events"), { event: name, fields: form ? form.read() : {}, move });
+        } catch (error) {
+          if (error.status !== 409) throw error;
+          // The dialog stays, so that what was typed can be copied.
+          await refresh().catch(complain);
+          throw new Error(t("Not sent: the case has changed since you saw it. Close this and look again."));
+        }
         close();
         announce("inbox");
         await refresh();
@@ -63,9 +72,9 @@ export async function casePage(me, id, signal) {
     });
   }
 
-  function draw({ run, data, audit, events }) {
+  function draw({ run, data, move, audit, events }) {
     const buttons = me.can.includes("approve")
-      ? Object.entries(events).map(([name, schema]) => button(name, () => send(name, schema)))
+      ? Object.entries(events).map(([name, schema]) => button(name, () => send(name, schema, move)))
       : [];
     const idle =
       run.status === "running"
@@ -99,7 +108,7 @@ export async function casePage(me, id, signal) {
         ),
         section(t("Fields"), h("div.card", fields(data ?? {}))),
       ),
-      section(t("Audit trail"), h("ol.trail", audit.map(transition))),
+      section(t("Audit trail"), h("ol.trail", audit.map((row) => (row.is_move ? transition(row) : happening(row))))),
     );
   }
 
@@ -108,7 +117,57 @@ export async function casePage(me, id, signal) {
   return [bar, h("div.page", body)];
 }
 
-const transition = ({ time, from, to, rule, actor, reason, action, fields: changed, result, error }) =>
+const meta = ({ time, actor, path }, ...more) =>
+  h(
+    "div.meta",
+    h("span", dateTime(time)),
+    actor && h("span", icon("person"), actor),
+    more,
+    path.includes("/") && h("span.mono", path.split("/").at(-1)),
+  );
+
+function happening({ rule, reason, action, values, ...row }) {
+  const [label, tone] = {
+    approved: [t("Approved"), "good"],
+    edited: [t("Approved as edited"), "warn"],
+    rejected: [t("Rejected"), "bad"],
+    answered: [t("Answered"), "info"],
+    escalated: [t("Escalated"), "warn"],
+    expired: [t("Expired"), "warn"],
+    withdrawn: [t("Withdrawn")],
+    settled: [t("Outcome settled"), "info"],
+    diverged: [t("Code changed"), "info"],
+    undone: [t("Undone"), "warn"],
+    cancelled: [t("Cancelled"), "bad"],
+  }[rule] ?? [rule];
+  return h(
+    "li",
+    h("div.line", badge(label, tone), action && h("span.mono", action)),
+    meta(row),
+    reason && h("p.text", reason),
+    named(values),
+  );
+}
+
+function named(values) {
+  const labels = {
+    request: t("Request"),
+    arguments: t("Arguments"),
+    proposal: t("Proposal"),
+    draft: t("Draft"),
+    case: t("Case"),
+    before: t("Before the edit"),
+    answer: t("Answer"),
+    assignee: t("Assignee"),
+    move: t("Move not made"),
+    made: t("Already done"),
+    edits: t("Edited by an approver"),
+  };
+  const pairs = Object.entries(values).map(([name, value]) => [labels[name] ?? name, value]);
+  return pairs.length > 0 && fields(Object.fromEntries(pairs));
+}
+
+const transition = ({ from, to, rule, reason, action, fields: changed, result, error, values, ...row }) =>
   h(
     "li",
     h(
@@ -116,7 +175,8 @@ const transition = ({ time, from, to, rule, actor, reason, action, fields: chang
       from && from !== to && [h("span.muted", from), icon("arrow")],
       h("strong", to ?? t("Failed")),
     ),
-    h("div.meta", h("span", dateTime(time)), actor && h("span", icon("person"), actor), h("span.mono", rule)),
+    meta(row, h("span.mono", rule)),
+    named(values),
     reason && h("p.text", reason),
     error && notice("bad", error),
     Object.keys(changed ?? {}).length > 0 && h("details.folded", h("summary", t("Fields")), fields(changed)),

@@ -75,15 +75,16 @@ export class Turn {
     placePictures(message.content, this.run.id).catch(complain);
   }
 
-  #newMessage({ path, role, agent }) {
+  #newMessage({ path, role, agent, by }) {
     const content = h("div.content");
-    const speaker =
-      role !== "user" &&
-      h("div.speaker", h("span.avatar", icon("agent")), agent ?? this.#options.me.app.name);
+    const speaker = by
+      ? h("div.speaker", h("span.avatar", icon("person")), t("{by} (staff)", { by }))
+      : role !== "user" &&
+        h("div.speaker", h("span.avatar", icon("agent")), agent ?? this.#options.me.app.name);
     const message = {
       content,
       text: "",
-      element: h("div.message", { class: role ?? "assistant" }, speaker, content),
+      element: h("div.message", { class: by ? "assistant" : (role ?? "assistant") }, speaker, content),
     };
     message.redraw = oncePerFrame(() => message.isDraft && fill(content, prose(message.text)));
     this.#body.append(message.element);

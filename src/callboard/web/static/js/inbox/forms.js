@@ -100,9 +100,19 @@ function approval({ payload, schema }, answer) {
   }
 
   draw(false);
-  const content = [isCall && earlierCall(payload), body];
+  const content = [isCall && [earlierCall(payload), payload.edits?.map(earlierEdit)], body];
   return decision(answer, content, [approve, toggle], { rejects: true });
 }
+
+const earlierEdit = ({ by, at, reason, changes }) =>
+  notice(
+    "warn",
+    h("strong", by ? t("Edited by {by}", { by }) : t("Edited by an approver")),
+    " ",
+    time(at),
+    reason && h("p.text", reason),
+    fields(changes),
+  );
 
 function earlierCall({ repeat, rejected }) {
   const earlier = repeat ?? rejected;

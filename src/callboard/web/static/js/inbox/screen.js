@@ -7,7 +7,7 @@ import { structured } from "../ui/json.js";
 import { t } from "../ui/language.js";
 import { sideList } from "../ui/list.js";
 import { fields } from "../ui/value.js";
-import { backLink, empty, notice, section, show } from "../ui/widgets.js";
+import { backLink, badge, empty, notice, section, show } from "../ui/widgets.js";
 import { answerForm } from "./forms.js";
 import { kindBadge, requestHref, terms, titleOf } from "./summary.js";
 
@@ -23,6 +23,7 @@ export function inboxScreen(me, signal) {
   const top = (...content) => h("div.bar", backLink(href("inbox")), content);
   const runLink = (id, step) => h("a.button.small", { href: href("run", { id, step }) }, t("View run"));
   let whileIdle = null;
+  let showNews = null;
 
   /** A question put to a chat's user is theirs to answer, so it comes last. */
   async function fetchPage(cursor) {
@@ -32,7 +33,7 @@ export function inboxScreen(me, signal) {
 
   async function open(params, signal) {
     element.classList.toggle("opened", Boolean(params.request));
-    whileIdle = null;
+    whileIdle = showNews = null;
     if (!params.run) await list.ready;
     if (signal.aborted) return;
     const found = params.request
@@ -94,6 +95,15 @@ export function inboxScreen(me, signal) {
       [...detail.querySelectorAll(".empty a")].at(-1).focus();
     }
     const form = answerForm(request, answer);
+    // The customer may speak while this page is open.
+    const news = h("div.problem", saidSince(request));
+    let heard = request.said_since?.length;
+    showNews = () => {
+      const latest = list.items().find(({ id }) => id === request.id);
+      if (!latest || latest.said_since?.length === heard) return;
+      heard = latest.said_since?.length;
+      fill(news, saidSince(latest));
+    };
     form.firstChild.disabled = !request.can_answer;
     return [
       top(kindBadge(request), h("div.grow"), runLink(run.id, request.path)),
@@ -106,6 +116,7 @@ export function inboxScreen(me, signal) {
             h("h2.text", titleOf(request)),
             h("div.meta", h("span", t("Opened"), time(request.created_at)), terms(request)),
           ),
+          news,
           run.input &&
             section(
               me.tokens && run.user ? t("What {user} sent", run) : t("The run began with"),
@@ -121,15 +132,29 @@ export function inboxScreen(me, signal) {
   every(3, signal, async () => {
     await list.reload();
     whileIdle?.();
+    showNews?.();
   });
   return { element, open };
 }
+
+const saidSince = ({ said_since: said }) =>
+  said?.length > 0 &&
+  notice(
+    "bad",
+    h("strong", t("Since this was asked, the customer has said:")),
+    said.map((text) => h("p.text", text)),
+  );
 
 const entry = (request) =>
   h(
     "a.entry",
     { href: requestHref(request) },
-    h("div.meta", kindBadge(request), time(request.created_at)),
+    h(
+      "div.meta",
+      kindBadge(request),
+      request.said_since?.length > 0 && badge(t("New message"), "bad"),
+      time(request.created_at),
+    ),
     h("div.title", oneLine(titleOf(request))),
     (request.assignee || request.deadline) && h("div.meta", terms(request)),
   );
