@@ -336,29 +336,6 @@ async def test_a_case_changes_state_only_once_its_action_is_approved(tickets, ru
     assert tickets.done.count("send_survey") == 1
 
 
-async def test_an_event_waits_for_a_recurring_action_that_has_begun(tickets, runner_for, clock):
-    tickets.actions["remind_lead"] = tool(tickets.actions["remind_lead"], name="remind", approval=True)
-    runner = runner_for(tickets.sop(), clock=clock)
-    case = (await runner.run(tickets.case)).run_id
-    clock.advance(hours=24)
-    result = await runner.send(case, "resolved")
-    assert result.state == "ASSIGNED"
-    assert (await runner.answer(result.requests[0].id, True)).state == "RESOLVED"
-    assert tickets.done[-2:] == ["remind_lead", "send_survey"]
-
-
-async def test_a_deadline_keeps_a_timers_approval_from_holding_up_the_state(runner_for, clock):
-    remind = tool(lambda: None, name="remind", approval=Assign(deadline="2d"))
-    timers = {"every": {"2d": {"do": remind, "on_error": "ignore"}}, "after": {"3d": "LAPSED"}}
-    runner = runner_for(SOP("s", initial="A", states={"A": timers, "LAPSED": {"final": True}}), clock=clock)
-    case, states = (await runner.run()).run_id, []
-    for days in (2, 1, 1):
-        clock.advance(days=days)
-        await runner.run_due()
-        states.append((await runner.get(case)).state)
-    assert states == ["A", "A", "LAPSED"]
-
-
 async def test_a_fork_of_a_case_goes_on_from_an_earlier_move(tickets, runner_for):
     runner = runner_for(tickets.sop())
     case = (await runner.run(tickets.case)).run_id

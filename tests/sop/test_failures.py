@@ -39,7 +39,7 @@ async def test_a_failed_action_fails_the_case_in_its_state_until_it_is_resumed(t
     assert (await runner.answer(request.id, "retry")).state == "RESOLVED"
     assert tickets.done == ["assign_team", "tried", "tried", "tried"]
     assert [(row.rule, row.actor, row.to, bool(row.error)) for row in (await runner.audit(case))[3:]] == [
-        *[("event resolved", "bob", None, True)] * 2,
+        *[("event resolved", "bob", None, True), ("settled", None, "ASSIGNED", False)] * 2,
         ("event resolved", "bob", "RESOLVED", False),
     ]
 

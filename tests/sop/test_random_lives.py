@@ -161,7 +161,8 @@ class Lives(RuleBasedStateMachine):
 
     def owed(self):
         """The actions that the audit trail calls for, provided that each of its moves is legal."""
-        rows = [row for row in self.process(lambda runner: runner.audit(self.case)) if row.to is not None]
+        trail = self.process(lambda runner: runner.audit(self.case))
+        rows = [row for row in trail if row.is_move and row.to is not None]
         state, amount, since, reminded, actions = None, None, 0, -1, []
         for row in rows:
             assert row.from_ == state

@@ -226,16 +226,22 @@ async def _addressee(store: Store, run: Run, gates: dict[str, Request], event: s
     refusal = f"The event {event!r} is not legal in {f'state {states}' if states else f'run {run.id}'}."
     if legal:
         hint = f" Did you mean {match}?" if (match := closest(event, legal)) else ""
-        raise IllegalEvent(f"{refusal} Legal events: {', '.join(legal)}.{hint}")
+        waits = f" It {answer}." if (answer := await _awaited(store, run)) else ""
+        raise IllegalEvent(f"{refusal} Legal events: {', '.join(legal)}.{hint}{waits}")
     if run.status in ("done", "cancelled") or run.cancelling:
         why = "the case has ended" if run.status == "done" else "the case was cancelled"
     elif run.status in ("failed", "stopped"):
         why = f"the run has {run.status}, and must be resumed first ({run.reason})"
-    elif requests := await store.inbox(run_id=run.id):
-        why = f"it waits for an answer to {requests[0].id} ({clip(requests[0].title, 100)})"
+    elif answer := await _awaited(store, run):
+        why = f"it {answer}"
     else:
         why = "it waits for a timer" if run.cases else "no procedure in it is waiting"
     raise IllegalEvent(f"{refusal} No event is: {why}.")
+
+
+async def _awaited(store: Store, run: Run) -> str | None:
+    requests = await store.inbox(run_id=run.id, limit=1)
+    return next((f"waits for an answer to {r.id} ({clip(r.title, 100)})" for r in requests), None)
 
 
 def _without_note(values: Json, reason: str | None, rule: Json) -> tuple[Json, str | None]:
