@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
-from callboard import SOP, Runner
+from callboard import SOP, Runner, tool
 from callboard.web import create_app
 from tests.console.serving import PHONE, press, say
 from tests.examples.research_script import reply
@@ -191,4 +191,38 @@ def test_under_a_prefix_a_case_past_its_timer_is_marked_overdue(page):
         page.get_by_role("link", name="Back").click()
         page.get_by_role("link", name="处理中 1").click()
         expect(page.get_by_role("row", name="打印机坏了")).to_contain_text("Overdue")
+        page.close()
+
+
+def test_a_stale_screen_sends_nothing_and_the_trail_tells_what_people_did(page):
+    pay = tool(lambda amount: None, name="pay", approval=True)
+    states = {
+        "OPEN": {
+            "next": [{"do": pay, "to": "PAID"}],
+            "events": {"amend": {"fields": ["amount"]}, "close": "END"},
+        },
+        "PAID": {"events": {"close": "END"}},
+        "END": {"final": True},
+    }
+    with mounted(SOP("claim", initial="OPEN", states=states, case={"amount": "int"}), "/c") as url:
+        page.goto(url)
+        press(page, "New case")
+        page.get_by_label("amount").fill("9000")
+        press(page, "Start")
+        press(page, "amend")
+        page.get_by_label("amount").fill("5000")
+        press(page, "Send")
+        expect(page.locator(".trail")).to_contain_text("Withdrawn")
+        press(page, "close")
+        (request,) = page.request.get(f"{url}/api/inbox").json()["items"]
+        edit = {"value": {"edit": {"amount": 1200}}, "reason": "超出标准"}
+        assert page.request.post(f"{url}/api/requests/{request['id']}/answer", data=edit).ok
+        with page.expect_response("**/events") as sent:
+            press(page, "Send")
+        assert sent.value.status == 409
+        expect(page.get_by_role("dialog")).to_contain_text("the case has changed")
+        press(page, "Cancel")
+        expect(page.locator(".standing")).to_contain_text("PAID")
+        expect(page.locator(".trail > li").nth(-2)).to_contain_text("Approved as edited")
+        expect(page.locator(".trail > li").last).to_contain_text("1200")
         page.close()

@@ -4,7 +4,6 @@ import pytest
 from pydantic import BaseModel
 
 from callboard import SOP, Agent, Artifact, CallboardError, Context, Workflow, node, tool
-from callboard.people import Assign
 from callboard.stores import open_store
 from callboard.testing import ScriptedModel, call
 from tests.helpers import calls_then_reports, eventually

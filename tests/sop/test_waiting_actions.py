@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from callboard import SOP, Agent, Assign, CallboardError, Context, Runner, node, tool
+from callboard import SOP, Agent, CallboardError, Context, Runner, node, tool
 from callboard.base.errors import LeaseLost
+from callboard.people import Assign
 from callboard.runner import host_of
 from callboard.stores import open_store
 from callboard.testing import FakeClock, ScriptedModel, call
@@ -43,7 +44,12 @@ class Shop:
 
         choices = {"approve": {"do": plain, "to": "END"}, "reject": "END"}
         states = {"A": {"decide": {"title": "Pay?", "choices": choices}}, "END": END}
-        self.actions = {"tool": pay, "node": asks, "both": both, "sop": SOP("sub", initial="A", states=states)}
+        self.actions = {
+            "tool": pay,
+            "node": asks,
+            "both": both,
+            "sop": SOP("sub", initial="A", states=states),
+        }
         self.actions["agent"] = Agent("clerk", tools=[pay])
         self.model = ScriptedModel(self.reply)
 
@@ -158,10 +164,10 @@ async def test_an_event_sent_twice_counts_once(shop, runner_for, clock):
 
 async def test_recurring_timers_go_on_beside_a_waiting_action_and_do_not_pile_up(shop, runner_for, clock):
     fee = tool(lambda order: shop.done.append("fee"), name="fee", approval=True)
-    every = {"1d": {"do": lambda case: {"reminded": case.get("reminded", 0) + 1}}, "2d": {"do": fee}}
-    every["1d"]["do"] = tool(every["1d"]["do"], name="remind")
+    remind = tool(lambda case: {"reminded": case.get("reminded", 0) + 1}, name="remind")
+    every = {"1d": {"do": remind}, "2d": {"do": fee}}
     runner = runner_for(shop.sop(every=every), clock=clock)
-    case, request = await until_it_waits(runner, clock)
+    _, request = await until_it_waits(runner, clock)
     for _ in range(7):
         clock.advance(days=1)
         (result,) = await runner.run_due()
@@ -232,6 +238,15 @@ async def test_a_case_whose_action_waits_does_not_migrate_but_can_be_forked(shop
         assert (fork.state, shop.done.pop()) == ("PAID", ("pay", amount))
 
 
+async def test_a_doubt_goes_to_whoever_had_the_decision(shop, runner_for, clock):
+    shop.actions["broken"] = tool(lambda: 1 / 0, name="broken")
+    runner = runner_for(shop.sop("choice", "broken"), clock=clock)
+    result = await runner.run(CASE)
+    assert (await runner.answer(result.requests[0].id, "go")).status == "failed"
+    (request,) = (await runner.resume(result.run_id)).requests
+    assert (request.kind, request.assignee) == ("unknown_outcome", "finance")
+
+
 def test_events_beside_an_action_that_cannot_wait_are_a_fault(shop):
     shop.actions["plain"] = tool(lambda: None, name="plain")
     with pytest.raises(CallboardError, match="always left at once"):
@@ -279,7 +294,9 @@ async def test_the_trail_tells_of_a_cancellation_and_what_it_undid(shop, runner_
     case, _ = await until_it_waits(runner, clock)
     await runner.cancel(case, undo=True, by="ops", reason="重复")
     trail = (await runner.audit(case))[1:]
-    assert [(row.rule, row.actor) for row in trail] == [(r, "ops") for r in ("undone", "withdrawn", "cancelled")]
+    assert [(row.rule, row.actor) for row in trail] == [
+        (r, "ops") for r in ("undone", "withdrawn", "cancelled")
+    ]
     assert (trail[1].values["move"]["actor"], trail[2].reason, trail[2].to) == ("ann", "重复", "OPEN")
 
 
@@ -303,11 +320,18 @@ async def test_no_guard_lets_nan_through(guard, amount, source):
     if source != "event":
         found = tool(lambda: {"amount": amount} if source == "result" else None, name="look")
         first = {"next": [{"do": found, "to": "B"}]}
-    states = {"A": first, "B": {"next": [{"when": guard, "to": "REVIEW"}, "PAID"]}, "REVIEW": END, "PAID": END}
+    states = {
+        "A": first,
+        "B": {"next": [{"when": guard, "to": "REVIEW"}, "PAID"]},
+        "REVIEW": END,
+        "PAID": END,
+    }
     async with Runner(SOP("s", initial="A", states=states), store="memory") as runner:
         with contextlib.suppress(CallboardError):
             result = await runner.run({"amount": amount if source == "input" else 1})
-            result = await runner.send(result.run_id, "go", {"amount": amount}) if source == "event" else result
+            result = (
+                await runner.send(result.run_id, "go", {"amount": amount}) if source == "event" else result
+            )
             assert result.status == "failed"
         assert await runner.cases("PAID") == []
 
@@ -358,7 +382,9 @@ async def live(trigger, happenings):
     store.commit = dying
     case = (await runner().run(CASE)).run_id
     for what, number, commits in happenings:  # noqa: B007
-        await asyncio.gather(*(act(one, number) for one in (["approve", "withdraw"] if what == "race" else [what])))
+        await asyncio.gather(
+            *(act(one, number) for one in (["approve", "withdraw"] if what == "race" else [what]))
+        )
     commits = None
     clock.advance(days=30)
     while (result := await runner().resume(case)).status != "done":

@@ -221,7 +221,9 @@ def send(
         seen = len(wait_for(audit_trail(desk.store, run)))
         given = read_fields(fields, known)
         result = desk.advance(
-            desk.runner.send(run_id, event, given, id=event_id, by=by, reason=reason, files=files, path=path, move=move)
+            desk.runner.send(
+                run_id, event, given, id=event_id, by=by, reason=reason, files=files, path=path, move=move
+            )
         )
         desk.report_case(result, seen)
         exit_for(result)
@@ -295,14 +297,18 @@ def _list(found: list[Case], now: float, out: Path | None, as_json: bool) -> Non
         return print_json(found)
     if not found:
         return say("No cases.")
-    table = Table("Run", "App", "State", "For", "Status", "Move", box=None, pad_edge=False, header_style="bold")
+    table = Table(
+        "Run", "App", "State", "For", "Status", "Move", box=None, pad_edge=False, header_style="bold"
+    )
     for column in table.columns:
         column.overflow, column.no_wrap = "fold", column.header == "Run"
     for case in found:
         is_late = case.overdue and case.status == "waiting"
         style = "yellow" if is_late else "red" if case.status in ("failed", "stopped") else ""
         status = plain("overdue" if is_late else case.status, style)
-        table.add_row(case.run_id, plain(case.app), plain(case.state), age(now - case.since), status, str(case.move))
+        table.add_row(
+            case.run_id, plain(case.app), plain(case.state), age(now - case.since), status, str(case.move)
+        )
     console.print(table)
 
 

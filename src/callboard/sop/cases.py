@@ -78,7 +78,9 @@ def overdue(run: Run, now: float) -> bool:
 def case_of(run: Run, now: float) -> Case:
     assert run.state is not None and run.state_since is not None
     fields = run.cases.get(run.root, {}).get("case", {})
-    return Case(run.id, run.app, run.state, run.state_since, run.status, overdue(run, now), fields, move_of(run))
+    return Case(
+        run.id, run.app, run.state, run.state_since, run.status, overdue(run, now), fields, move_of(run)
+    )
 
 
 async def list_cases(
@@ -137,7 +139,9 @@ class CaseAccess:
 
 def _lacks_gate(run: Run) -> bool:
     """In format 1, a case whose action waits has none until it is next advanced."""
-    return run.status == "waiting" and any(case["doing"] and "held" not in case for case in run.cases.values())
+    return run.status == "waiting" and any(
+        case["doing"] and "held" not in case for case in run.cases.values()
+    )
 
 
 async def accept_event(
@@ -181,7 +185,7 @@ async def accept_event(
             if move is not None and move != move_of(run):
                 raise StaleEvent(
                     f"The event {event!r} was not sent: the case has moved on since move {move}. It is now "
-                    f"{f'in {run.state}, ' if run.state else ''}at move {move_of(run)}. Look at it again first."
+                    f"{f'in {run.state}, ' if run.state else ''}at move {move_of(run)}. Look at it again."
                 )
             at = await _addressee(store, run, gates, event, path)
             given, remark = _without_note(values, reason, gates[at].payload["events"][event])

@@ -36,7 +36,9 @@ class Engine:
     def __init__(self, sop: "SOP", step: Step) -> None:
         self._sop, self._step, self._execution = sop, step, step.execution
         self._scope = Scope(self._execution, step.path, [], step.inherited, step)
-        self._replayed: set[str] = set()  # the held moves that have said, since this began, what they wait for
+        self._replayed: set[str] = (
+            set()
+        )  # the held moves that have said, since this began, what they wait for
 
     async def run(self, input: Any) -> Snapshot:
         await self._load(input)
@@ -47,7 +49,7 @@ class Engine:
                 return self.at
             if self.at.doing is None:
                 await self._begin(await self._mended() or self._at_once() or await self._wait())
-            if self.at.doing is not None:
+            else:
                 await self._move()
 
     @property
@@ -169,7 +171,7 @@ class Engine:
         return {"rule": "judge"} if index is None else {"rule": "next", "way": index}
 
     async def _wait(self) -> Json:
-        """What the case does next: a move, one to "resume", or nothing but look again. Until then it parks."""
+        """What the case does next: a move, one to "resume", or only look again. Until then it parks."""
         state = self._state
         if self.at.gate is None:
             self._save(gate=self.at.move)
@@ -196,7 +198,9 @@ class Engine:
                 if self._execution.can_wake(waits[-1]):
                     # The latest counts, since going on would take a late answer along with the others.
                     answers = filter(None, map(self._execution.answers.get, held["requests"]))
-                    ready.append(({"resume": held["name"]}, max((a.at for a in answers), default=held["wake_at"])))
+                    ready.append(
+                        ({"resume": held["name"]}, max((a.at for a in answers), default=held["wake_at"]))
+                    )
             message, until = min(ready, key=lambda pair: pair[1], default=(None, self._execution.now()))
             rule = min(times, key=times.__getitem__, default=None)
             if rule is not None and times[rule] <= until:
@@ -214,7 +218,9 @@ class Engine:
                 together = Parked.together(waits)
                 self._save(due=together.wake_at)
                 raise together
-            if any("tick" in held["doing"] and held["name"] == message.get("resume") for held in self.at.held):
+            if any(
+                "tick" in held["doing"] and held["name"] == message.get("resume") for held in self.at.held
+            ):
                 return message
             await asking.settle(message)
 
@@ -257,7 +263,10 @@ class Engine:
         if "event" in doing:
             ways = state["events"][doing["event"]]["ways"]
         elif "choice" in doing:
-            ways, fields = [state["decide"]["choices"][doing["choice"]]], chosen(state["decide"], doing["choice"])
+            ways, fields = (
+                [state["decide"]["choices"][doing["choice"]]],
+                chosen(state["decide"], doing["choice"]),
+            )
         elif "way" in doing:
             ways = state["next"] if doing["rule"] == "next" else state["timers"][doing["rule"]]["ways"]
         else:
@@ -305,7 +314,7 @@ class Engine:
 
     async def _withdraw(self, held: Json) -> None:
         doing, cause = held["doing"], held["stale"]
-        await self._read_since(held["seq"])
+        await self._read_since(min(held["seq"], self.at.seq))
         step = self._scope.step(held["name"], Move.kind)
         row = {"rule": "withdrawn", "actor": cause["actor"], "reason": cause["reason"]}
         row["made"] = await withdraw(step, cause["reason"])

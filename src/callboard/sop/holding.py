@@ -38,7 +38,7 @@ def can_be_held(execution: Execution, requests: list[Request]) -> bool:
 async def withdraw(move: Step, reason: str) -> list[Json]:
     """Decline the calls that wait inside a move, and give the effects that it has made.
 
-    It first parks until each effect in doubt is settled. The caller finishes the move before its next `await`.
+    It first parks until each effect in doubt is settled. The caller must finish the move before it awaits.
     """
     execution, ledger, made = move.execution, Ledger.of(move), []
     await execution.journal.committed()
@@ -46,7 +46,9 @@ async def withdraw(move: Step, reason: str) -> list[Json]:
     records = [record for record in found if is_under(home_of(record)[0], move.path)]
     for record in records:
         if record.status in ("running", "in_doubt"):
-            record = await settle(move.aside(f"doubt:{digest(record.path, record.attempt, length=8)}"), record)
+            record = await settle(
+                move.aside(f"doubt:{digest(record.path, record.attempt, length=8)}"), record
+            )
         if record.status in ("done", "failed") and not record.unmade:
             made.append({name: getattr(record, name) for name in ("tool", "arguments", "status", "result")})
     indexed = await ledger.find(run_id=execution.run.id, statuses=["waiting"])

@@ -211,7 +211,9 @@ async def decision(
 
 def _assignee(step: Step) -> Json:
     """Whoever had the decision last also settles whatever comes of its action."""
-    return next(({"assignee": e.data["assignee"]} for e in reversed(step.entries) if e.data.get("assignee")), {})
+    return next(
+        ({"assignee": e.data["assignee"]} for e in reversed(step.entries) if e.data.get("assignee")), {}
+    )
 
 
 def _escalated_like(terms: Terms, old: Terms) -> Terms:

@@ -55,9 +55,16 @@ class Snapshot:
 
     def holding(self, leaves: bool, requests: list[str], wake_at: float | None) -> "Snapshot":
         """With the move that has begun set aside, so that the case can wait in its state."""
-        held = self.resumed or {"name": self.move_name, "doing": self.doing, "seq": self.seq, "case": self.case}
+        held = self.resumed or {
+            "name": self.move_name,
+            "doing": self.doing,
+            "seq": self.seq,
+            "case": self.case,
+        }
         held = held | {"leaves": leaves, "requests": requests, "wake_at": wake_at}
-        return self.but(move=self.move + (not self.resumed), doing=None, resumed=None, held=[*self.held, held])
+        return self.but(
+            move=self.move + (not self.resumed), doing=None, resumed=None, held=[*self.held, held]
+        )
 
     def resuming(self, name: str) -> "Snapshot":
         held = next(held for held in self.held if held["name"] == name)

@@ -106,7 +106,9 @@ class Trail:
             doing = data["doing"]
             self._begun.setdefault(entry.path, _Begun(case, doing, []))
             if "tick" not in doing:  # it has closed the gate, and with it the state's decision
-                decisions = [e for e in self._open.values() if _is_decision(e) and self._case_of(e.path) == case]
+                decisions = [
+                    e for e in self._open.values() if _is_decision(e) and self._case_of(e.path) == case
+                ]
                 if "choice" in doing:  # the move's own row tells of it
                     self._open = {path: e for path, e in self._open.items() if e not in decisions}
                 else:
@@ -187,5 +189,7 @@ def _is_decision(entry: Entry) -> bool:
 
 def _told(doing: Json) -> Json:
     """What set off a move that was never made."""
-    told = {"rule": trigger_of(doing)} | {name: doing.get(name) for name in ("actor", "reason", "fields", "id")}
+    told = {"rule": trigger_of(doing)} | {
+        name: doing.get(name) for name in ("actor", "reason", "fields", "id")
+    }
     return {"move": {name: value for name, value in told.items() if value}}

@@ -6,7 +6,8 @@ from callboard.journal.records import Run
 from callboard.sop import SOP
 from callboard.sop.cases import StaleEvent, audit_trail, case_of, legal_events, move_of
 from callboard.web import shapes
-from callboard.web.service import Approver, Key, Limit, Reader, Refused, Shared, log, page
+from callboard.web.access import Refused
+from callboard.web.service import Approver, Key, Limit, Reader, Shared, log, page
 from callboard.web.shapes import Json, Name
 
 router = APIRouter()
