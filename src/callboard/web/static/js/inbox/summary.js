@@ -43,6 +43,8 @@ export function titleOf({ kind, title, payload }) {
   if (kind === "approval" && payload?.repeat) return t("This is a repeat. Call {tool} again?", payload);
   if (kind === "unknown_outcome")
     return t("{tool} was interrupted, and may or may not have taken effect.", payload);
+  // Who edited it has a notice of its own.
+  if (kind === "approval" && payload?.edits) title = title.replace(/^Edited by .*?\. (?=Approve )/, "");
   if (kind === "approval" && title.startsWith(`Approve ${payload?.tool}(`))
     return t("Approve {call}?", { call: title.slice("Approve ".length).replace(/\?$/, "") });
   return kind === "diverged" ? title.split(" Put the old code back")[0] : title;
