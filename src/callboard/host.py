@@ -86,7 +86,8 @@ class Host:
         request = await find_open(store, request_id)
         refuse_deep(value, "The answer")
         run = await self.own(request.run_id)
-        if request.deadline is not None and request.deadline <= clock():
+        is_behind = run.cases and run.status == "waiting" and self.driver.is_due(run)  # a case's timer may be
+        if is_behind or (request.deadline is not None and request.deadline <= clock()):
             await self.driver.advance(run)  # the deadline holds, even if nothing was serving the store
             request = await find_open(store, request_id)
         value = jsonable(value, "The answer")

@@ -110,6 +110,7 @@ MIGRATIONS = [
         run_id text NOT NULL, seq bigint NOT NULL, path text NOT NULL, patch text NOT NULL,
         at float8 NOT NULL, PRIMARY KEY (app, session, version, key)
     );
+    UPDATE runs SET due_at = 0 WHERE status = 'waiting' AND summary LIKE '%"doing":{%';
     ALTER TABLE artifacts ADD COLUMN seq bigint;
     ALTER TABLE runs ADD COLUMN origin text;
     UPDATE runs SET origin = substring(summary from '"forked_from":\["([^"]+)"[^]]*\]\}$')

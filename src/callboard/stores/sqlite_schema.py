@@ -104,6 +104,7 @@ MIGRATIONS = [
         run_id TEXT NOT NULL, seq INTEGER NOT NULL, path TEXT NOT NULL, patch TEXT NOT NULL, at REAL NOT NULL,
         PRIMARY KEY (app, session, version, key)
     );
+    UPDATE runs SET due_at = 0 WHERE status = 'waiting' AND summary LIKE '%"doing":{%';
     ALTER TABLE artifacts ADD COLUMN seq INTEGER;
     ALTER TABLE runs ADD COLUMN origin TEXT;
     UPDATE runs SET origin = json_extract(summary, '$.forked_from[0]')
