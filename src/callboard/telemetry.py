@@ -211,7 +211,7 @@ def _describe(began: Entry, outcome: Data) -> tuple[str, dict[str, Any]]:
     }
     if usage is not None:
         attributes |= {
-            "gen_ai.response.finish_reasons": [_finish_reason(outcome)],
+            "gen_ai.response.finish_reasons": [_finish_reason(outcome)] if "output" in outcome else None,
             "gen_ai.usage.input_tokens": usage.get("input_tokens", 0),
             "gen_ai.usage.output_tokens": usage.get("output_tokens", 0),
             "gen_ai.usage.cache_read.input_tokens": usage.get("cached_tokens"),

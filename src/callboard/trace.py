@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from callboard.agents.model_call import prompt_of
+from callboard.agents.model_call import nonzero, prompt_of
+from callboard.journal.budget import Usage
 from callboard.journal.entries import INTERNAL_KEYS, Entry, StepType
 from callboard.journal.records import Run
 from callboard.journal.store import Store
@@ -85,6 +86,9 @@ def _is_step(entry: Entry) -> bool:
 
 def _absorb(span: Span, entry: Entry) -> None:
     data: dict[str, Any] = {key: value for key, value in entry.data.items() if key not in INTERNAL_KEYS}
+    spent = {"usage": span.data["usage"]} if "usage" in span.data else {}  # by earlier tries
+    if spent and "usage" in data:
+        data["usage"] = nonzero(Usage(**spent["usage"]) + Usage(**data["usage"]))
     if entry.kind == "request":
         span.status = "waiting"
         span.requests = [*(r for r in span.requests if r["id"] != data["id"]), data]
@@ -95,7 +99,7 @@ def _absorb(span: Span, entry: Entry) -> None:
     elif entry.kind == "settled":
         span.data["effect"] = data["effect"]
     elif entry.kind == "retry":
-        span.status, span.seconds, span.data = "unfinished", None, {}
+        span.status, span.seconds, span.data = "unfinished", None, spent
     elif entry.kind == "started":
         span.status, span.began = "unfinished", entry.at
         span.data |= data

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from callboard.agents.thread import Group, Thread, View, load_message, store_message
-from callboard.base.errors import CallboardError
+from callboard.base.errors import CallboardError, Parked, Stopped
 from callboard.base.values import fields_of
 from callboard.core.execution import Execution
 from callboard.core.function import stand_ins
@@ -17,6 +17,7 @@ from callboard.core.step import Step
 from callboard.journal.budget import Usage
 from callboard.journal.entries import Data, Entry
 from callboard.models import File, Message, Model, ModelError, Prompt, Reply, ToolSpec
+from callboard.models.losses import Losses, watching
 from callboard.policies.budgets import in_time
 from callboard.tools import attachments
 
@@ -79,7 +80,6 @@ class ModelCalls:
             await step.execution.journal.committed()
             reply = await self._complete(step, call)
         message = reply.message
-        step.marks = {"usage": _nonzero(reply.usage)}
         if message.calls or not (call.to_user and step.inherited.holds_text):
             # Text that a guardrail has yet to see becomes a message only once it has passed.
             step.marks["role"] = "assistant"
@@ -101,6 +101,7 @@ class ModelCalls:
         execution, inherited = step.execution, step.inherited
         shown: list[str] = []
         held: list[str] = []
+        bill = _Bill(step)
 
         def on_text(piece: str) -> None:
             held.append(piece)
@@ -113,27 +114,26 @@ class ModelCalls:
         try:
             streams = execution.sink and not inherited.is_helper
             prompt = await with_attachments(call.prompt, call.model, execution)
-            reply: Reply = await (
-                given.complete(step, call.model, prompt)
-                if (given := stand_ins.get())
-                else call.model.complete(prompt, on_text if streams else None)
-            )
-        except asyncio.CancelledError:
+            with watching(Losses(bill.add_loss, bill.check)):
+                reply: Reply = await (
+                    given.complete(step, call.model, prompt)
+                    if (given := stand_ins.get())
+                    else call.model.complete(prompt, on_text if streams else None)
+                )
+            bill.add(reply.usage)
+            await inherited.cleared()
+        except (asyncio.CancelledError, Stopped, Parked):
             if execution.run.cancelling and call.to_user and any(shown):
                 # The user has read this much, so the conversation must remember it.
                 execution.partial_output = "".join(shown)
-                step.write(
-                    "cancelled",
-                    shared=True,
-                    role="assistant",
-                    output={"role": "assistant", "text": "".join(shown)},
-                )
-            elif not execution.run.cancelling:
+                said = {"role": "assistant", "text": "".join(shown)}
+                step.marks["role"] = "assistant"
+                step.write("cancelled", shared=True, output=said, **step.marks)
+            elif "usage" in step.marks:
+                step.write("cancelled", **step.marks)
+            if not execution.run.cancelling:
                 step.write("retry")  # it was given up, so the next attempt is a new call
             raise
-        for meter in inherited.meters:
-            meter.usage += reply.usage
-        await inherited.cleared()
         on_text("")
         return reply
 
@@ -152,6 +152,38 @@ class ModelCalls:
         if "tools" in news:
             news["tools"] = [fields_of(spec) for spec in call.prompt.tools]
         return news
+
+
+class _Bill:
+    """What all the attempts of one call have cost. It goes to the budgets, and into the step's outcome."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._lost = step.aside("lost", "value")
+        self._usage = Usage()
+        since = max((entry.seq for entry in step.entries if entry.kind == "retry"), default=0)
+        for entry in self._lost.entries:
+            if entry.seq > since:  # before a crash, so the budgets have it already
+                self._mark(Usage(**entry.data["output"]))
+
+    def add(self, usage: Usage) -> None:
+        for meter in self._step.inherited.meters:
+            meter.usage += usage
+        self._mark(usage)
+
+    def add_loss(self, usage: Usage) -> None:
+        self.add(usage)
+        self._lost.write("note", output=nonzero(usage))  # the outcome may be minutes away
+
+    def check(self) -> None:
+        """Another attempt needs tokens and money, but is not another call."""
+        for meter in self._step.inherited.meters:
+            amounts = dataclasses.replace(meter.budget, model_calls=None)
+            dataclasses.replace(meter, budget=amounts).check_model_call()
+
+    def _mark(self, usage: Usage) -> None:
+        self._usage += usage
+        self._step.marks["usage"] = nonzero(self._usage)
 
 
 def check_priced(model: Model) -> None:
@@ -174,7 +206,7 @@ def _reserve(step: Step, model: Model) -> None:
             meter.usage += Usage(model_calls=1)
 
 
-def _nonzero(usage: Usage) -> dict[str, Any]:
+def nonzero(usage: Usage) -> dict[str, Any]:
     return {name: value for name, value in fields_of(usage).items() if value != 0}
 
 

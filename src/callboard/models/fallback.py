@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from callboard.models import losses
 from callboard.models.base import ContextLengthError, Model, ModelError, OnText
 from callboard.models.messages import Prompt, Reply
 
@@ -26,9 +27,13 @@ class FallbackModel(Model):
         self.name = " | ".join(model.name for model in models)
 
     async def complete(self, prompt: Prompt, on_text: OnText | None = None) -> Reply:
+        return await losses.included(self._first_reply(prompt, on_text))
+
+    async def _first_reply(self, prompt: Prompt, on_text: OnText | None) -> Reply:
         delivery = Delivery(on_text)
         failures: list[ModelError] = []
         for model in self._models:
+            losses.before_another_attempt()
             try:
                 reply = await model.complete(prompt, delivery if on_text else None)
             except ModelError as error:

@@ -48,6 +48,7 @@ class Failure(Exception):
     def __init__(self, kind: type[ModelError], cause: str, *, wait: float = 0, final: bool = False) -> None:
         super().__init__(cause)
         self.kind = kind
+        self.body: Any = None  # in which the provider reported it
         self.wait = wait  # seconds, as the server asked
         self.transient = kind in (RateLimitError, UnavailableError) and not final
 
@@ -65,7 +66,9 @@ def reported(body: Any, status: int = 0, headers: Mapping[str, str] | None = Non
     kind = _kind(status or (int(code) if re.fullmatch(r"[45]\d\d", code) else 0), words)
     lead = f"HTTP {status}" if status else "The reply holds an error"
     cause = one_line(cause, 4000)
-    return Failure(kind, f"{lead}: {cause}" if cause else lead, wait=_wait(headers or {}, words))
+    failure = Failure(kind, f"{lead}: {cause}" if cause else lead, wait=_wait(headers or {}, words))
+    failure.body = body
+    return failure
 
 
 def _kind(status: int, words: str) -> type[ModelError]:

@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from callboard.base.values import clip
-from callboard.models import constrained
+from callboard.models import constrained, losses
 from callboard.models.base import AuthenticationError, Model, ModelError, OnText, RateLimitError
 from callboard.models.fallback import Delivery
 from callboard.models.hosted import history, prices
@@ -74,8 +74,8 @@ class HostedModel(Model):
 
     async def complete(self, prompt: Prompt, on_text: OnText | None = None) -> Reply:
         if self._endpoint.options.tools == "grammar":
-            return await constrained.complete(self._complete, prompt, on_text)
-        return await self._complete(prompt, on_text)
+            return await losses.included(constrained.complete(self._complete, prompt, on_text))
+        return await losses.included(self._complete(prompt, on_text))
 
     async def _complete(self, prompt: Prompt, on_text: OnText | None) -> Reply:
         endpoint = self._endpoint
@@ -110,7 +110,11 @@ class HostedModel(Model):
                 exchange = new_exchange()
                 try:
                     await exchange.run()
-                except Failure as error:
+                except BaseException as error:
+                    if lost := prices.usage_so_far(exchange.tokens, self._endpoint):
+                        losses.report(lost)
+                    if not isinstance(error, Failure):
+                        raise
                     failure = error
                     crowded = error.kind is RateLimitError and self._limiter.throttled(slot)
                 else:
@@ -119,6 +123,7 @@ class HostedModel(Model):
             hopeless = not failure.transient or failure.wait > _LONGEST_RETRY_AFTER
             if hopeless or delivery.started or spent >= self._endpoint.options.retries:
                 raise self._error(failure)
+            losses.before_another_attempt()
             delay = failure.wait + _backoff(failure, spent)
             log.info("Retrying in %.1f s. %s", delay, self._error(failure))
             await self._sleep(delay)

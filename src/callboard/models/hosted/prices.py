@@ -1,7 +1,7 @@
 """What a call cost, from the user's own prices or the list that ships in genai-prices."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -32,6 +32,13 @@ def usage(tokens: Tokens, endpoint: Endpoint) -> Usage:
         reasoning_tokens=tokens.reasoning,
         cost=_cost(tokens, endpoint),
     )
+
+
+def usage_so_far(tokens: Tokens, endpoint: Endpoint) -> Usage | None:
+    """Of an attempt that failed, if the provider had counted anything by then."""
+    if not (tokens.input or tokens.output or tokens.charged):
+        return None
+    return usage(replace(tokens, input=tokens.input or 0, output=tokens.output or 0), endpoint)
 
 
 def listing(endpoint: Endpoint) -> "tuple[Provider, ModelInfo] | None":

@@ -94,7 +94,6 @@ class AnthropicExchange(Exchange):
                 self._extend_block(self._blocks[event["index"]], event["delta"])
             case "message_delta":
                 self._read_stop(event["delta"])
-                self._read_usage(event)
                 self.complete = bool(event["delta"].get("stop_reason"))
             case "message_stop":
                 self.complete = True
@@ -113,19 +112,10 @@ class AnthropicExchange(Exchange):
                 except ValueError:
                     part.native = {}
 
-        def total(name: str) -> int | None:
-            known = [usage[name] for usage in self._usages if name in usage]
-            return sum(known) if known else None
-
-        fresh, output, cached, written = map(total, _COUNTS)
-        input_ = None if fresh is None else fresh + (cached or 0) + (written or 0)
-        self.tokens = Tokens(input_, output, cached or 0, written or 0, total("thinking_tokens") or 0)
-
     def _read_message(self, message: Json) -> None:
         self._read_stop(message)
         for index, block in enumerate(message.get("content") or ()):
             self._open_block(index, block)
-        self._read_usage(message)
 
     def _open_block(self, index: Any, block: Json) -> None:
         if block["type"] == "text":
@@ -162,11 +152,22 @@ class AnthropicExchange(Exchange):
             )
         self.truncated, self._paused = reason == "max_tokens", reason == "pause_turn"
 
-    def _read_usage(self, holder: Json) -> None:
+    def read_usage(self, value: Json) -> None:
         """Streamed counts are running totals, so a later one replaces an earlier one."""
+        if "usage" not in value and "message" not in value:
+            return
+        holder = value.get("message") if value.get("type") == "message_start" else value
         counts = {name: count(holder, "usage", name) for name in _COUNTS}
         counts["thinking_tokens"] = count(holder, "usage", "output_tokens_details", "thinking_tokens")
-        self._usages[-1] |= {name: value for name, value in counts.items() if value is not None}
+        self._usages[-1] |= {name: number for name, number in counts.items() if number is not None}
+
+        def total(name: str) -> int | None:
+            known = [usage[name] for usage in self._usages if name in usage]
+            return sum(known) if known else None
+
+        fresh, output, cached, written = map(total, _COUNTS)
+        input_ = None if fresh is None else fresh + (cached or 0) + (written or 0)
+        self.tokens = Tokens(input_, output, cached or 0, written or 0, total("thinking_tokens") or 0)
 
 
 def _user_blocks(turn: UserTurn) -> list[Json]:

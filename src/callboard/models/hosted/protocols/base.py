@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from callboard.base.values import TOO_DEEP, too_deep
@@ -16,6 +17,7 @@ from callboard.models.hosted.prices import Tokens
 from callboard.models.messages import File
 
 CACHE_MARK: Json = {"cache_control": {"type": "ephemeral"}}
+_MISREAD = (AttributeError, LookupError, TypeError, ValueError)
 
 
 class Exchange(ABC):
@@ -40,6 +42,7 @@ class Exchange(ABC):
         self.tokens = Tokens()
         self.truncated = False
         self.complete = False  # the server said that the reply is over
+        self._failure: Failure | None = None
         self._on_text = on_text
         self._new_text: list[str] = []
         self.start()
@@ -61,6 +64,10 @@ class Exchange(ABC):
     @abstractmethod
     def read_event(self, event: Json) -> None: ...
 
+    def read_usage(self, value: Json) -> None:
+        """Called first, for every reply, event and error, so that no failure hides what it cost."""
+        return
+
     def read_end(self) -> None:
         """Settle whatever had to wait for the end of the reply."""
         return
@@ -78,8 +85,12 @@ class Exchange(ABC):
             else:
                 await http.send_through_sdk(self.endpoint, post, self._take)
         except Failure as failure:
-            if not (self.complete and failure.transient):  # else only the token counts were lost
+            with suppress(*_MISREAD):
+                self.read_usage(failure.body or {})
+            if not (self._failure or (self.complete and failure.transient)):  # else only the counts were lost
                 raise
+        if self._failure:
+            raise self._failure
         if not self.complete:
             raise Failure(UnavailableError, "The reply broke off before its end")
         self.read_end()
@@ -112,20 +123,25 @@ class Exchange(ABC):
             if too_deep(value):
                 raise Failure(ModelError, f"The reply {TOO_DEEP}")
             for each in value if isinstance(value, list) else [value]:
+                self.read_usage(each)
                 if each.get("error") or each.get("type") == "error" or each.get("object") == "error":
                     raise reported(each)
-                if is_event:
-                    self.read_event(each)
-                else:
-                    self.read_whole(each)
+                if self._failure is None:
+                    self._read_content(each, is_event)
         except Failure:
             self.complete = False
             raise
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
+        except _MISREAD as error:
             cause = f"The reply is not in the {self.endpoint.protocol} protocol: {str(value)[:4000]}"
             raise Failure(ModelError, cause) from error
-        if is_event:
+        if is_event and self._failure is None:
             self._deliver()
+
+    def _read_content(self, value: Json, is_event: bool) -> None:
+        try:
+            (self.read_event if is_event else self.read_whole)(value)
+        except Failure as failure:
+            self._failure = failure  # raised at the end, since the token counts follow a refusal
 
     def _deliver(self) -> None:
         """Apart from reading, so that an error in the listener is not taken for a bad reply."""

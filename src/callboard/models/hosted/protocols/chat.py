@@ -97,10 +97,16 @@ class ChatExchange(Exchange):
             raise Failure(RefusalError, f"The model refused: {self._reply.refusal}")
         self.parts = self._reply.finish()
 
-    def _read(self, chunk: Json, field: str) -> None:
-        choice: Json = next((each for each in chunk.get("choices") or () if not each.get("index")), {})
-        if usage := chunk.get("usage") or choice.get("usage") or (chunk.get("x_groq") or {}).get("usage"):
+    def read_usage(self, value: Json) -> None:
+        if (
+            usage := value.get("usage")
+            or _choice(value).get("usage")
+            or (value.get("x_groq") or {}).get("usage")
+        ):
             self.tokens = _tokens(usage)
+
+    def _read(self, chunk: Json, field: str) -> None:
+        choice = _choice(chunk)
         if choice.get("error"):
             raise reported(choice)
         finish = string(choice.get("finish_reason"))
@@ -109,6 +115,10 @@ class ChatExchange(Exchange):
         self._reply.read(choice.get(field) or {}, whole=field == "message")
         self.complete = self.complete or bool(finish)
         self.truncated = self.truncated or finish in ("length", "model_length", "max_tokens")
+
+
+def _choice(chunk: Json) -> Json:
+    return next((each for each in chunk.get("choices") or () if not each.get("index")), {})
 
 
 def _mark_for_cache(message: Json) -> None:

@@ -56,8 +56,6 @@ class GeminiExchange(Exchange):
     def read_event(self, event: Json) -> None:
         if blocked := (event.get("promptFeedback") or {}).get("blockReason"):
             raise Failure(RefusalError, f"The provider blocked the prompt ({blocked})")
-        if usage := event.get("usageMetadata"):
-            self._read_usage(usage)
         candidate: Json = next((each for each in event.get("candidates") or () if not each.get("index")), {})
         self._read_finish(string(candidate.get("finishReason")), string(candidate.get("finishMessage")))
         for piece in (candidate.get("content") or {}).get("parts") or ():
@@ -103,8 +101,9 @@ class GeminiExchange(Exchange):
             raise Failure(kind, f"The reply ended with {reason}" + (f": {detail}" if detail else ""))
         self.truncated, self.complete = reason != "STOP", True
 
-    def _read_usage(self, usage: Json) -> None:
+    def read_usage(self, value: Json) -> None:
         """Google leaves out a count that is zero."""
+        usage = value.get("usageMetadata")
         if (prompt := count(usage, "promptTokenCount")) is None:
             return
         thoughts = count(usage, "thoughtsTokenCount") or 0

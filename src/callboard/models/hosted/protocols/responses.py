@@ -57,7 +57,12 @@ class ResponsesExchange(Exchange):
         if not self._saw_finished_item:
             for index, item in enumerate(reply.get("output") or ()):
                 self._read_item(index, item)
-        usage = reply.get("usage")
+        self.truncated = status == "incomplete"
+        self.complete = True
+
+    def read_usage(self, value: Json) -> None:
+        if not (usage := (value.get("response") or value).get("usage")):
+            return
         self.tokens = Tokens(
             input=count(usage, "input_tokens"),
             output=count(usage, "output_tokens"),
@@ -65,8 +70,6 @@ class ResponsesExchange(Exchange):
             cache_written=count(usage, "input_tokens_details", "cache_write_tokens") or 0,
             reasoning=count(usage, "output_tokens_details", "reasoning_tokens") or 0,
         )
-        self.truncated = status == "incomplete"
-        self.complete = True
 
     def read_event(self, event: Json) -> None:
         kind, index = event.get("type"), event.get("output_index", 0)

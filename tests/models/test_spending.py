@@ -1,0 +1,111 @@
+"""Every token that a provider reports is counted, whatever became of the reply."""
+
+import asyncio
+
+import pytest
+
+from callboard import Agent, Budget, Runner
+from callboard.memory import Summary, Window
+from callboard.models import load_model
+from callboard.trace import trace
+from tests.helpers import stored
+from tests.models.server import CUT, STALL, Response, chat, delta, sse
+from tests.models.wire import HI, REPLIES
+
+pytestmark = pytest.mark.usefixtures("waits")
+PRICES = {"input": 1000, "output": 1000}
+CHAT = {"usage": {"prompt_tokens": 500, "completion_tokens": 0}}
+OTHER = {"usage": {"input_tokens": 500, "output_tokens": 0}}
+GEMINI = {"usageMetadata": {"promptTokenCount": 500}}
+STARTED = {"type": "message_start", "message": OTHER}
+REFUSED = sse(delta("content_filter"), CHAT, "[DONE]")
+BROKEN = sse(CHAT, CUT)
+REFUSING_ITEM = {"type": "message", "content": [{"refusal": "No"}]}
+LOST = [
+    ("openai-chat", REFUSED),
+    ("openai-chat", BROKEN),
+    ("openai-chat", Response({"choices": [], **CHAT})),
+    ("openai-chat", Response({"choices": [{"message": {"content": 7}}], **CHAT})),
+    ("openai-chat", Response({"error": {"message": "Upstream failed"}, **CHAT}, 502)),
+    ("openai-chat", sse({"error": {"code": 502}, **CHAT})),
+    ("anthropic", Response({"content": [], "stop_reason": "refusal", **OTHER})),
+    ("anthropic", sse(STARTED, CUT)),
+    ("anthropic", sse(STARTED, {"type": "error", "error": {"type": "overloaded_error"}})),
+    ("openai", sse({"type": "response.failed", "response": {"error": {"code": "server_error"}, **OTHER}})),
+    (
+        "openai",
+        sse(
+            {"type": "response.output_item.done", "item": REFUSING_ITEM},
+            {"type": "response.completed", "response": OTHER},
+        ),
+    ),
+    ("google", Response({"promptFeedback": {"blockReason": "SAFETY"}, **GEMINI})),
+    ("google", Response({"candidates": [{"finishReason": "MALFORMED_FUNCTION_CALL"}], **GEMINI})),
+]
+
+
+async def traced_tokens(runner, result):
+    def tokens(spans):
+        return sum(s.data.get("usage", {}).get("input_tokens", 0) + tokens(s.children) for s in spans)
+
+    return tokens(await trace(stored(runner), await stored(runner).run(result.run_id)))
+
+
+@pytest.mark.parametrize(("prefix", "lost"), LOST)
+async def test_a_call_that_fails_is_counted_and_stays_so_after_a_resume(server, prefix, lost):
+    server.script(lost, REPLIES[prefix]("Hello"))
+    model = server.model(f"{prefix}:m", retries=0, prices=PRICES)
+    async with Runner(Agent("a", model=model), store="memory") as runner:
+        failed = await runner.run("Hi")
+        assert (failed.status, failed.usage.input_tokens, failed.usage.cost) == ("failed", 500, 0.5)
+        done = await runner.resume(failed.run_id)
+        assert (done.output, done.usage.input_tokens, await traced_tokens(runner, done)) == (
+            "Hello",
+            510,
+            510,
+        )
+
+
+async def test_retries_and_fallbacks_are_counted_once_in_a_run_and_outside(server):
+    model = load_model([server.model("vllm:first"), server.model("vllm:second")])
+    server.script(BROKEN, REFUSED, chat("Hello"))
+    assert (await model.complete(HI)).usage.input_tokens == 1010
+    server.script(BROKEN, REFUSED, chat("Hello"))
+    async with Runner(Agent("a", model=model), store="memory", budget=Budget(model_calls=1)) as runner:
+        result = await runner.run("Hi")
+        assert (result.output, result.usage.input_tokens, result.usage.model_calls) == ("Hello", 1010, 1)
+        assert await traced_tokens(runner, result) == 1010
+
+
+@pytest.mark.parametrize("budget", [Budget(tokens=900), Budget(cost=0.9)])
+async def test_retries_end_when_they_have_spent_the_budget(server, budget):
+    server.script(BROKEN, BROKEN, chat("Hello"))
+    async with Runner(Agent("a", model=server.model(prices=PRICES)), store="memory", budget=budget) as runner:
+        stopped = await runner.run("Hi")
+        assert (stopped.status, stopped.usage.input_tokens) == ("stopped", 1000)
+        assert (await runner.resume(stopped.run_id)).status == "stopped" and len(server.requests) == 2
+        done = await runner.resume(stopped.run_id, budget=Budget(tokens=5000))
+        assert (done.output, done.usage.input_tokens, await traced_tokens(runner, done)) == (
+            "Hello",
+            1010,
+            1010,
+        )
+
+
+async def test_a_cancelled_stream_is_counted(server):
+    server.script(sse(CHAT, delta(content="Hel"), STALL))
+    async with Runner(Agent("a", model=server.model()), store="memory") as runner:
+        async for event in runner.stream("Hi"):
+            if event.kind == "text":
+                cancelling = asyncio.create_task(runner.cancel(event.run_id))
+        await cancelling
+        assert (event.result.status, event.result.usage.input_tokens) == ("cancelled", 500)
+        assert await traced_tokens(runner, event.result) == 500
+
+
+async def test_a_summarisers_lost_attempts_are_counted(server):
+    agent = Agent("a", model=server.model(), memory=[Window(messages=2), Summary()])
+    async with Runner(agent, store="memory") as runner:
+        await runner.run("One", session="s")
+        server.script(BROKEN, chat("Hello"))
+        assert (await runner.run("Two", session="s")).usage.input_tokens == 520
