@@ -5,10 +5,12 @@ the run and the path, so a run is one trace however many processes and days it t
 """
 
 import dataclasses
+import importlib
 import logging
 import os
 import threading
 from typing import Any
+from urllib.parse import urlsplit
 
 from callboard.agents.model_call import prompt_of
 from callboard.agents.thread import load_message
@@ -18,6 +20,7 @@ from callboard.base.values import as_text, digest, dumps
 from callboard.core.execution import Execution
 from callboard.journal.entries import STEP_TYPES, Data, Entry, node_name
 from callboard.models import Message
+from callboard.models.connections import is_loopback
 
 require("otel", "opentelemetry.sdk")
 
@@ -49,7 +52,7 @@ class Telemetry:
             require("otel", "opentelemetry.exporter.otlp.proto.http")
             from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 
-            exporter = OTLPSpanExporter()
+            exporter = OTLPSpanExporter(session=_session_without_proxy())
         if not isinstance(exporter, SpanExporter):
             raise CallboardError(f"Telemetry takes an OpenTelemetry SpanExporter, not {exporter!r}.")
         self._content = content
@@ -69,6 +72,18 @@ class Telemetry:
         spans = _Spans(self, execution)
         execution.on_replay.append(spans.recall)
         execution.on_commit.append(spans.report)
+
+
+def _session_without_proxy() -> Any:
+    """For a collector on this machine, which is the default. The exporter would send that to a proxy too."""
+    names = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
+    address = urlsplit(next(filter(None, map(os.environ.get, names)), "http://localhost"))
+    if not is_loopback(address.hostname or ""):
+        return None
+    require("otel", "requests")
+    session = importlib.import_module("requests").Session()
+    session.trust_env = False
+    return session
 
 
 def telemetry_for_commands() -> Telemetry:
@@ -215,6 +230,8 @@ def _describe(began: Entry, outcome: Data) -> tuple[str, dict[str, Any]]:
             "gen_ai.usage.input_tokens": usage.get("input_tokens", 0),
             "gen_ai.usage.output_tokens": usage.get("output_tokens", 0),
             "gen_ai.usage.cache_read.input_tokens": usage.get("cached_tokens"),
+            "gen_ai.usage.cache_creation.input_tokens": outcome.get("cache_written"),
+            "gen_ai.usage.reasoning.output_tokens": usage.get("reasoning_tokens"),
             "callboard.cost": usage.get("cost"),
         }
     return f"chat {model}".strip(), {key: value for key, value in attributes.items() if value is not None}

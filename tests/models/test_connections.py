@@ -14,12 +14,17 @@ import sys
 import threading
 import time
 import zlib
+from dataclasses import dataclass
 
 import pytest
 
+from callboard import Agent, CallboardError, Runner
 from callboard.models import ContextLengthError, ModelError, UnavailableError, load_model
 from callboard.models.base import close_connections
-from tests.models.server import ModelServer, chat, delta, sse
+from callboard.people import Webhook
+from callboard.testing import ScriptedModel
+from callboard.toolbox import mcp_tools
+from tests.models.server import ModelServer, chat, delta, error, sse
 from tests.models.wire import HI
 
 BODY = json.dumps(chat("你好")({}).body, ensure_ascii=False).encode()
@@ -365,3 +370,21 @@ def test_closing_when_nothing_was_sent_imports_no_client():
         "asyncio.run(close_connections()); print('httpx2' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("proxy", ["socks://127.0.0.1:{port}", "http://127.0.0.1:{port}"])
+async def test_webhooks_and_mcp_reach_loopback_directly_and_a_401_names_the_token(server, use_proxy, proxy):
+    server.script(error(401))
+    with ModelServer(chat("From the proxy")) as other:
+        use_proxy(proxy.format(port=other.server_port))
+        with pytest.raises(CallboardError, match="HTTP 401"):
+            await Webhook(server.url, secret="secret")(SimpleNotice())
+        agent = Agent("a", model=ScriptedModel("Hi"), tools=[mcp_tools(f"{server.url}/mcp")])
+        async with Runner(agent, store="memory") as runner:
+            assert "(HTTP 401): the token" in (await runner.run("Hi")).reason
+        assert not other.requests
+
+
+@dataclass
+class SimpleNotice:
+    id: str = "n1"

@@ -52,7 +52,7 @@ async def test_text_calls_and_usage_come_back(server, prefix, streamed):
         ("openai-chat", "/chat/completions", "authorization", "Bearer secret"),
         ("openai", "/responses", "authorization", "Bearer secret"),
         ("anthropic", "/v1/messages", "x-api-key", "secret"),
-        ("google", "/v1beta/models/m:generateContent", "x-goog-api-key", "secret"),
+        ("google", "/v1beta/models/m:streamGenerateContent?alt=sse", "x-goog-api-key", "secret"),
     ],
 )
 async def test_base_url_means_what_it_does_in_each_sdk(server, prefix, path, header, value):
@@ -67,11 +67,11 @@ async def test_no_temperature_or_tool_choice_is_sent_unasked(server, prefix):
 
 
 @every_protocol
-async def test_chinese_is_not_escaped_and_a_lone_surrogate_survives(server, prefix):
+async def test_chinese_is_not_escaped_and_half_a_character_is_replaced(server, prefix):
     call = Message("assistant", calls=(ToolCall("add", {"名": "张三"}),))
     await sent(server, f"{prefix}:m", after(call, Message("tool", "退款"), Message("user", "\ud83d")))
     raw = server.requests[0].raw.decode()
-    assert "张三" in raw and "退款" in raw and raw.count("\\u") == 1
+    assert "张三" in raw and "退款" in raw and "\\u" not in raw and raw.count("\ufffd") == 1
 
 
 async def test_extra_body_joins_replaces_and_removes(server):

@@ -3,13 +3,15 @@
 import asyncio
 
 import pytest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from callboard import Agent, Budget, Runner
 from callboard.memory import Summary, Window
 from callboard.models import load_model
+from callboard.telemetry import Telemetry
 from callboard.trace import trace
 from tests.helpers import stored
-from tests.models.server import CUT, STALL, Response, chat, delta, sse
+from tests.models.server import CUT, STALL, ModelServer, Response, chat, delta, sse
 from tests.models.wire import HI, REPLIES
 
 pytestmark = pytest.mark.usefixtures("waits")
@@ -109,3 +111,27 @@ async def test_a_summarisers_lost_attempts_are_counted(server):
         await runner.run("One", session="s")
         server.script(BROKEN, chat("Hello"))
         assert (await runner.run("Two", session="s")).usage.input_tokens == 520
+
+
+async def test_spans_have_every_count_and_reach_a_local_collector_past_a_proxy(server, monkeypatch):
+    details = {
+        "prompt_tokens_details": {"cached_tokens": 300, "cache_write_tokens": 100},
+        "completion_tokens_details": {"reasoning_tokens": 4},
+    }
+    server.script(REFUSED, sse(delta("stop", content="Hi"), {"usage": CHAT["usage"] | details}))
+    with ModelServer(Response("")) as collector, ModelServer(Response("")) as proxy:
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", collector.url)
+        telemetry = Telemetry()
+        async with Runner(Agent("a", model=server.model()), store="memory", telemetry=telemetry) as runner:
+            await runner.resume((await runner.run("Hi")).run_id)
+        telemetry.flush()
+    sent = (ExportTraceServiceRequest.FromString(request.raw) for request in collector.requests)
+    spans = [s for each in sent for s in each.resource_spans[0].scope_spans[0].spans if "chat" in s.name]
+    refused, answered = (
+        {a.key.removeprefix("gen_ai.usage."): a.value.int_value for a in s.attributes} for s in spans
+    )
+    names = ("cache_read.input_tokens", "cache_creation.input_tokens", "reasoning.output_tokens")
+    assert refused["input_tokens"] == 500 and [answered[name] for name in names] == [300, 100, 4]

@@ -11,6 +11,7 @@ from callboard.base.errors import CallboardError, RunFault
 from callboard.base.options import require
 from callboard.base.values import adapter, clip, explain
 from callboard.models.connections import close_connections as close_connections
+from callboard.models.mending import mended, whole
 from callboard.models.messages import File, Message, Prompt, Reply
 
 OnText = Callable[[str], None]
@@ -103,10 +104,11 @@ class Model(ABC):
             raise CallboardError(f"generate() takes its question as a str, not {type(text).__name__}.")
         if not isinstance(files, Sequence) or not all(isinstance(file, File) for file in files):
             raise CallboardError("`files` must be a list of File. Make one with File.from_path(path).")
-        question = Message("user", text, files=tuple(files))
+        question = Message("user", whole(text), files=tuple(files))
         prompt = Prompt(instruction, (question,), output_schema=_json_schema(output_schema))
         for _ in range(_OUTPUT_ATTEMPTS):
             reply = await self.complete(prompt)
+            reply = replace(reply, message=mended(reply.message, prompt.output_schema))
             if reply.truncated:
                 raise TruncationError(
                     f"{self.name} reached its output limit before it finished. "

@@ -11,18 +11,22 @@ import ssl
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, suppress
+from fnmatch import fnmatch
 from functools import cache
 from typing import TYPE_CHECKING, TypeAlias
+from urllib.parse import SplitResult, urlsplit
+
+from callboard.base.errors import CallboardError
 
 if TYPE_CHECKING:
     import httpx2
 
-_Client: TypeAlias = "httpx2.AsyncHTTPTransport | httpx2.AsyncClient"
+_Client: TypeAlias = "httpx2.AsyncHTTPTransport"
 
 _EXIT_SECONDS = 1
 
 
-class BadSettings(Exception):
+class BadSettings(CallboardError):
     """The environment names a proxy or certificates that cannot be used."""
 
 
@@ -51,16 +55,11 @@ _by_loop: dict[asyncio.AbstractEventLoop, _Clients] = {}
 @asynccontextmanager
 async def response_to(request: "httpx2.Request") -> AsyncIterator["httpx2.Response"]:
     """The response, with its body still unread. Leaving before the body's end hangs up."""
-    import httpx2
-
     clients = await _this_loops_clients()
     origin = request.url.scheme, request.url.netloc
-    client = clients.idle[origin].pop() if clients.idle[origin] else _new_client(request.url)
+    client = clients.idle[origin].pop() if clients.idle[origin] else transport_for(str(request.url))
     try:
-        if isinstance(client, httpx2.AsyncClient):
-            response = await client.send(request, stream=True)
-        else:
-            response = await client.handle_async_request(request)
+        response = await client.handle_async_request(request)
         async with aclosing(response):
             yield response
     finally:
@@ -92,29 +91,45 @@ def _close_at_exit() -> None:
                 asyncio.run_coroutine_threadsafe(clients.close(), loop).result(_EXIT_SECONDS)
 
 
-def _new_client(url: "httpx2.URL") -> _Client:
-    """Only the full client picks a proxy. Its transport alone does not log the URL, which may hold a key."""
-    from urllib.request import getproxies
-
+def transport_for(url: str) -> _Client:
+    """Through the proxy that the environment names for this address. Unlike a client, it logs no URL."""
     import httpx2
 
-    verify = _tls_context(url.scheme)
-    if _is_loopback(url.host) or getproxies().keys().isdisjoint((url.scheme, "all")):
-        return httpx2.AsyncHTTPTransport(verify=verify)
+    address = urlsplit(url)
+    verify = _tls_context(address.scheme)
     try:
-        return httpx2.AsyncClient(verify=verify)
+        return httpx2.AsyncHTTPTransport(verify=verify, proxy=_proxy_for(address))
     except (OSError, ValueError, httpx2.InvalidURL) as error:  # its text may hold the proxy's password
         raise BadSettings(
             f"The proxy settings in the environment do not work ({type(error).__name__})"
         ) from None
 
 
-def _is_loopback(host: str) -> bool:
+def _proxy_for(address: SplitResult) -> str | None:
+    from urllib.request import getproxies, proxy_bypass
+
+    proxies, host = getproxies(), address.hostname or ""
+    proxy = (proxies.get(address.scheme) or proxies.get("all") or "").strip()
+    if not proxy or is_loopback(host) or proxy_bypass(address.netloc.rpartition("@")[2]):
+        return None
+    for exempt in proxies.get("no", "").lower().replace(",", " ").split():
+        if fnmatch(host, exempt) or exempt in (
+            f"{address.scheme}://{each}" for each in (host, address.netloc)
+        ):
+            return None
+        with suppress(ValueError):
+            if ipaddress.ip_address(host) in ipaddress.ip_network(exempt, strict=False):
+                return None
+    # Desktop settings write socks:// for SOCKS 5.
+    return proxy.replace("socks://", "socks5://", 1) if "://" in proxy else f"http://{proxy}"
+
+
+def is_loopback(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)
     except ValueError:
         return host.rstrip(".").rpartition(".")[2] == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback or address.is_unspecified
 
 
 @cache

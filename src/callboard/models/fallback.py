@@ -1,11 +1,14 @@
 """Several models, tried in turn."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 
 from callboard.models import losses
 from callboard.models.base import ContextLengthError, Model, ModelError, OnText
 from callboard.models.messages import Prompt, Reply
+
+has_fallback = ContextVar("has_fallback", default=False)  # so a throttle is not worth a minute's wait
 
 
 class Delivery:
@@ -32,8 +35,9 @@ class FallbackModel(Model):
     async def _first_reply(self, prompt: Prompt, on_text: OnText | None) -> Reply:
         delivery = Delivery(on_text)
         failures: list[ModelError] = []
-        for model in self._models:
+        for left, model in zip(reversed(range(len(self._models))), self._models, strict=True):
             losses.before_another_attempt()
+            token = has_fallback.set(has_fallback.get() or left > 0)
             try:
                 reply = await model.complete(prompt, delivery if on_text else None)
             except ModelError as error:
@@ -42,6 +46,8 @@ class FallbackModel(Model):
                 failures.append(error)
             else:
                 return replace(reply, model=reply.model or model.name)
+            finally:
+                has_fallback.reset(token)
         # A prompt that is too long is the one failure that the caller can mend at once.
         cause = next((each for each in failures if isinstance(each, ContextLengthError)), failures[0])
         raise type(cause)("Every model failed." + "".join(f"\n- {each}" for each in failures)) from cause

@@ -11,6 +11,7 @@ from typing import Any, Literal
 from callboard.base.errors import CallboardError
 from callboard.journal.budget import Usage
 
+REMINDER = "<context>"  # it opens a user message that the application wrote, and that the next turn will lack
 _MEDIA_TYPES = {
     b"%PDF": "application/pdf",
     b"\x89PNG": "image/png",
@@ -99,3 +100,4 @@ class Reply:
     usage: Usage = field(default_factory=lambda: Usage(input_tokens=None, output_tokens=None, cost=None))
     truncated: bool = False  # the output limit cut it short, so its calls must not run
     model: str = ""  # which model answered, where there is a choice
+    cache_written: int = 0  # how many of the input tokens were written to the provider's cache

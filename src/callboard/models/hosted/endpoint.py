@@ -1,5 +1,7 @@
 """One model at one address: its preset, the environment and the user's options, put together."""
 
+import copy
+import dataclasses
 import os
 import re
 from collections.abc import Mapping
@@ -9,7 +11,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from callboard.base.options import is_url
 from callboard.models.base import AuthenticationError, ModelError
 from callboard.models.hosted.options import Options, is_header_text
-from callboard.models.hosted.presets import PRESETS, Preset
+from callboard.models.hosted.presets import FAMILIES, MODEL_LISTS, PRESETS, Preset
 
 _SHORTEST_SECRET = 6  # hiding a placeholder key such as "x" would only garble messages
 
@@ -35,12 +37,17 @@ class Endpoint:
         self._is_official = self._belongs_to(preset)
         self._key_variables += preset.key_variables if self._is_official else ()
         self.price_list = preset.price_list
+        lists = (place for name, place in MODEL_LISTS.items() if PRESETS[name].url == preset.url)
+        self.model_list = next(lists, "")
         rules = preset.options
         if preset.price_list == "openai" and not self._is_official and not re.match(r"gpt-\d|o\d", model):
             # Someone else's server that speaks this protocol: assume only what most such servers do.
-            rules, self.price_list = {}, ""
+            rules, self.price_list, self.model_list = {}, "", ""
 
         options: dict[str, Any] = {}
+        for pattern, changes in FAMILIES.items():
+            if re.search(pattern, model, re.IGNORECASE):
+                options |= changes
         for pattern, changes in rules.items():
             if re.match(pattern, model):
                 options |= changes
@@ -51,6 +58,13 @@ class Endpoint:
         # Signatures mean something only to their issuer, and a router fronts several issuers.
         vendor = model.partition("/")[0] if "/" in model else ""
         self.issuer = " ".join(filter(None, (prefix, "" if self._is_official else self.url.hostname, vendor)))
+
+    def changed(self, options: Mapping[str, Any]) -> "Endpoint":
+        if not options:
+            return self
+        other = copy.copy(self)
+        other.options = dataclasses.replace(self.options, **options)
+        return other
 
     def key(self) -> str:
         """Empty for a server that may need none."""

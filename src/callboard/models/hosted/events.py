@@ -4,6 +4,7 @@ The content decides which, because servers answer a streamed request with plain 
 """
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,9 @@ from callboard.models.hosted.failures import Failure
 DONE = object()
 _MOST_BYTES = 128 * 2**20
 _EVENT_FIELDS = (b"data:", b"event:", b"id:", b"retry:")
+# A character that a string ends in the middle of, and the rest of one that a string begins with.
+_CUT = re.compile(rb'(?:[\xc2-\xdf]|[\xe0-\xef][\x80-\xbf]?|[\xf0-\xf4][\x80-\xbf]{0,2})(?=")')
+_REST = re.compile(rb'(?<=")[\x80-\xbf]')
 
 
 class Decoder:
@@ -23,6 +27,7 @@ class Decoder:
         self._buffer = bytearray()
         self._in_document = False
         self._data = bytearray()
+        self._cut = b""
 
     def feed(self, chunk: bytes) -> Iterator[Any]:
         """The events that `chunk` completes."""
@@ -51,10 +56,20 @@ class Decoder:
         if not self.is_stream:
             yield _parse(bytes(self._buffer).strip())
 
+    def _rejoined(self, data: bytes) -> bytes:
+        """A server that streams tokens as bytes can split one character between two events."""
+        if data.isascii():
+            return data
+        if self._cut and (rest := _REST.search(data)):
+            data = data[: rest.start()] + self._cut + data[rest.start() :]
+        cut = _CUT.search(data)
+        self._cut = cut[0] if cut else b""
+        return data[: cut.start()] + data[cut.end() :] if cut else data
+
     def _read_line(self, line: bytes) -> Iterator[Any]:
         if line.startswith(b"data:"):
             starts_event = not self._data
-            self._data += line[5:].strip()
+            self._data += self._rejoined(line[5:].strip())
             if self._data == b"[DONE]":
                 self._data.clear()
                 yield DONE

@@ -16,9 +16,10 @@ from callboard.models.base import (
     RefusalError,
     UnavailableError,
 )
+from callboard.models.hosted.endpoint import Endpoint
 from callboard.models.hosted.parts import as_written
 
-ADVICE: dict[type[ModelError], str] = {
+_ADVICE: dict[type[ModelError], str] = {
     QuotaError: "Add credit or raise the quota with the provider, or use another model.",
     RateLimitError: "Set concurrency or requests_per_minute in load_model, or list a fallback model.",
     UnavailableError: "Check the address and the server, try again later, or list a fallback model.",
@@ -29,7 +30,15 @@ ADVICE: dict[type[ModelError], str] = {
 
 _SPENT = (
     r"insufficient[_ ](quota|balance|credits)|credit balance|exceeded_current_quota|arrearage|billing_"
-    r"|余额不足|欠费|PerDay|spend limit|usage limits"
+    r"|余额不足|欠费|使用上限|per[_ -]?day|\b[TR]PD\b|daily (quota|limit)"
+    r"|(spend|spending|usage)[_ ](limit|cap)|credit_balance|free allocated quota|FreeTierOnly|BillOverdue"
+    r"|code\W+(1113|1304|130[89]|131[013-9]|132[01])\b"  # GLM's
+)
+_THROTTLED = r"error-code#(token|rate)-limit"  # Qwen's, whoever passes it on
+_NO_SUCH_MODEL = (
+    r"model_not_found|(unknown|invalid|unsupported|no such|not a valid)[_ ]model|supported (api )?model names"
+    r"|model.{0,120}(not[_ ](found|exist)|retired|deprecated|decommissioned)"
+    r"|not[_ ]found.{0,60}model|模型不存在"
 )
 _TOO_LONG = (
     r"context[_ ](length|window|size)|prompt is too long|input is too long|input token count|token limit"
@@ -49,8 +58,31 @@ class Failure(Exception):
         super().__init__(cause)
         self.kind = kind
         self.body: Any = None  # in which the provider reported it
+        self.is_silence = False
         self.wait = wait  # seconds, as the server asked
         self.transient = kind in (RateLimitError, UnavailableError) and not final
+
+    def says(self, pattern: str) -> bool:
+        return bool(pattern and re.search(pattern, f"{self} {self.body or ''}", re.IGNORECASE))
+
+    def read_as(self, endpoint: Endpoint) -> None:
+        """The same words mean a throttle at one provider and an empty account at another."""
+        if self.says(endpoint.options.quota_errors):
+            self.kind, self.transient = QuotaError, False
+        elif self.says(endpoint.options.throttle_errors):
+            self.kind, self.transient = RateLimitError, True
+
+    def advice(self, endpoint: Endpoint) -> str:
+        if self.kind is AuthenticationError:
+            return endpoint.key_advice()
+        if self.kind is ModelError and self.says("/v1/responses"):
+            return f"Use openai:{endpoint.model}, which speaks that protocol."
+        if self.kind is ModelError and self.says(_NO_SUCH_MODEL):
+            place = (
+                endpoint.model_list or f"the server's answer to GET {endpoint.url.path.rstrip('/')}/models"
+            )
+            return f"Check the model's name, since providers retire them. The current ones are in {place}"
+        return _ADVICE[self.kind]
 
 
 def reported(body: Any, status: int = 0, headers: Mapping[str, str] | None = None) -> Failure:
@@ -75,6 +107,8 @@ def _kind(status: int, words: str) -> type[ModelError]:
     def says(pattern: str) -> bool:
         return re.search(pattern, words, re.IGNORECASE) is not None
 
+    if status in (0, 429) and says(_THROTTLED) and not says("free allocated"):
+        return RateLimitError
     if status == 402 or says(_SPENT):
         return QuotaError
     if status == 429 or (not status and says(_TOO_FAST)):
@@ -85,6 +119,8 @@ def _kind(status: int, words: str) -> type[ModelError]:
         return ContextLengthError
     if status < 500 and says(_FILTERED):
         return RefusalError
+    if not status and says(_NO_SUCH_MODEL):
+        return ModelError
     if status == 403 or (status < 500 and says(_BAD_KEY)):
         return AuthenticationError
     if status in (408, 409) or (status >= 500 and not says("--jinja")) or not (status or says(_OUR_FAULT)):

@@ -10,7 +10,7 @@ import re
 import ssl
 from collections.abc import Callable, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 from urllib.parse import SplitResult
@@ -25,6 +25,7 @@ from callboard.models.hosted.endpoint import Endpoint
 from callboard.models.hosted.events import Decoder
 from callboard.models.hosted.failures import Failure, reported
 from callboard.models.hosted.parts import to_wire
+from callboard.models.mending import whole
 
 _CONNECT_SECONDS = 5
 _LONGEST_ERROR = 2**20  # bytes; the rest is not read
@@ -40,6 +41,15 @@ class Post:
     path: str
     body: dict[str, Any]
     stream: bool
+    features: Mapping[str, str]
+
+
+def _given_headers(endpoint: Endpoint, post: Post) -> dict[str, str]:
+    given = {name.lower(): value.strip() for name, value in endpoint.options.headers.items()}
+    defaults = getattr(endpoint.options.client, "default_headers", {})
+    for name, value in post.features.items():
+        given[name] = ",".join(dict.fromkeys(filter(None, (given.get(name) or defaults.get(name), value))))
+    return given
 
 
 async def send(endpoint: Endpoint, post: Post, headers: Mapping[str, str], sink: Sink) -> None:
@@ -55,13 +65,12 @@ async def send(endpoint: Endpoint, post: Post, headers: Mapping[str, str], sink:
 def _request(endpoint: Endpoint, post: Post, headers: Mapping[str, str]) -> httpx2.Request:
     options = endpoint.options
     url, login = _address(endpoint.url, post.path)
-    given = {name.lower(): value.strip() for name, value in options.headers.items()}
     timeout = httpx2.Timeout(options.timeout, connect=min(options.timeout, _CONNECT_SECONDS))
     request = httpx2.Request(
         "POST",
         url,
         content=to_wire(post.body),
-        headers={**_HEADERS, **headers, **given},
+        headers={**_HEADERS, **headers, **_given_headers(endpoint, post)},
         extensions={"timeout": timeout.as_dict()},
     )
     return next(login.auth_flow(request)) if login else request
@@ -113,7 +122,11 @@ def _network_failure(error: BaseException, timeout: float) -> Failure:
     if isinstance(error, httpx2.ConnectTimeout):
         return Failure(UnavailableError, "Cannot connect: no answer", final=True)
     if isinstance(error, httpx2.TimeoutException):
-        return Failure(UnavailableError, f"The server was silent for {timeout:g} s (see the option timeout)")
+        failure = Failure(
+            UnavailableError, f"The server was silent for {timeout:g} s (see the option timeout)"
+        )
+        failure.is_silence = isinstance(error, httpx2.ReadTimeout)
+        return failure
     if isinstance(error, httpx2.LocalProtocolError | httpx2.InvalidURL):
         return Failure(ModelError, f"The request cannot be sent: {error}")
     root = error
@@ -133,6 +146,7 @@ async def send_through_sdk(endpoint: Endpoint, post: Post, sink: Sink) -> None:
     options, sdk = endpoint.options, _SDKS[endpoint.protocol]
     if not any(base.__module__.partition(".")[0] == sdk for base in type(options.client).__mro__):
         raise Failure(ModelError, f"This protocol needs a client from the {sdk} SDK")
+    post = replace(post, body=whole(post.body))
     try:
         await (_post_with_google if sdk == "google" else _post_with_sdk)(endpoint, post, sink)
     except httpx2.RequestError as error:
@@ -146,6 +160,8 @@ async def send_through_sdk(endpoint: Endpoint, post: Post, sink: Sink) -> None:
 async def _post_with_sdk(endpoint: Endpoint, post: Post, sink: Sink) -> None:
     options = endpoint.options
     settings = {"max_retries": 0, "timeout": options.timeout, "headers": dict(options.headers)}
+    if post.features:
+        settings["headers"] = _given_headers(endpoint, post)
     response = await options.client.post(
         post.path, cast_to=httpx2.Response, body=post.body, options=settings, stream=True
     )

@@ -11,21 +11,23 @@ from typing import Any
 
 from callboard.base.values import clip
 from callboard.models import constrained, losses
-from callboard.models.base import AuthenticationError, Model, ModelError, OnText, RateLimitError
-from callboard.models.fallback import Delivery
+from callboard.models.base import Model, ModelError, OnText, RateLimitError
+from callboard.models.fallback import Delivery, has_fallback
 from callboard.models.hosted import history, prices
 from callboard.models.hosted.endpoint import Endpoint
-from callboard.models.hosted.failures import ADVICE, Failure
+from callboard.models.hosted.failures import Failure
 from callboard.models.hosted.limits import Limiter, Sleep, limiter_for
 from callboard.models.hosted.options import checked
 from callboard.models.hosted.output import Shaping
 from callboard.models.hosted.parts import pack
+from callboard.models.hosted.presets import CONCESSIONS
 from callboard.models.hosted.protocols import PROTOCOLS
 from callboard.models.hosted.protocols.base import Exchange
 from callboard.models.messages import Prompt, Reply
 
 _FIRST_DELAY = 0.25
 _MOST_DOUBLINGS = 7
+_LONGEST_THROTTLED_DELAY = 48.0
 _LONGEST_RETRY_AFTER = 120.0
 _FORMAT_REFUSED = re.compile(r"response.format|json.(schema|object|mode)|text\.format", re.IGNORECASE)
 
@@ -40,6 +42,7 @@ class HostedModel(Model):
         self._prefix, self._model, self._given = prefix, model, checked(options)
         self._sleep = sleep  # between retries
         self._refuses_formats = False  # learnt from the endpoint
+        self._learnt: dict[str, Any] = {}  # and so are these options
 
     @cached_property
     def _endpoint(self) -> Endpoint:
@@ -78,30 +81,57 @@ class HostedModel(Model):
         return await losses.included(self._complete(prompt, on_text))
 
     async def _complete(self, prompt: Prompt, on_text: OnText | None) -> Reply:
-        endpoint = self._endpoint
-        shaping = Shaping(prompt, endpoint)
-        turns = history.turns(prompt.messages, endpoint)
-        stream = {"auto": on_text is not None, "always": True, "never": False}[endpoint.options.stream]
+        is_typed = prompt.output_schema is not None and self._endpoint.options.tools != "grammar"
         # A typed answer is tidied at its end, so it cannot be passed on in pieces.
-        delivery = Delivery(None if shaping.typed else on_text)
-        new_exchange = partial(
-            PROTOCOLS[endpoint.protocol], endpoint, shaping, turns, prompt.stop, stream, delivery
-        )
-        if self._refuses_formats:
-            shaping.drop_format()
-        try:
-            exchange = await self._with_retries(new_exchange, delivery)
-        except ModelError as error:
-            if not (
-                type(error) is ModelError and _FORMAT_REFUSED.search(str(error)) and shaping.drop_format()
-            ):
-                raise
-            exchange = await self._with_retries(new_exchange, delivery)
-            self._refuses_formats = True
-        message = pack(shaping.finish(exchange.parts), endpoint.issuer)
-        if shaping.typed and on_text and message.text:
+        delivery = Delivery(None if is_typed else on_text)
+        exchange = await self._exchange(prompt, delivery)
+        message = pack(exchange.shaping.finish(exchange.parts), self._endpoint.issuer)
+        if is_typed and on_text and message.text:
             on_text(message.text)
-        return Reply(message, prices.usage(exchange.tokens, endpoint), exchange.truncated, self.name)
+        usage = prices.usage(exchange.tokens, self._endpoint)
+        return Reply(message, usage, exchange.truncated, self.name, exchange.tokens.cache_written)
+
+    async def _exchange(self, prompt: Prompt, delivery: Delivery) -> Exchange:
+        """Where the endpoint refuses something that we can do without, ask again without it."""
+        changes, lasting, no_format = dict(self._learnt), dict[str, Any](), self._refuses_formats
+        untried = [each for each in CONCESSIONS if each[1] not in self._given]
+        while True:
+            endpoint = self._endpoint.changed(changes)
+            shaping = Shaping(prompt, endpoint)
+            if no_format:
+                shaping.drop_format()
+            turns = history.turns([shaping.as_sent(message) for message in prompt.messages], endpoint)
+            stream = endpoint.options.stream != "never"
+            protocol = PROTOCOLS[endpoint.protocol]
+            try:
+                exchange = await self._with_retries(
+                    partial(protocol, endpoint, shaping, turns, prompt.stop, stream, delivery), delivery
+                )
+            except ModelError as error:
+                if type(error) is not ModelError or delivery.started:
+                    raise
+                words = str(error).removeprefix(f"{self.name} at {endpoint.host}")
+                fitting = (c for c in untried if getattr(endpoint.options, c[1]) != c[2])
+                if _FORMAT_REFUSED.search(words) and shaping.drop_format():
+                    no_format = True
+                elif found := next((c for c in fitting if re.search(c[0], words, re.IGNORECASE)), None):
+                    _, option, value, lasts = found
+                    if option == "stream" and endpoint.options.stream == "always":
+                        raise
+                    untried.remove(found)
+                    changes[option] = value
+                    lasting.pop(option, None)
+                    lasting |= {option: value} if lasts else {}
+                    log.info("Asking again with %s=%r. %s", option, value, error)
+                else:
+                    raise
+                losses.before_another_attempt()
+            else:
+                if not exchange.features():  # stripping thinking for good would cost every session its own
+                    lasting.pop("stale_thinking", None)
+                self._learnt |= lasting
+                self._refuses_formats = self._refuses_formats or no_format
+                return exchange
 
     async def _with_retries(self, new_exchange: Callable[[], Exchange], delivery: Delivery) -> Exchange:
         spent = 0.0
@@ -116,6 +146,7 @@ class HostedModel(Model):
                     if not isinstance(error, Failure):
                         raise
                     failure = error
+                    failure.read_as(self._endpoint)
                     crowded = error.kind is RateLimitError and self._limiter.throttled(slot)
                 else:
                     self._limiter.succeeded()
@@ -135,11 +166,13 @@ class HostedModel(Model):
         cause = clip(endpoint.redact(str(failure)), 400).rstrip(".")
         if failure.wait:
             cause += f". It asks for a wait of {failure.wait:.3g} s"
-        advice = endpoint.key_advice() if failure.kind is AuthenticationError else ADVICE[failure.kind]
-        return failure.kind(f"{self.name} at {endpoint.host}: {cause}. {advice}")
+        return failure.kind(f"{self.name} at {endpoint.host}: {cause}. {failure.advice(endpoint)}")
 
 
 def _backoff(failure: Failure, spent: float) -> float:
     """Uneven, so that requests that failed together do not return together."""
+    if failure.kind is RateLimitError and not failure.wait and not has_fallback.get():
+        # 1, 4, 16 and 48 s, which outlast a limit by the minute.
+        return min(math.pow(4, min(spent, 3)), _LONGEST_THROTTLED_DELAY) * random.uniform(1, 1.25)
     doublings = 0 if failure.wait else spent + (failure.kind is RateLimitError)
     return _FIRST_DELAY * math.exp2(min(doublings, _MOST_DOUBLINGS)) * random.uniform(0.5, 1)

@@ -20,7 +20,7 @@ class Options:
     api_key: str = ""
     headers: Mapping[str, str] = field(default_factory=dict)
     client: Any = None  # the user's own SDK client, which then supplies the address and the key
-    timeout: float = 300  # seconds of silence
+    timeout: float = 600  # seconds of silence
     retries: int = 4
     concurrency: int | None = None
     requests_per_minute: int | None = None
@@ -35,20 +35,26 @@ class Options:
     output: Literal["schema", "schema+prompt", "json", "tool", "prompt"] = "schema+prompt"
     output_with_tools: Literal["schema", "tool", "prompt"] = "tool"
     schemas: Dialect = "full"
-    stream: Literal["auto", "always", "never"] = "auto"
+    stream: Literal["auto", "always", "never"] = "auto"  # auto: unless the server refuses to
     images: bool = True
     pdfs: bool = True
     cache: bool = False  # it caches only what is marked with `cache_control`
     max_stops: int = 4
     call_ids: str = r"[A-Za-z0-9_-]{1,40}"
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
-    needs_reasoning: bool = False  # every replayed tool call must come with `reasoning_content`
+    needs_reasoning: bool = False  # every assistant message must come with `reasoning_content`
     reasons_with_tools: bool = True
     starts_thinking: bool = False  # the opening <think> is in the server's prompt template
+    system_as_input: bool = False  # `instructions` would be left out of the cache
+    stale_thinking: Literal["error", "drop", "strip"] = "error"  # if the conversation before it has changed
+    parameter_names: str = ""  # a pattern for those that it takes; empty for any
+    max_unions: int | None = None  # in a schema that it enforces
+    quota_errors: str = ""  # patterns for its errors, where the usual reading of them is wrong
+    throttle_errors: str = ""
 
 
 _TYPES = {each.name: each.type for each in fields(Options)}
-_LEAST_WHOLE = {"retries": 0, "max_stops": 0} | dict.fromkeys(
+_LEAST_WHOLE = {"retries": 0, "max_stops": 0, "max_unions": 0} | dict.fromkeys(
     ("concurrency", "requests_per_minute", "max_tokens", "context_window"), 1
 )
 
@@ -95,10 +101,13 @@ def _judge(name: str, value: Any) -> tuple[bool, str]:
             return _is_amount(value), "a number, at least 0"
         case "extra_body":
             return isinstance(value, dict) and _survives(dumps, value), "a dict of JSON values"
-        case "call_ids":
-            return _survives(re.compile, value), "a regular expression"
+        case "call_ids" | "parameter_names" | "quota_errors" | "throttle_errors":
+            return isinstance(value, str) and _survives(re.compile, value), "a regular expression"
         case "prices":
-            fits = isinstance(value, Mapping) and value.keys() - {"cached"} == {"input", "output"}
+            fits = isinstance(value, Mapping) and value.keys() - {"cached", "cache_write"} == {
+                "input",
+                "output",
+            }
             wanted = "like {'input': 0.5, 'output': 2, 'cached': 0.1}, in US dollars for a million tokens"
             return fits and all(map(_is_amount, value.values())), wanted
         case _:

@@ -2,13 +2,15 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from callboard.base.values import dumps
 from callboard.models.hosted import schemas
 from callboard.models.hosted.endpoint import Endpoint
-from callboard.models.hosted.parts import Json, Part, as_written
-from callboard.models.messages import Prompt, ToolSpec
+from callboard.models.hosted.parts import Json, Part, as_written, read_arguments
+from callboard.models.messages import Message, Prompt, ToolSpec
 
 _WRAPPER = "result"
 _FENCED = re.compile(r"```[A-Za-z]*\s(.*)```", re.DOTALL)
@@ -19,6 +21,8 @@ class Shaping:
 
     def __init__(self, prompt: Prompt, endpoint: Endpoint) -> None:
         self._dialect = endpoint.options.schemas
+        self._names = endpoint.options.parameter_names
+        self._aliases: dict[str, str] = {}  # for parameters whose names the endpoint refuses
         self.system = prompt.system
         self.tools = [self._fitted(tool) for tool in prompt.tools]
         self.schema: Json | None = None  # for the endpoint to enforce
@@ -44,7 +48,18 @@ class Shaping:
         self.schema, self.json_mode = None, False
         return True
 
+    def as_sent(self, message: Message) -> Message:
+        if not (self._aliases and message.calls):
+            return message
+        calls = (replace(call, arguments=_renamed(call.arguments, self._aliases)) for call in message.calls)
+        return replace(message, calls=tuple(calls))
+
     def finish(self, parts: list[Part]) -> list[Part]:
+        names = {alias: name for name, alias in self._aliases.items()}
+        for part in parts:
+            if names and part.kind == "call":
+                with suppress(ValueError):
+                    part.arguments = _renamed(read_arguments(as_written(part.arguments)), names)
         if not self.typed:
             return parts
         answers = [part for part in parts if part.kind == "call" and part.name == self._answer_tool != ""]
@@ -68,7 +83,9 @@ class Shaping:
         if means.startswith("schema"):
             is_claude = endpoint.protocol == "anthropic"
             closed = None if self._dialect == "gemini" else schemas.strict(schema, recursion=not is_claude)
-            if is_claude and closed is None:
+            most = options.max_unions
+            is_too_hard = most is not None and (not most or schemas.unions(closed or schema) > most)
+            if is_too_hard or (is_claude and closed is None):
                 means = "tool"
             else:
                 self.schema = closed or schemas.for_endpoint(schema, self._dialect)
@@ -87,7 +104,8 @@ class Shaping:
             )
 
     def _fitted(self, tool: ToolSpec) -> ToolSpec:
-        return replace(tool, parameters=schemas.for_endpoint(tool.parameters, self._dialect))
+        parameters = schemas.for_endpoint(tool.parameters, self._dialect)
+        return replace(tool, parameters=schemas.with_names(parameters, self._names, self._aliases))
 
     def _instruct(self, text: str) -> None:
         self.system = f"{self.system}\n\n{text}" if self.system else text
@@ -107,3 +125,9 @@ class Shaping:
                 continue
             return candidate.strip()
         return text
+
+
+def _renamed(value: Any, names: dict[str, str]) -> Any:
+    if isinstance(value, dict):
+        return {names.get(key, key): _renamed(item, names) for key, item in value.items()}
+    return [_renamed(item, names) for item in value] if isinstance(value, list) else value

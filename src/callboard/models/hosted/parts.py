@@ -6,12 +6,14 @@ arguments are in the message already, so it only points at them.
 
 import json
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from callboard.base.values import TOO_DEEP, dumps, too_deep
+from callboard.base.values import TOO_DEEP, too_deep
+from callboard.models.mending import whole
 from callboard.models.messages import Message, ToolCall
 
 Json = dict[str, Any]
@@ -28,14 +30,57 @@ class Part:
     name: str = ""
     id: str = ""
     arguments: Any = ""  # an object, or its JSON text as far as it has arrived
+    pieces: list[str] = field(default_factory=list)  # in which that text came
+
+    def add_arguments(self, piece: str) -> None:
+        if not isinstance(self.arguments, str):
+            self.arguments, self.pieces = "", []
+        self.arguments += piece
+        self.pieces.append(piece)
+
+    def final_arguments(self) -> Any:
+        """Some servers stream all the text so far in each piece, or end with a full copy of it."""
+        text = self.arguments
+        if not isinstance(text, str) or _is_object(text) or not text.rstrip().endswith("}"):
+            return text
+        text = ""
+        for piece in self.pieces or [self.arguments]:
+            text = piece if piece.lstrip().startswith("{") and _extends(piece, text) else text + piece
+        text = _last_copy(text)
+        return text if _is_object(text) else self.arguments
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _extends(later: str, earlier: str) -> bool:
+    return later.startswith(earlier) or re.sub(r"\s", "", later).startswith(re.sub(r"\s", "", earlier))
+
+
+def _last_copy(text: str) -> str:
+    """Of objects in a row, the last, provided that each holds all that the one before it does."""
+    end, last, earlier = 0, text, dict[str, Any]()
+    try:
+        while (start := text.find("{", end)) >= 0 and not text[end:start].strip():
+            value, end = json.JSONDecoder().raw_decode(text, start)
+            if not earlier.items() <= value.items():
+                return text
+            last, earlier = text[start:end], value
+    except (ValueError, RecursionError):
+        return text
+    return text if text[end:].strip() else last
 
 
 def to_wire(value: Any) -> bytes:
     """Like `dumps` but four times as fast, which matters because each request holds the whole history."""
     try:
         return to_json(value)
-    except PydanticSerializationError:  # a lone surrogate
-        return dumps(value).encode()
+    except PydanticSerializationError:  # half a character, for which providers refuse the request
+        return to_json(whole(value))
 
 
 def as_written(value: Any) -> str:
@@ -55,6 +100,8 @@ def read_arguments(text: str) -> Any:
 
 
 def pack(parts: list[Part], issuer: str) -> Message:
+    for part in parts:
+        part.text, part.native = whole(part.text), whole(part.native)
     parts = [part for part in parts if part.kind == "call" or part.text or part.native]
     parts = [part for at, part in enumerate(parts) if not _is_resent(part, parts[:at])]
     text = "".join(part.text for part in parts if part.kind == "text")
@@ -105,9 +152,9 @@ def _is_resent(part: Part, earlier: list[Part]) -> bool:
 
 def _tool_call(part: Part) -> ToolCall:
     """Arguments are never repaired: a guess at what a cut-off call meant could do harm."""
-    text = "" if part.arguments is None else as_written(part.arguments)
+    text = "" if part.arguments is None else whole(as_written(part.arguments))
     try:
-        arguments = read_arguments(text.strip() or "null")
+        arguments = whole(read_arguments(text.strip() or "null"))
     except ValueError:
         arguments = text
     if arguments is None or isinstance(arguments, dict):

@@ -22,7 +22,9 @@ _OLD_GPT = {r"gpt-(3|4$|4-|4o-2024-05)": {"output": "tool", "output_with_tools":
 _JSON_MODE_ONLY = {"output": "json", "pdfs": False}
 
 PRESETS = {
-    "openai": Preset("responses", *_OPENAI, {"": _NATIVE_OUTPUT, **_OLD_GPT}),
+    "openai": Preset(
+        "responses", *_OPENAI, {"": _NATIVE_OUTPUT, r"gpt-[6-9]": {"system_as_input": True}, **_OLD_GPT}
+    ),
     "openai-chat": Preset(
         "chat",
         *_OPENAI,
@@ -30,6 +32,7 @@ PRESETS = {
             "": {**_NATIVE_OUTPUT, "max_tokens_field": "max_completion_tokens"},
             r"o\d|gpt-[5-9]": {"max_stops": 0},
             r"gpt-(5\.[4-9]|[6-9])": {"reasons_with_tools": False},
+            r"gpt-(6(\.\d+)?-astra|6\.\d+-sol)": {"reasons_with_tools": True},  # they cannot stop reasoning
             **_OLD_GPT,
         },
     ),
@@ -41,7 +44,7 @@ PRESETS = {
         ("anthropic.com",),
         "anthropic",
         {
-            "": {"output": "tool", "max_tokens": 8192, "cache": True},
+            "": {"output": "tool", "max_tokens": 8192, "cache": True, "max_unions": 16},
             r"claude-[a-z]+-(4-[5-9]|[5-9])": {**_NATIVE_OUTPUT, "max_tokens": 16384},
             r"claude-3-[a-z]": {"max_tokens": 4096},
         },
@@ -62,16 +65,34 @@ PRESETS = {
         ("DEEPSEEK_API_KEY",),
         ("deepseek.com",),
         "deepseek",
-        {"": {**_JSON_MODE_ONLY, "images": False, "needs_reasoning": True}},
+        {
+            "": {**_JSON_MODE_ONLY, "images": False, "needs_reasoning": True},
+            r"deepseek-(flash|.*vision)": {"images": True},
+        },
     ),
     "qwen": Preset(
         "chat",
         "https://dashscope.aliyuncs.com/compatible-mode/v1",
         "DASHSCOPE_BASE_URL",
         ("DASHSCOPE_API_KEY",),
-        ("dashscope.aliyuncs.com", "dashscope-intl.aliyuncs.com", "dashscope-us.aliyuncs.com"),
-        # Its thinking models refuse plain requests and JSON mode.
-        options={"": {"output": "tool", "schemas": "inline", "stream": "always", "pdfs": False}},
+        (
+            "dashscope.aliyuncs.com",
+            "dashscope-intl.aliyuncs.com",
+            "dashscope-us.aliyuncs.com",
+            "maas.aliyuncs.com",
+        ),
+        options={
+            "": {
+                # Its thinking models refuse plain requests and JSON mode.
+                "output": "tool",
+                "stream": "always",
+                "schemas": "inline",
+                "pdfs": False,
+                # It words its limit of tokens a minute as OpenAI words an empty account.
+                "throttle_errors": r"insufficient_quota|allocated quota",
+                "quota_errors": r"(free|hour|week|month) allocated quota|free.?(tier|quota)|overdue",
+            }
+        },
     ),
     "kimi": Preset(
         "chat",
@@ -92,6 +113,7 @@ PRESETS = {
         {
             "": {**_JSON_MODE_ONLY, "images": False, "max_stops": 1},
             r"glm-[\d.]+v": {"images": True, "output": "prompt"},
+            r"glm-(5\.[3-9]|[6-9])[\d.]*-flash": {"images": True},
         },
     ),
     "openrouter": Preset(
@@ -124,4 +146,39 @@ PRESETS = {
         (),
         options={"": {"pdfs": False}},
     ),
+}
+
+# What holds for a family of models whoever serves it, by a pattern found anywhere in the name.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "claude": {"parameter_names": r"[A-Za-z0-9_.-]{1,64}"},
+    "glm-": {"schemas": "inline"},  # it writes an argument behind a $ref as text
+}
+
+# If a request is refused in these words, it is sent again with this option, unless the user has set it.
+# The last column says whether later requests keep the option.
+_STALE = r"bound to a different conversation|invalid .?(signature|data).? in .?(redacted_)?thinking"
+CONCESSIONS: list[tuple[str, str, Any, bool]] = [
+    (r"bound to a different conversation", "stale_thinking", "drop", True),
+    (_STALE + r"|block_binding|thinking-binding", "stale_thinking", "strip", False),
+    (r"reasoning_content.*(passed back|missing)|missing.*reasoning_content", "needs_reasoning", True, True),
+    (r"reasoning.effort.*not support\w*\W+none|unsupported value.*none", "reasons_with_tools", True, True),
+    (
+        r"too many .*(union types|optional param)|schema is too complex|grammar is too large",
+        "max_unions",
+        0,
+        False,
+    ),
+    (r"HTTP 4.*(stream_options|include_usage|\bstream(ing)?\b|流式)", "stream", "never", True),
+]
+
+MODEL_LISTS = {
+    "openai": "https://developers.openai.com/api/docs/models",
+    "anthropic": "https://docs.anthropic.com/en/docs/models-overview",
+    "google": "https://ai.google.dev/gemini-api/docs/models",
+    "deepseek": "https://api-docs.deepseek.com/quick_start/pricing",
+    "qwen": "https://help.aliyun.com/zh/model-studio/models",
+    "kimi": "https://platform.moonshot.cn/docs",
+    "glm": "https://docs.bigmodel.cn/cn/guide/start/model-overview",
+    "openrouter": "https://openrouter.ai/models",
+    "ollama": "the output of `ollama list`",
 }

@@ -11,6 +11,8 @@ from callboard.models.hosted.endpoint import Endpoint
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
 
+_CACHE_WRITE_MARKUP = 1.25
+
 
 @dataclass(slots=True)
 class Tokens:
@@ -66,9 +68,12 @@ def _cost(tokens: Tokens, endpoint: Endpoint) -> float | None:
     if tokens.input is None or tokens.output is None:
         return None
     if own is not None:
-        fresh = tokens.input - tokens.cached
-        cached_price = own.get("cached", own["input"])
-        return (fresh * own["input"] + tokens.cached * cached_price + tokens.output * own["output"]) / 1e6
+        return (
+            (tokens.input - tokens.cached - tokens.cache_written) * own["input"]
+            + tokens.cached * own.get("cached", own["input"])
+            + tokens.cache_written * own.get("cache_write", own["input"] * _CACHE_WRITE_MARKUP)
+            + tokens.output * own["output"]
+        ) / 1e6
     if (found := listing(endpoint)) is None:
         return None
     from genai_prices import Usage as Counts

@@ -3,10 +3,11 @@
 What is cut is only a hint to the model: arguments and answers are validated against the whole schema.
 """
 
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
-from callboard.base.values import dumps
+from callboard.base.values import digest, dumps
 from callboard.models.hosted.options import Dialect
 from callboard.models.hosted.parts import Json
 
@@ -42,6 +43,38 @@ def strict(schema: Json, *, recursion: bool = True) -> Json | None:
         return _map(flat, _closed)
     except _Unfit:
         return None
+
+
+def unions(schema: Json) -> int:
+    """How many of its subschemas offer a choice of types."""
+    found: list[bool] = []
+
+    def note(node: Json) -> Json:
+        found.append("anyOf" in node or isinstance(node.get("type"), list))
+        return node
+
+    _map(schema, note)
+    return sum(found)
+
+
+def with_names(schema: Json, pattern: str, aliases: dict[str, str]) -> Json:
+    """Properties whose names do not fit get others, which are added to `aliases`."""
+
+    def rename(node: Json) -> Json:
+        unfit = [name for name in node.get("properties", ()) if not re.fullmatch(pattern, name)]
+        if not unfit:
+            return node
+        aliases.update({name: f"p_{digest(name, length=8)}" for name in unfit})
+        properties = dict(node["properties"])
+        for name in unfit:  # the name is what tells the model the meaning
+            field = properties[name] if isinstance(properties[name], dict) else {}
+            properties[name] = field | {"description": f"{name}: {field.get('description', '')}".rstrip(": ")}
+        node = node | {"properties": {aliases.get(name, name): each for name, each in properties.items()}}
+        if "required" in node:
+            node["required"] = [aliases.get(name, name) for name in node["required"]]
+        return node
+
+    return _map(schema, rename) if pattern else schema
 
 
 def open_root(schema: Json) -> Json:

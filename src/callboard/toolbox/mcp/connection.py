@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import os
 import sys
+from collections import deque
 from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from callboard.base.threads import background_loop
 from callboard.base.values import clip
 from callboard.journal.effects import IN_DOUBT
 from callboard.journal.failures import describe
+from callboard.models.connections import transport_for
 
 T = TypeVar("T")
 _MAX_PAGES = 100
@@ -33,6 +35,23 @@ class Target:
     env: Mapping[str, str] = field(default_factory=dict)
     cwd: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
+    # The SDK's errors do not tell a refused token from an outage.
+    _statuses: deque[int] = field(default_factory=lambda: deque(maxlen=1), init=False, compare=False)
+
+    async def _note_status(self, response: Any) -> None:
+        if response.request.method == "POST":
+            self._statuses.append(response.status_code)
+
+    def denial(self) -> str | None:
+        """If the server's last answer was that we may not use it."""
+        status = self._statuses.pop() if self._statuses else None
+        if status not in (401, 403):
+            return None
+        problem = "is missing, wrong or expired" if status == 401 else "does not allow this"
+        return (
+            f"The MCP server {self.name} refused access (HTTP {status}): the token {problem}. "
+            'Give a valid one with headers={"Authorization": "Bearer ..."}.'
+        )
 
     @contextlib.asynccontextmanager
     async def client(self) -> AsyncIterator[Any]:
@@ -44,7 +63,12 @@ class Target:
         async with contextlib.AsyncExitStack() as stack:
             transport: Any
             if isinstance(self.server, str):
-                http = httpx2.AsyncClient(headers=dict(self.headers), timeout=httpx2.Timeout(10, read=None))
+                http = httpx2.AsyncClient(
+                    headers=dict(self.headers),
+                    timeout=httpx2.Timeout(10, read=None),
+                    transport=transport_for(self.server),
+                    event_hooks={"response": [self._note_status]},
+                )
                 transport = streamable_http_client(
                     self.server,
                     http_client=await stack.enter_async_context(http),
@@ -130,13 +154,13 @@ class Connection:
                     client = await owner.client()
                     return client, await _tools_of(client)
             except Exception as error:
-                problem = self._target.explain(error)
+                problem, denial = self._target.explain(error), self._target.denial()
             if self._owners.get(os.getpid()) is owner:
                 del self._owners[os.getpid()]
             await _end(owner.task)
             if is_second_try or not was_open:
                 break
-        raise CallboardError(f"The MCP server {self._target.name} cannot be reached ({problem}).")
+        raise CallboardError(denial or f"The MCP server {self._target.name} cannot be reached ({problem}).")
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> Any:
         from mcp.shared.exceptions import ConnectionClosedError, MCPError
@@ -153,6 +177,8 @@ class Connection:
                 return await client.call_tool(name, arguments)
         except Exception as error:
             problem = self._target.explain(error)
+            if denial := self._target.denial():  # it may have been the answer to another call
+                problem = denial.rstrip(".")
             if isinstance(error, MCPError) and error.code in (INVALID_PARAMS, METHOD_NOT_FOUND):
                 raise CallboardError(f"The MCP server refused the call to {name}: {problem}.") from None
             problem = "the connection was lost" if isinstance(error, ConnectionClosedError) else problem

@@ -17,6 +17,9 @@ _FAILED_STOPS: dict[str, type[ModelError]] = {
 }
 _COUNTS = ("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _MOST_PAUSES = 8
+_THINKING = ("thinking", "redacted_thinking")
+_BINDING_BETA = "thinking-binding-controls-2026-08-01"
+_DROP_STALE = {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
 
 
 class AnthropicExchange(Exchange):
@@ -31,15 +34,30 @@ class AnthropicExchange(Exchange):
     def headers(self, key: str) -> dict[str, str]:
         return {"anthropic-version": "2023-06-01", **({"x-api-key": key} if key else {})}
 
+    def features(self) -> dict[str, str]:
+        return {"anthropic-beta": _BINDING_BETA} if self._stale_thinking() == "drop" else {}
+
+    def _stale_thinking(self) -> str:
+        """The server drops stale blocks only with adaptive thinking. A binding of the user's own stands."""
+        own = self.options.extra_body.get("thinking") or {}
+        if "block_binding" in own:
+            return "error"
+        wanted = self.options.stale_thinking
+        return "strip" if wanted == "drop" and own.get("type", "adaptive") != "adaptive" else wanted
+
     def body(self) -> Json:
+        stale = self._stale_thinking()
         messages = [
             {"role": "user", "content": _user_blocks(turn)}
             if isinstance(turn, UserTurn)
-            else {"role": "assistant", "content": _assistant_blocks(turn)}
+            else {
+                "role": "assistant",
+                "content": _assistant_blocks(turn, _THINKING if stale == "strip" else ()),
+            }
             for turn in self.turns
         ]
         system = [{"type": "text", "text": self.shaping.system}] if self.shaping.system.strip() else []
-        self._mark_for_cache(system, messages[-1]["content"])
+        self._mark_for_cache(system, messages)
         if self.parts:
             messages.append({"role": "assistant", "content": _assistant_blocks(self.parts)})
         tools = self.tools("input_schema")
@@ -51,6 +69,7 @@ class AnthropicExchange(Exchange):
             "system": system or None,
             "messages": messages,
             "tools": tools or retired or None,
+            "thinking": _DROP_STALE if stale == "drop" else None,
             "tool_choice": {"type": "none"} if retired else None,
             "output_config": schema and {"format": {"type": "json_schema", "schema": schema}},
             "stop_sequences": [stop for stop in self.stop if stop.strip()] or None,
@@ -58,13 +77,18 @@ class AnthropicExchange(Exchange):
             "stream": self.stream or None,
         }
 
-    def _mark_for_cache(self, system: list[Json], last_turn: Any) -> None:
+    def _mark_for_cache(self, system: list[Json], messages: list[Any]) -> None:
         if not self.options.cache:
             return
         if system:  # the tools come before it, so this covers them too
             system[0] |= CACHE_MARK
         if self.goes_on():
-            last_turn[-1] |= CACHE_MARK
+            messages[-1]["content"][-1] |= CACHE_MARK
+        if (at := self.last_lasting_turn()) is not None:
+            for block in [each for each in messages[at]["content"] if each["type"] in ("text", "tool_use")][
+                -1:
+            ]:
+                block |= CACHE_MARK
 
     def _tools_in_history(self) -> list[Json]:
         """Some hosts refuse a history that holds calls unless the request defines tools."""
@@ -137,9 +161,7 @@ class AnthropicExchange(Exchange):
             case "signature_delta":
                 part.native["signature"] = string(part.native.get("signature")) + delta["signature"]
             case "input_json_delta" if delta["partial_json"]:
-                part.arguments = (part.arguments if isinstance(part.arguments, str) else "") + delta[
-                    "partial_json"
-                ]
+                part.add_arguments(string(delta["partial_json"]))
             case "compaction_delta":
                 part.native |= {key: value for key, value in delta.items() if key != "type"}
 
@@ -186,12 +208,12 @@ def _file(file: File) -> Json:
     return {"type": "image" if file.media_type.startswith("image/") else "document", "source": source}
 
 
-def _assistant_blocks(parts: list[Part]) -> list[Json]:
+def _assistant_blocks(parts: list[Part], without: tuple[str, ...] = ()) -> list[Json]:
     blocks: list[Json] = []
     for part in parts:
         if part.kind == "call":
             blocks.append({"type": "tool_use", "id": part.id, "name": part.name, "input": part.arguments})
-        elif part.kind == "block" and part.native:
+        elif part.kind == "block" and part.native and part.native.get("type") not in without:
             blocks.append(part.native)
         elif part.kind == "text" and part.text.strip():
             blocks.append({"type": "text", "text": part.text})

@@ -10,11 +10,12 @@ from callboard.models.base import ModelError, OnText, UnavailableError
 from callboard.models.hosted.endpoint import Endpoint
 from callboard.models.hosted.events import DONE
 from callboard.models.hosted.failures import Failure, reported
-from callboard.models.hosted.history import Turn
+from callboard.models.hosted.history import Turn, UserTurn
 from callboard.models.hosted.output import Shaping
 from callboard.models.hosted.parts import Json, Part
 from callboard.models.hosted.prices import Tokens
-from callboard.models.messages import File
+from callboard.models.mending import whole
+from callboard.models.messages import REMINDER, File
 
 CACHE_MARK: Json = {"cache_control": {"type": "ephemeral"}}
 _MISREAD = (AttributeError, LookupError, TypeError, ValueError)
@@ -44,6 +45,7 @@ class Exchange(ABC):
         self.complete = False  # the server said that the reply is over
         self._failure: Failure | None = None
         self._on_text = on_text
+        self._half = ""  # of a character, whose other half may come next
         self._new_text: list[str] = []
         self.start()
 
@@ -75,16 +77,24 @@ class Exchange(ABC):
     def headers(self, key: str) -> dict[str, str]:
         return {"authorization": f"Bearer {key}"} if key else {}
 
+    def features(self) -> dict[str, str]:
+        """Headers that switch something on. They join the user's own, and go through an SDK too."""
+        return {}
+
     async def run(self) -> None:
         from callboard.models.hosted import http  # only a process that sends pays for importing httpx2
 
-        post = http.Post(self.path(), merged(self.body(), self.options.extra_body), self.stream)
+        post = http.Post(
+            self.path(), merged(self.body(), self.options.extra_body), self.stream, self.features()
+        )
         try:
             if self.options.client is None:
                 await http.send(self.endpoint, post, self.headers(self.endpoint.key()), self._take)
             else:
                 await http.send_through_sdk(self.endpoint, post, self._take)
         except Failure as failure:
+            if failure.is_silence and not self.stream and self.turns:
+                failure.transient = False  # the model may still be writing, and each attempt is billed
             with suppress(*_MISREAD):
                 self.read_usage(failure.body or {})
             if not (self._failure or (self.complete and failure.transient)):  # else only the counts were lost
@@ -94,7 +104,10 @@ class Exchange(ABC):
         if not self.complete:
             raise Failure(UnavailableError, "The reply broke off before its end")
         self.read_end()
+        for part in self.parts:
+            part.arguments = part.final_arguments()
         self._deliver()
+        self._on_text(whole(self._half))
 
     def tools(self, schema_field: str) -> list[Json]:
         return [
@@ -105,6 +118,14 @@ class Exchange(ABC):
     def goes_on(self) -> bool:
         """Whether a later request is likely to repeat this one. Writing to a cache costs extra."""
         return bool(self.shaping.tools) or len(self.turns) > 1
+
+    def last_lasting_turn(self) -> int | None:
+        """The index of the turn before a reminder. The next turn's request repeats this one only so far."""
+        reminded = (
+            at for at, turn in enumerate(self.turns) if isinstance(turn, UserTurn) and REMINDER in turn.text
+        )
+        at = max(reminded, default=0)
+        return at - 1 if at else None
 
     def write(self, part: Part, text: str) -> None:
         """Add to a part of the text that the user sees."""
@@ -145,9 +166,11 @@ class Exchange(ABC):
 
     def _deliver(self) -> None:
         """Apart from reading, so that an error in the listener is not taken for a bad reply."""
-        text = "".join(self._new_text)
+        text, self._half = self._half + "".join(self._new_text), ""
         self._new_text.clear()
-        self._on_text(text)
+        if "\ud800" <= text[-1:] <= "\udbff":
+            text, self._half = text[:-1], text[-1]
+        self._on_text(whole(text))
 
 
 def merged(body: Json, extra: Mapping[str, Any]) -> Json:

@@ -61,7 +61,8 @@ class ChatExchange(Exchange):
             [{"role": "system", "content": self.shaping.system}] if self.shaping.system else []
         )
         needs_reasoning = self.options.needs_reasoning
-        for turn in self.turns:
+        lasting = self.last_lasting_turn() if self.options.cache else None
+        for at, turn in enumerate(self.turns):
             if isinstance(turn, UserTurn):
                 for call, result in turn.results:
                     messages.append({"role": "tool", "tool_call_id": call.id, "content": result.text})
@@ -69,8 +70,12 @@ class ChatExchange(Exchange):
                     messages.append({"role": "user", "content": _user_content(turn)})
                 continue
             message = _assistant(turn)
+            if self.options.stale_thinking != "error":  # a gateway to Claude, which has no way to drop it
+                message.pop("reasoning_details", None)
+            if at == lasting:
+                _mark_for_cache(message)
             needs_reasoning = needs_reasoning or "reasoning_content" in message
-            if needs_reasoning and "tool_calls" in message:
+            if self.options.needs_reasoning or (needs_reasoning and "tool_calls" in message):
                 message.setdefault("reasoning_content", "")
             if "tool_calls" in message and self.endpoint.model.startswith("gemini-"):
                 message["tool_calls"][0].setdefault(
@@ -263,10 +268,7 @@ class ChatReply:
         if name != call.name:  # a name may be repeated in each delta, or come in pieces
             call.name += name
         if isinstance(arguments, str) and isinstance(call.arguments, str):
-            # Some servers open a call with "{}" and then send its real arguments.
-            call.arguments = (
-                arguments if call.arguments == "{}" and arguments.strip() else call.arguments + arguments
-            )
+            call.add_arguments(arguments)
         elif arguments:
             call.arguments = arguments
         if delta.get("extra_content"):
@@ -282,8 +284,17 @@ class ChatReply:
             known = next((each for each in reversed(self._calls) if each.id == id_), None)
             return known or (None if name else call)
         repeats_call = bool(id_) and name == call.name and arguments in (None, "")
-        if name and call.name and not repeats_call and _is_finished(call.arguments):
-            return call if id_ and name == call.name and call.arguments == "{}" else None
+        opens = not isinstance(arguments, str) or arguments.lstrip()[:1] in ("", "{")
+        if (
+            name
+            and call.name
+            and opens
+            and not repeats_call
+            and _is_finished(so_far := call.final_arguments())
+        ):
+            # Some servers open a call with "{}", and some close it with a copy that lacks the id.
+            is_same = (id_ and so_far == "{}") or (call.id and so_far == arguments)
+            return call if name == call.name and is_same else None
         return call
 
 
@@ -296,7 +307,10 @@ def _tokens(usage: Any) -> Tokens:
         input=count(usage, "prompt_tokens"),
         output=count(usage, "completion_tokens"),
         cached=cached or 0,
-        cache_written=count(usage, "prompt_tokens_details", "cache_write_tokens") or 0,
+        cache_written=count(usage, "prompt_tokens_details", "cache_write_tokens")
+        or count(usage, "prompt_tokens_details", "cache_creation_input_tokens")
+        or count(usage, "cache_creation_input_tokens")
+        or 0,
         reasoning=count(usage, "completion_tokens_details", "reasoning_tokens") or 0,
         # With the user's own upstream key, a router's figure is only its fee.
         charged=float(cost) if count(usage, "cost") is not None and not usage.get("is_byok") else None,

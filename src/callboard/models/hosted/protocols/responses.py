@@ -9,6 +9,7 @@ from callboard.models.hosted.history import UserTurn
 from callboard.models.hosted.parts import Json, Part, to_wire
 from callboard.models.hosted.prices import Tokens
 from callboard.models.hosted.protocols.base import Exchange, count, data_url, file_name, string
+from callboard.models.mending import whole
 from callboard.models.messages import File
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")
@@ -23,7 +24,9 @@ class ResponsesExchange(Exchange):
         return "/responses"
 
     def body(self) -> Json:
-        items: list[Json] = []
+        system = self.shaping.system
+        as_input = system and self.options.system_as_input
+        items: list[Json] = [{"role": "developer", "content": system}] if as_input else []
         for turn in self.turns:
             items += _user_items(turn) if isinstance(turn, UserTurn) else _assistant_items(turn)
         # Strict is the default here, and would make every optional argument required.
@@ -34,7 +37,7 @@ class ResponsesExchange(Exchange):
         reasons = re.match(r"o\d|gpt-[5-9](?!.*chat)", self.endpoint.model)
         return {
             "model": self.endpoint.model,
-            "instructions": self.shaping.system or None,
+            "instructions": None if as_input else system or None,
             "input": items,
             "tools": tools or None,
             "text": format_ and {"format": format_},
@@ -75,6 +78,8 @@ class ResponsesExchange(Exchange):
         kind, index = event.get("type"), event.get("output_index", 0)
         if kind == "response.output_text.delta":
             self.write(self._item(index), string(event.get("delta")))
+        elif kind == "response.function_call_arguments.delta":
+            self._item(index).add_arguments(string(event.get("delta")))
         elif kind == "response.output_item.added":
             self._item(index)  # keeps its place, since items need not finish in order
         elif kind == "response.output_item.done":
@@ -104,11 +109,13 @@ class ResponsesExchange(Exchange):
                 raise Failure(RefusalError, f"The model refused: {refusal}")
             text = _joined(item.get("content"), "text")
             streamed = [other.text for other in self.parts if other.kind == "text" and not other.native]
-            if text.startswith(part.text) and text not in streamed:
+            part.text = whole(part.text) if text.startswith(whole(part.text)) else part.text
+            if text.startswith(part.text) and text not in map(whole, streamed):
                 self.write(part, text[len(part.text) :])
         elif item["type"] == "function_call":
             part.kind, part.name, part.id = "call", string(item.get("name")), string(item.get("call_id"))
-            part.arguments = item.get("arguments")
+            if (arguments := item.get("arguments")) and arguments != part.arguments:
+                part.arguments, part.pieces = arguments, []
         else:
             part.kind = "block"
             part.native = {key: value for key, value in item.items() if value is not None}
