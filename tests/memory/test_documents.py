@@ -60,7 +60,7 @@ async def test_two_folders_recall_by_themselves_and_stay_apart(folder, runner_fo
     model = ScriptedModel(["ok"])
     both = [Documents(folder, auto_recall=True), Documents(other, name="search_more", auto_recall=True)]
     await runner_for(Agent("desk", model=model, memory=both), app="abs").run("Can I get a refund?")
-    assert "by card" in model.prompts[0].system and "in cash" in model.prompts[0].system
+    assert all(words in model.prompts[0].messages[0].text for words in ("by card", "in cash"))
     assert await find("refund") == [("a.txt", "refund by card")]
 
 

@@ -132,9 +132,8 @@ async def test_relevant_turns_come_back_in_chinese_too(runner_for, others):
     runner = runner_for(Agent("a", model=model, memory=[*others, Relevant(turns=1)]))
     for text in ["hello", "我对花生过敏", *(f"topic {n}" for n in range(12)), "这道菜里有花生吗"]:
         result = await runner.run(text, session="s")
-    assert texts(model.prompts[-1])[:2] == ["我对花生过敏", "ok"] and "topic 3" not in texts(
-        model.prompts[-1]
-    )
+    assert "user: 我对花生过敏\nassistant: ok" in texts(model.prompts[-1])[-2]
+    assert "topic 3" not in str(model.prompts[-1])
     await assert_trace_has_the_exact_prompts(runner, result.run_id, model.prompts)
 
 
@@ -181,7 +180,7 @@ async def test_pinned_facts_are_never_dropped(runner_for):
     agent = Agent("a", model=ScriptedModel(script), tools=[note], memory=Window(messages=1))
     for _ in range(6):
         await runner_for(agent).run("hi", session="s")
-    assert agent.model.prompts[-1].system.endswith("Always keep in mind:\n- 发票抬头是云销")
+    assert "Always keep in mind:\n- 发票抬头是云销\n<" in texts(agent.model.prompts[-1])[0]
 
 
 @pytest.mark.parametrize("mode", ["chat", "single_turn"])
@@ -202,10 +201,10 @@ async def test_a_scratchpad_outlives_summarising(runner_for, mode):
 
     agent = Agent("a", model=model, mode=mode, tools=[fetch], memory=[Summary(tokens=1000), Scratchpad()])
     await runner_for(agent).run("go", session="s")
-    assert "Your plan:\n1. Read\n\nYour notes:\n- 页码 7" in model.prompts[-1].system
+    assert "Your plan:\n1. Read\n\nYour notes:\n- 页码 7" in texts(model.prompts[-1])[0]
     assert "update_plan" not in str(model.prompts[-1].messages)
     await runner_for(agent).run("later", session="s")
-    assert ("页码 7" in model.prompts[-1].system) == (mode == "chat")
+    assert ("页码 7" in "".join(texts(model.prompts[-1]))) == (mode == "chat")
 
 
 class Small(ScriptedModel):

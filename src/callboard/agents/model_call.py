@@ -18,6 +18,7 @@ from callboard.journal.budget import Usage
 from callboard.journal.entries import Data, Entry
 from callboard.models import File, Message, Model, ModelError, Prompt, Reply, ToolSpec
 from callboard.models.losses import Losses, watching
+from callboard.models.mending import mended
 from callboard.policies.budgets import in_time
 from callboard.tools import attachments
 
@@ -36,6 +37,7 @@ class PreparedCall:
     to_user: bool  # the user reads its text
     asks_user: bool  # its text is a question, which belongs to the session's conversation
     step_name: Callable[[str], str]  # for a tool that it calls
+    reminder: str = ""  # among the prompt's messages, but not in the thread
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +81,7 @@ class ModelCalls:
             step.start(agent=call.agent, model=call.model.name, **self._news(call))
             await step.execution.journal.committed()
             reply = await self._complete(step, call)
-        message = reply.message
+        message = mended(reply.message, call.prompt.output_schema)
         if message.calls or not (call.to_user and step.inherited.holds_text):
             # Text that a guardrail has yet to see becomes a message only once it has passed.
             step.marks["role"] = "assistant"
@@ -91,6 +93,8 @@ class ModelCalls:
         names = [call.step_name(one.name) for one in message.calls]
         if names != [one.name for one in message.calls]:
             step.marks["steps"] = names
+        if reply.cache_written:
+            step.marks["cache_written"] = reply.cache_written
         if reply.truncated:
             step.marks["truncated"] = True
         if reply.model not in ("", call.model.name):
@@ -146,6 +150,7 @@ class ModelCalls:
             "in_session": self._thread.shared,
             "clip": call.clip,
             "messages": _ranges(call.chosen),
+            "reminder": call.reminder,
         }
         news = {key: part for key, part in parts.items() if self._recorded.get(key, ...) != part}
         self._recorded = parts
@@ -221,8 +226,13 @@ def _ranges(indexes: list[int]) -> list[list[int]]:
     return [*ranges[:-1], ranges[-1][:1]]
 
 
-def messages_in(groups: list[Group], chosen: list[int]) -> tuple[Message, ...]:
-    messages = [message for index in chosen for message in groups[index].messages]
+def messages_in(groups: list[Group], chosen: list[int], reminder: str) -> tuple[Message, ...]:
+    """The reminder stands before the current turn, so all that came earlier stays in the provider's cache."""
+    parts = [groups[index].messages for index in chosen]
+    if reminder:
+        current = max((at for at, index in enumerate(chosen) if groups[index].opens_turn), default=0)
+        parts.insert(current, (Message("user", reminder),))
+    messages = [message for part in parts for message in part]
     return tuple(messages if messages[0].role == "user" else [_LEFT_OUT, *messages])
 
 
@@ -240,7 +250,12 @@ def prompt_of(started: Entry, journal: list[Entry], conversation: list[Entry]) -
     *closed, (start,) = parts["messages"]
     chosen = [index for span in (*closed, (start, None)) for index in range(len(groups))[slice(*span)]]
     tools = tuple(ToolSpec(**spec) for spec in parts["tools"])
-    return Prompt(parts["system"], messages_in(groups, chosen or [-1]), tools, parts["output_schema"])
+    return Prompt(
+        parts["system"],
+        messages_in(groups, chosen or [-1], parts.get("reminder", "")),
+        tools,
+        parts["output_schema"],
+    )
 
 
 async def with_attachments(prompt: Prompt, model: Model, execution: Execution) -> Prompt:

@@ -10,7 +10,7 @@ from callboard.agents.history import History
 from callboard.agents.model_call import ModelCalls, PreparedCall, Said, messages_in
 from callboard.agents.react import ReAct
 from callboard.agents.team import Member
-from callboard.agents.thread import Thread
+from callboard.agents.thread import REFUSED, Group, Thread
 from callboard.base.errors import Interrupted, Stopped
 from callboard.base.threads import call
 from callboard.base.values import clip, dumps
@@ -21,13 +21,16 @@ from callboard.core.state import PINNED
 from callboard.core.step import Scope, Step
 from callboard.memory.kinds import SCRATCHPAD, Scratchpad, with_changes
 from callboard.memory.tokens import estimate
-from callboard.models import ContextLengthError, Prompt
+from callboard.models import ContextLengthError, Prompt, RefusalError
+from callboard.models.mending import whole
+from callboard.models.messages import REMINDER
 from callboard.policies.guardrails import screen_sent
 
 if TYPE_CHECKING:
     from callboard.agents.agent import Agent
 
 _SQUEEZES = 4
+_REMINDER = f"{REMINDER}\nThe application added this, and the user does not see it.\n\n{{}}\n</context>"
 
 
 class Prompter:
@@ -43,6 +46,7 @@ class Prompter:
         self._calls = ModelCalls(thread)
         self._history = History(leader._history, scope, thread)
         self._recalled: dict[str, list[str]] = {}
+        self._pad: tuple[Any, str] = None, ""  # as last shown, and the shape of the prompt then
         self._instructions_heard = 0
         self._news: list[str] | None = None
 
@@ -64,6 +68,10 @@ class Prompter:
                     if self._thread.shared and turn == "turn:1":
                         step.execution.set_void(True)  # or this one message would crowd out all the others
                     raise
+            except RefusalError:
+                if self._thread.shared and not (mark := step.aside(REFUSED, "value")).entries:
+                    mark.write("note", shared=True, output=None)
+                raise
             else:
                 self._history.save()
                 return outcome
@@ -76,6 +84,7 @@ class Prompter:
         model = ReAct(model) if agent.protocol == "react" else model
         await self._hear_instructions()
         system = await self._system(step, member, last)
+        facts, pad = await self._remembered(step, agent)
         asks = agent.mode == "task" and not last
         schema = None if asks or agent.output_schema is None else agent._output.own_schema
         result_limit = policy.clip(model) >> 2 * max(0, squeezes - 1)
@@ -85,6 +94,7 @@ class Prompter:
             groups = self._thread.groups(result_limit)
         tools = () if last else member.tools.specs
         fixed = estimate(system) + (0 if last else member.tools.tokens) + estimate(dumps(schema))
+        fixed += max(estimate(_reminder(facts, shown)) for shown in (pad, self._pad[1]))
         chosen = await self._history.choose(
             groups, policy.limit(model), fixed, None if last else self._summarise
         )
@@ -93,40 +103,56 @@ class Prompter:
             chosen = await self._history.choose(groups, size - 1, fixed, self._summarise)
         if not last and any(groups[index].is_clipped for index in chosen):
             tools += (member.tools.reader,)
-        prompt = Prompt(_joined(system, self._history.notes), messages_in(groups, chosen), tools, schema)
+        reminder = _reminder(facts, self._history.recalled, self._steady(pad, agent, groups, chosen))
+        system = whole(_joined(system, self._history.notes))
+        prompt = Prompt(system, messages_in(groups, chosen, reminder), tools, schema)
 
         def step_name(called: str) -> str:
             node = member.tools.find(called)
             return node.name if node else clip(re.sub(r"[^\w.-]", "_", called), 64) or "_"
 
         to_user = asks or (self._is_root and schema is None and (last or agent._reply is None))
-        return PreparedCall(agent.name, model, prompt, chosen, result_limit, to_user, asks, step_name)
+        return PreparedCall(
+            agent.name, model, prompt, chosen, result_limit, to_user, asks, step_name, reminder
+        )
 
     async def _system(self, step: Step, member: Member, last: bool) -> str:
-        """The parts that change least come first, for the provider's prompt cache."""
+        """What seldom changes, since any change here costs the whole of the provider's prompt cache."""
         agent = member.agent
         instruction = agent._instruction
         if not isinstance(instruction, str):
             instruction = str(await instruction({}, ctx=Context(step)) or "")
-        if agent.name not in self._recalled:
-            self._recalled[agent.name] = [await memory._before(self) for memory in agent._memories]
         if self._news is None:
             self._news = await self._thread.later_news()
+        return _joined(
+            instruction or f"You are {agent.name}. {agent.description}".strip(),
+            "" if last else member.guidance,
+            # These say what was really done, so they stand where no user can write.
+            _listed("Already done in this conversation", self._thread.delegated_effects()),
+            _listed("What has since become of earlier calls", self._news),
+        )
+
+    async def _remembered(self, step: Step, agent: "Agent") -> tuple[str, str]:
+        """Pinned and recalled facts, and the scratchpad."""
+        if agent.name not in self._recalled:
+            self._recalled[agent.name] = [await memory._before(self) for memory in agent._memories]
         state = {} if step.inherited.is_helper else step.execution.state
         pad: dict[str, Any] = {}
         if any(isinstance(memory, Scratchpad) for memory in agent._memories):
             own = (entry.data["scratchpad"] for entry in self._thread.entries if "scratchpad" in entry.data)
             pad = json.loads(state.get(SCRATCHPAD, "{}")) if self._thread.shared else with_changes({}, own)
-        return _joined(
-            instruction or f"You are {agent.name}. {agent.description}".strip(),
-            "" if last else member.guidance,
-            _listed("Always keep in mind", json.loads(state.get(PINNED, "[]"))),
-            *self._recalled[agent.name],
-            pad.get("plan") and f"Your plan:\n{pad['plan']}",
-            _listed("Your notes", pad.get("notes", [])),
-            _listed("Already done in this conversation", self._thread.delegated_effects()),
-            _listed("What has since become of earlier calls", self._news),
+        pinned = _listed("Always keep in mind", json.loads(state.get(PINNED, "[]")))
+        plan = pad.get("plan") and f"Your plan:\n{pad['plan']}"
+        return _joined(pinned, *self._recalled[agent.name]), _joined(
+            plan, _listed("Your notes", pad.get("notes", []))
         )
+
+    def _steady(self, pad: str, agent: "Agent", groups: list[Group], chosen: list[int]) -> str:
+        """In a turn the model sees its changes as its own calls, so the pad is renewed only at a cut."""
+        shape = agent.name, sum(group.opens_turn for group in groups), len(groups) - len(chosen)
+        if shape != self._pad[0]:
+            self._pad = shape, pad
+        return self._pad[1]
 
     async def _hear_instructions(self) -> None:
         """Take in what the user has added to the run, and a cancellation, before the model is asked again."""
@@ -178,6 +204,12 @@ class Prompter:
 
 def _joined(*parts: str | None) -> str:
     return "\n\n".join(filter(None, parts))
+
+
+def _reminder(*parts: str) -> str:
+    """What changes from turn to turn. Nothing in it can close its tag."""
+    text = whole(_joined(*parts))
+    return text and _REMINDER.format(re.sub(r"(?i)<(?=\s*/\s*context)", "&lt;", text))
 
 
 def _listed(title: str, items: list[str]) -> str:

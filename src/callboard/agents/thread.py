@@ -4,7 +4,7 @@ An entry with a `role` is a message: a model's reply, the outcome of a call, or 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
@@ -17,11 +17,14 @@ from callboard.journal.entries import Entry, Role
 from callboard.journal.views import user_messages
 from callboard.memory.tokens import estimate_message, pages
 from callboard.models import File, Message
+from callboard.models.mending import whole
 
 MOST_OF_ONE_RESULT = 8000  # tokens
+REFUSED = "refused"  # the aside of a model call that its provider declined
 _MOST_EFFECTS = 10
 _MOST_RUNS = 3
 _PENDING = "No result yet: this call is still pending, for instance on a person's approval. Do not repeat it."
+_WITHHELD = "(This text is left out, because the model's provider refused it.)"
 _ENDED = "No result: the run ended ({}) during this call. It may or may not have taken effect."
 
 
@@ -134,12 +137,16 @@ class View:
         self._results: dict[tuple[str, str, str], dict[int, Entry]] = {}
         self._said: dict[tuple[str, str, str], list[Entry]] = {}
         self._groups: dict[tuple[str, int], Group] = {}
+        self._unseen: list[Entry] = []  # what no model has accepted yet
+        self._refused_in: str | None = None  # the run in which one declined it
+        self._withheld: set[tuple[str, int]] = set()
 
     def groups(self, entries: list[Entry]) -> list[Group]:
         """`entries` may only have grown since the last call, so just the turns that changed are redone."""
         changed: dict[tuple[str, str, str], None] = {}
         for entry in entries[self._read :]:
             turn = _turn(entry)
+            changed |= dict.fromkeys(map(_turn, self._withhold(entry)))
             if entry.kind == "ended":
                 done = _before_it_ended(entry.data.get("effects", []))
                 self._endings[entry.run_id] = _ENDED.format(entry.data["status"]) + done
@@ -156,11 +163,31 @@ class View:
                 self._groups[entry.run_id, entry.seq] = self._group(entry, found, ending)
         return sorted(filter(attrgetter("messages"), self._groups.values()), key=attrgetter("place"))
 
+    def _withhold(self, entry: Entry) -> list[Entry]:
+        """Later runs do without the text that a content filter refused, or it would fail them all."""
+        role, withheld = entry.data.get("role"), []
+        if entry.name.endswith(f"~{REFUSED}") and entry.data["type"] == "value":
+            self._refused_in = entry.run_id
+        elif role and self._refused_in not in (None, entry.run_id):
+            withheld, self._unseen, self._refused_in = self._unseen, [], None
+            self._withheld |= {(each.run_id, each.seq) for each in withheld}
+        if role in ("user", "tool"):
+            self._unseen.append(entry)
+        elif role and (entry.data["type"] == "model" or not any("call" in e.data for e in self._unseen[-1:])):
+            self._unseen, self._refused_in = [], None  # but a template's reply to a result asked no model
+        return withheld
+
+    def _shown(self, entry: Entry) -> Message:
+        message = _message(entry)
+        if (entry.run_id, entry.seq) in self._withheld:
+            return replace(message, text=_WITHHELD, files=())
+        return message
+
     def _turns_of(self, run_id: str) -> list[tuple[str, str, str]]:
         return [turn for turn in self._said if turn[0] == run_id]
 
     def _group(self, entry: Entry, results: dict[int, Entry], ending: str | None) -> Group:
-        said = _message(entry)
+        said = self._shown(entry)
         if not said.calls:
             opens_turn = said.role == "user" and not entry.data.get("aside")
             return Group(self._place(entry), (said,) if said.text or said.role == "user" else (), opens_turn)
@@ -168,13 +195,13 @@ class View:
         # gave up, the user's new subject has to stay last.
         moves = len(results) == len(said.calls) and not any("handed_back" in r.data for r in results.values())
         missing = Message("tool", ending or _PENDING, is_error=bool(ending))
-        whole = {index: _message(result) for index, result in results.items()}
-        shown = {index: self._clipped(message, results[index]) for index, message in whole.items()}
+        full = {index: self._shown(result) for index, result in results.items()}
+        shown = {index: self._clipped(message, results[index]) for index, message in full.items()}
         messages = (said, *(shown.get(index, missing) for index in range(len(said.calls))))
         place = max(map(self._place, results.values())) if moves else self._place(entry)
         is_paging = any(result.data["type"] == "page" for result in results.values())
         is_pending = len(results) < len(said.calls) and not ending
-        return Group(place, messages, False, shown != whole or is_paging, is_pending, self._place(entry))
+        return Group(place, messages, False, shown != full or is_paging, is_pending, self._place(entry))
 
     def _place(self, entry: Entry) -> int:
         return (entry.position or 0) if self._shared else entry.seq
@@ -200,14 +227,14 @@ def _message(entry: Entry) -> Message:
     edit = f"(A person changed the arguments to {as_text(data['edited'])}.)\n" if "edited" in data else ""
     done = _before_it_ended(data["effects"]) if "effects" in data and _is_cut_short(entry) else ""
     if entry.kind == "failed":
-        return Message("tool", f"{edit}Error: {data['error']['text']}{done}", is_error=True)
+        return Message("tool", whole(f"{edit}Error: {data['error']['text']}{done}"), is_error=True)
     if data.get("earlier"):
         edit += f"(This call was not made again. {data['earlier']})\n"
     if data["role"] == "assistant" and isinstance(data["output"], dict):
         return load_message(data["output"])
     return Message(
         data["role"],
-        edit + as_text(data["output"]) + done,
+        whole(edit + as_text(data["output"]) + done),
         files=tuple(File(**f) for f in data.get("files", ())),
     )
 

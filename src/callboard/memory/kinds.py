@@ -34,7 +34,7 @@ class Memory:
     tools: Sequence[Node] = ()
 
     async def _before(self, exchange: Exchange) -> str:
-        """Text to add to the system message, for the whole invocation."""
+        """Text to show the model before the current turn, for the whole invocation."""
         return ""
 
     async def _after(self, exchange: Exchange, said: Sequence[str], answer: str) -> None:
@@ -43,7 +43,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Window(Memory):
-    """Keep the latest messages. The current turn is kept whole, however many it has."""
+    """Keep at most this many messages, dropping about half at a time. The current turn is kept whole."""
 
     messages: int = 20
 

@@ -93,7 +93,7 @@ class LongTerm(Memory):
 
     Args:
         tools: Give the agent `remember`, `recall`, `update_memory` and `forget`.
-        auto_recall: Put the memories that best fit the input into the system message.
+        auto_recall: Show the model the memories that best fit the input.
         auto_extract: After each answer, make one more model call to note what the user said.
         limit: How many memories one recall gives.
         embedder: Also search by meaning. Whatever `load_embedder` takes.
