@@ -74,13 +74,22 @@ def new(folder: Path, example: str | None) -> None:
 
 
 @click.command()
-@click.argument("app")
+@click.argument("app", required=False)
+@click.option("--model", metavar="SPEC", help="In place of an app, try this model with a few cheap calls.")
 @click.option("--waiting", is_flag=True, help="Also replay the store's waiting runs against this code.")
 @store_option
 @json_option
-def check(app: str, waiting: bool, store: str, as_json: bool) -> None:
-    """Find faults in an app without running it. Exits with 1 if there is an error, not for a warning."""
+def check(app: str | None, model: str | None, waiting: bool, store: str, as_json: bool) -> None:
+    """Find faults in an app without running it, or try a model. Exits with 1 for an error, not a warning."""
     from callboard.outline.parts import walk
+
+    if model is not None and app is None and not waiting:
+        from callboard.cli.model_check import check_model
+        from callboard.models import load_model
+
+        sys.exit(int(not wait_for(check_model(load_model(model), as_json))))
+    if app is None or model is not None:
+        raise click.UsageError("Give either an APP, or --model SPEC by itself.")
 
     try:
         loaded = load_app(app)
