@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from callboard.agents.thread import Group, Thread, View, load_message, store_message
-from callboard.base.errors import CallboardError
+from callboard.base.errors import CallboardError, Parked, Stopped
 from callboard.base.values import fields_of
 from callboard.core.execution import Execution
 from callboard.core.function import stand_ins
@@ -17,6 +17,8 @@ from callboard.core.step import Step
 from callboard.journal.budget import Usage
 from callboard.journal.entries import Data, Entry
 from callboard.models import File, Message, Model, ModelError, Prompt, Reply, ToolSpec
+from callboard.models.losses import Losses, watching
+from callboard.models.mending import mended
 from callboard.policies.budgets import in_time
 from callboard.tools import attachments
 
@@ -35,6 +37,7 @@ class PreparedCall:
     to_user: bool  # the user reads its text
     asks_user: bool  # its text is a question, which belongs to the session's conversation
     step_name: Callable[[str], str]  # for a tool that it calls
+    reminder: str = ""  # among the prompt's messages, but not in the thread
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,8 +81,7 @@ class ModelCalls:
             step.start(agent=call.agent, model=call.model.name, **self._news(call))
             await step.execution.journal.committed()
             reply = await self._complete(step, call)
-        message = reply.message
-        step.marks = {"usage": _nonzero(reply.usage)}
+        message = mended(reply.message, call.prompt.output_schema)
         if message.calls or not (call.to_user and step.inherited.holds_text):
             # Text that a guardrail has yet to see becomes a message only once it has passed.
             step.marks["role"] = "assistant"
@@ -91,6 +93,8 @@ class ModelCalls:
         names = [call.step_name(one.name) for one in message.calls]
         if names != [one.name for one in message.calls]:
             step.marks["steps"] = names
+        if reply.cache_written:
+            step.marks["cache_written"] = reply.cache_written
         if reply.truncated:
             step.marks["truncated"] = True
         if reply.model not in ("", call.model.name):
@@ -101,6 +105,7 @@ class ModelCalls:
         execution, inherited = step.execution, step.inherited
         shown: list[str] = []
         held: list[str] = []
+        bill = _Bill(step)
 
         def on_text(piece: str) -> None:
             held.append(piece)
@@ -113,27 +118,26 @@ class ModelCalls:
         try:
             streams = execution.sink and not inherited.is_helper
             prompt = await with_attachments(call.prompt, call.model, execution)
-            reply: Reply = await (
-                given.complete(step, call.model, prompt)
-                if (given := stand_ins.get())
-                else call.model.complete(prompt, on_text if streams else None)
-            )
-        except asyncio.CancelledError:
+            with watching(Losses(bill.add_loss, bill.check)):
+                reply: Reply = await (
+                    given.complete(step, call.model, prompt)
+                    if (given := stand_ins.get())
+                    else call.model.complete(prompt, on_text if streams else None)
+                )
+            bill.add(reply.usage)
+            await inherited.cleared()
+        except (asyncio.CancelledError, Stopped, Parked):
             if execution.run.cancelling and call.to_user and any(shown):
                 # The user has read this much, so the conversation must remember it.
                 execution.partial_output = "".join(shown)
-                step.write(
-                    "cancelled",
-                    shared=True,
-                    role="assistant",
-                    output={"role": "assistant", "text": "".join(shown)},
-                )
-            elif not execution.run.cancelling:
+                said = {"role": "assistant", "text": "".join(shown)}
+                step.marks["role"] = "assistant"
+                step.write("cancelled", shared=True, output=said, **step.marks)
+            elif "usage" in step.marks:
+                step.write("cancelled", **step.marks)
+            if not execution.run.cancelling:
                 step.write("retry")  # it was given up, so the next attempt is a new call
             raise
-        for meter in inherited.meters:
-            meter.usage += reply.usage
-        await inherited.cleared()
         on_text("")
         return reply
 
@@ -146,12 +150,45 @@ class ModelCalls:
             "in_session": self._thread.shared,
             "clip": call.clip,
             "messages": _ranges(call.chosen),
+            "reminder": call.reminder,
         }
         news = {key: part for key, part in parts.items() if self._recorded.get(key, ...) != part}
         self._recorded = parts
         if "tools" in news:
             news["tools"] = [fields_of(spec) for spec in call.prompt.tools]
         return news
+
+
+class _Bill:
+    """What all the attempts of one call have cost. It goes to the budgets, and into the step's outcome."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._lost = step.aside("lost", "value")
+        self._usage = Usage()
+        since = max((entry.seq for entry in step.entries if entry.kind == "retry"), default=0)
+        for entry in self._lost.entries:
+            if entry.seq > since:  # before a crash, so the budgets have it already
+                self._mark(Usage(**entry.data["output"]))
+
+    def add(self, usage: Usage) -> None:
+        for meter in self._step.inherited.meters:
+            meter.usage += usage
+        self._mark(usage)
+
+    def add_loss(self, usage: Usage) -> None:
+        self.add(usage)
+        self._lost.write("note", output=nonzero(usage))  # the outcome may be minutes away
+
+    def check(self) -> None:
+        """Another attempt needs tokens and money, but is not another call."""
+        for meter in self._step.inherited.meters:
+            amounts = dataclasses.replace(meter.budget, model_calls=None)
+            dataclasses.replace(meter, budget=amounts).check_model_call()
+
+    def _mark(self, usage: Usage) -> None:
+        self._usage += usage
+        self._step.marks["usage"] = nonzero(self._usage)
 
 
 def check_priced(model: Model) -> None:
@@ -174,7 +211,7 @@ def _reserve(step: Step, model: Model) -> None:
             meter.usage += Usage(model_calls=1)
 
 
-def _nonzero(usage: Usage) -> dict[str, Any]:
+def nonzero(usage: Usage) -> dict[str, Any]:
     return {name: value for name, value in fields_of(usage).items() if value != 0}
 
 
@@ -189,8 +226,13 @@ def _ranges(indexes: list[int]) -> list[list[int]]:
     return [*ranges[:-1], ranges[-1][:1]]
 
 
-def messages_in(groups: list[Group], chosen: list[int]) -> tuple[Message, ...]:
-    messages = [message for index in chosen for message in groups[index].messages]
+def messages_in(groups: list[Group], chosen: list[int], reminder: str) -> tuple[Message, ...]:
+    """The reminder stands before the current turn, so all that came earlier stays in the provider's cache."""
+    parts = [groups[index].messages for index in chosen]
+    if reminder:
+        current = max((at for at, index in enumerate(chosen) if groups[index].opens_turn), default=0)
+        parts.insert(current, (Message("user", reminder),))
+    messages = [message for part in parts for message in part]
     return tuple(messages if messages[0].role == "user" else [_LEFT_OUT, *messages])
 
 
@@ -208,7 +250,12 @@ def prompt_of(started: Entry, journal: list[Entry], conversation: list[Entry]) -
     *closed, (start,) = parts["messages"]
     chosen = [index for span in (*closed, (start, None)) for index in range(len(groups))[slice(*span)]]
     tools = tuple(ToolSpec(**spec) for spec in parts["tools"])
-    return Prompt(parts["system"], messages_in(groups, chosen or [-1]), tools, parts["output_schema"])
+    return Prompt(
+        parts["system"],
+        messages_in(groups, chosen or [-1], parts.get("reminder", "")),
+        tools,
+        parts["output_schema"],
+    )
 
 
 async def with_attachments(prompt: Prompt, model: Model, execution: Execution) -> Prompt:

@@ -1,7 +1,7 @@
 """What a call cost, from the user's own prices or the list that ships in genai-prices."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -10,6 +10,8 @@ from callboard.models.hosted.endpoint import Endpoint
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo, Provider
+
+_CACHE_WRITE_MARKUP = 1.25
 
 
 @dataclass(slots=True)
@@ -32,6 +34,13 @@ def usage(tokens: Tokens, endpoint: Endpoint) -> Usage:
         reasoning_tokens=tokens.reasoning,
         cost=_cost(tokens, endpoint),
     )
+
+
+def usage_so_far(tokens: Tokens, endpoint: Endpoint) -> Usage | None:
+    """Of an attempt that failed, if the provider had counted anything by then."""
+    if not (tokens.input or tokens.output or tokens.charged):
+        return None
+    return usage(replace(tokens, input=tokens.input or 0, output=tokens.output or 0), endpoint)
 
 
 def listing(endpoint: Endpoint) -> "tuple[Provider, ModelInfo] | None":
@@ -59,9 +68,12 @@ def _cost(tokens: Tokens, endpoint: Endpoint) -> float | None:
     if tokens.input is None or tokens.output is None:
         return None
     if own is not None:
-        fresh = tokens.input - tokens.cached
-        cached_price = own.get("cached", own["input"])
-        return (fresh * own["input"] + tokens.cached * cached_price + tokens.output * own["output"]) / 1e6
+        return (
+            (tokens.input - tokens.cached - tokens.cache_written) * own["input"]
+            + tokens.cached * own.get("cached", own["input"])
+            + tokens.cache_written * own.get("cache_write", own["input"] * _CACHE_WRITE_MARKUP)
+            + tokens.output * own["output"]
+        ) / 1e6
     if (found := listing(endpoint)) is None:
         return None
     from genai_prices import Usage as Counts

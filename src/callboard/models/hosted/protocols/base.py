@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from callboard.base.values import TOO_DEEP, too_deep
@@ -9,13 +10,15 @@ from callboard.models.base import ModelError, OnText, UnavailableError
 from callboard.models.hosted.endpoint import Endpoint
 from callboard.models.hosted.events import DONE
 from callboard.models.hosted.failures import Failure, reported
-from callboard.models.hosted.history import Turn
+from callboard.models.hosted.history import Turn, UserTurn
 from callboard.models.hosted.output import Shaping
 from callboard.models.hosted.parts import Json, Part
 from callboard.models.hosted.prices import Tokens
-from callboard.models.messages import File
+from callboard.models.mending import whole
+from callboard.models.messages import REMINDER, File
 
 CACHE_MARK: Json = {"cache_control": {"type": "ephemeral"}}
+_MISREAD = (AttributeError, LookupError, TypeError, ValueError)
 
 
 class Exchange(ABC):
@@ -40,7 +43,9 @@ class Exchange(ABC):
         self.tokens = Tokens()
         self.truncated = False
         self.complete = False  # the server said that the reply is over
+        self._failure: Failure | None = None
         self._on_text = on_text
+        self._half = ""  # of a character, whose other half may come next
         self._new_text: list[str] = []
         self.start()
 
@@ -61,6 +66,10 @@ class Exchange(ABC):
     @abstractmethod
     def read_event(self, event: Json) -> None: ...
 
+    def read_usage(self, value: Json) -> None:
+        """Called first, for every reply, event and error, so that no failure hides what it cost."""
+        return
+
     def read_end(self) -> None:
         """Settle whatever had to wait for the end of the reply."""
         return
@@ -68,22 +77,37 @@ class Exchange(ABC):
     def headers(self, key: str) -> dict[str, str]:
         return {"authorization": f"Bearer {key}"} if key else {}
 
+    def features(self) -> dict[str, str]:
+        """Headers that switch something on. They join the user's own, and go through an SDK too."""
+        return {}
+
     async def run(self) -> None:
         from callboard.models.hosted import http  # only a process that sends pays for importing httpx2
 
-        post = http.Post(self.path(), merged(self.body(), self.options.extra_body), self.stream)
+        post = http.Post(
+            self.path(), merged(self.body(), self.options.extra_body), self.stream, self.features()
+        )
         try:
             if self.options.client is None:
                 await http.send(self.endpoint, post, self.headers(self.endpoint.key()), self._take)
             else:
                 await http.send_through_sdk(self.endpoint, post, self._take)
         except Failure as failure:
-            if not (self.complete and failure.transient):  # else only the token counts were lost
+            if failure.is_silence and not self.stream and self.turns:
+                failure.transient = False  # the model may still be writing, and each attempt is billed
+            with suppress(*_MISREAD):
+                self.read_usage(failure.body or {})
+            if not (self._failure or (self.complete and failure.transient)):  # else only the counts were lost
                 raise
+        if self._failure:
+            raise self._failure
         if not self.complete:
             raise Failure(UnavailableError, "The reply broke off before its end")
         self.read_end()
+        for part in self.parts:
+            part.arguments = part.final_arguments()
         self._deliver()
+        self._on_text(whole(self._half))
 
     def tools(self, schema_field: str) -> list[Json]:
         return [
@@ -94,6 +118,14 @@ class Exchange(ABC):
     def goes_on(self) -> bool:
         """Whether a later request is likely to repeat this one. Writing to a cache costs extra."""
         return bool(self.shaping.tools) or len(self.turns) > 1
+
+    def last_lasting_turn(self) -> int | None:
+        """The index of the turn before a reminder. The next turn's request repeats this one only so far."""
+        reminded = (
+            at for at, turn in enumerate(self.turns) if isinstance(turn, UserTurn) and REMINDER in turn.text
+        )
+        at = max(reminded, default=0)
+        return at - 1 if at else None
 
     def write(self, part: Part, text: str) -> None:
         """Add to a part of the text that the user sees."""
@@ -112,26 +144,33 @@ class Exchange(ABC):
             if too_deep(value):
                 raise Failure(ModelError, f"The reply {TOO_DEEP}")
             for each in value if isinstance(value, list) else [value]:
+                self.read_usage(each)
                 if each.get("error") or each.get("type") == "error" or each.get("object") == "error":
                     raise reported(each)
-                if is_event:
-                    self.read_event(each)
-                else:
-                    self.read_whole(each)
+                if self._failure is None:
+                    self._read_content(each, is_event)
         except Failure:
             self.complete = False
             raise
-        except (AttributeError, LookupError, TypeError, ValueError) as error:
+        except _MISREAD as error:
             cause = f"The reply is not in the {self.endpoint.protocol} protocol: {str(value)[:4000]}"
             raise Failure(ModelError, cause) from error
-        if is_event:
+        if is_event and self._failure is None:
             self._deliver()
+
+    def _read_content(self, value: Json, is_event: bool) -> None:
+        try:
+            (self.read_event if is_event else self.read_whole)(value)
+        except Failure as failure:
+            self._failure = failure  # raised at the end, since the token counts follow a refusal
 
     def _deliver(self) -> None:
         """Apart from reading, so that an error in the listener is not taken for a bad reply."""
-        text = "".join(self._new_text)
+        text, self._half = self._half + "".join(self._new_text), ""
         self._new_text.clear()
-        self._on_text(text)
+        if "\ud800" <= text[-1:] <= "\udbff":
+            text, self._half = text[:-1], text[-1]
+        self._on_text(whole(text))
 
 
 def merged(body: Json, extra: Mapping[str, Any]) -> Json:
