@@ -12,6 +12,7 @@ from callboard.core.context import Context
 from callboard.core.function import node
 from callboard.core.requests import Assign, Default
 from callboard.core.waits import Decision
+from callboard.models.connections import transport_for
 from callboard.policies.approval import Approval
 from callboard.policies.notices import Notice
 from callboard.tools.tool import Tool
@@ -80,7 +81,7 @@ class Webhook:
         }
         try:
             async with (
-                httpx2.AsyncClient(timeout=_TIMEOUT_SECONDS) as client,
+                httpx2.AsyncClient(timeout=_TIMEOUT_SECONDS, transport=transport_for(self._url)) as client,
                 client.stream("POST", self._url, content=body, headers=headers) as response,
             ):
                 status = response.status_code

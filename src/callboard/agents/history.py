@@ -19,6 +19,7 @@ Summarise = Callable[[str, str, str, Any], Awaitable[str]]  # step name, instruc
 _TRIMMED = RESERVED + "trimmed"
 _SHARE_OF_WINDOW = 0.75  # the rest is for the reply, and for errors in the estimate
 _SHARE_AFTER_TRIMMING = 0.6  # trimming well below the limit keeps the prefix stable for many turns
+_MESSAGES_FOR_EACH_RELEVANT_TURN = 20  # so that what comes back, which no cache holds, is the small part
 _INSTRUCTION = (
     "Update the summary of a conversation with the new messages. Keep every requirement, decision, name, "
     "number and open question. Write at most {words} words, in the conversation's language, and nothing else."
@@ -46,6 +47,8 @@ class Policy:
         self.window, self.summary, self.relevant = one(Window), one(Summary), one(Relevant)
         self.is_default = not (self.window or self.summary or self.relevant)
         self._settings = digest(repr((self.window, self.summary, self.relevant)), length=8)
+        if self.relevant and not (self.window or self.summary):
+            self.window = Window(self.relevant.turns * _MESSAGES_FOR_EACH_RELEVANT_TURN)
 
     def trimmed(self, text: str | None) -> Trimmed:
         """With other settings it starts afresh, so that a wider window brings old messages back."""
@@ -79,6 +82,7 @@ class History:
             # Noted with the run, which may wait while later ones trim the session further.
             stored = dumps(scope.note("trimmed:before", lambda: json.loads(execution.state[_TRIMMED])))
         self._trimmed = policy.trimmed(stored)
+        self.recalled = ""  # the dropped turns that bear on the current one, as of the last choice
 
     @property
     def notes(self) -> str:
@@ -114,21 +118,22 @@ class History:
             if limit is None
             else limit - fixed - estimate(self.notes) - sum(groups[i].tokens for i in live[out:])
         )
-        return sorted(kept.union(self._relevant(groups, current, kept, room)))
+        self.recalled = self._relevant(groups, current, kept, room)
+        return sorted(kept)
 
     def _beyond_window(self, groups: list[Group], live: list[int], current: int) -> int:
         """How many of the live groups fall outside the window. It always opens where a turn does."""
         policy = self._policy
         earlier = [index for index in live if index < current]
         if policy.window is None:
-            starts = [at for at, index in enumerate(earlier) if groups[index].opens_turn]
-            return starts[-1] if starts and policy.relevant and not policy.summary else 0
+            return 0
         count = sum(len(groups[index].messages) for index in {*live, current, len(groups) - 1})
         if count <= policy.window.messages:
             return 0
-        # With a summary to write, half the window goes at once, so that it is not written on every turn.
-        target = policy.window.messages // 2 if policy.summary else policy.window.messages
+        # Half goes at once, since each cut costs the provider's cache, and perhaps a summary.
+        previous = max((index for index in earlier if groups[index].opens_turn), default=None)
         for out, index in enumerate(earlier):
+            target = policy.window.messages // (1 if index == previous and not policy.summary else 2)
             if count <= target and groups[index].opens_turn:
                 return out
             count -= len(groups[index].messages)
@@ -177,9 +182,9 @@ class History:
             if text != execution.state.get(_TRIMMED):
                 execution.write_state({_TRIMMED: text})
 
-    def _relevant(self, groups: list[Group], current: int, kept: set[int], room: int | None) -> list[int]:
+    def _relevant(self, groups: list[Group], current: int, kept: set[int], room: int | None) -> str:
         if self._policy.relevant is None:
-            return []
+            return ""
         turns: list[list[int]] = []
         for index in range(current):
             if groups[index].opens_turn:
@@ -195,7 +200,8 @@ class History:
             if room is None or size <= room:
                 chosen += turns[best]
                 room = room and room - size
-        return chosen
+        lines = [line for index in sorted(chosen) for line in _transcript(groups[index])]
+        return "\n".join(["From earlier in this conversation:", *lines]) if lines else ""
 
 
 def _transcript(group: Group) -> list[str]:

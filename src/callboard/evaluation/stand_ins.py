@@ -24,6 +24,7 @@ from callboard.journal import failures
 from callboard.journal.budget import Meter, Usage
 from callboard.journal.entries import Failure
 from callboard.models import Model, ModelError, Prompt, Reply, constrained
+from callboard.models.losses import Losses, watching
 
 NOT_RECORDED = "The recording has no such step."
 # Routers and memories. They act only on the evaluation's own store, so a replay runs them.
@@ -130,13 +131,18 @@ class StandIns:
             self.cut_off = budget_used(problem)
             raise ModelError(self.cut_off) from None
         self._spend(Usage(model_calls=1))
+
+        def spend(used: Usage) -> None:
+            self._spend(dataclasses.replace(used, cost=used.cost if model.priced else used.cost or None))
+
         used = Usage()
         try:
-            reply = await model.complete(prompt)
+            with watching(Losses(spend)):
+                reply = await model.complete(prompt)
             used = reply.usage
             return reply
         finally:
-            self._spend(dataclasses.replace(used, cost=used.cost if model.priced else used.cost or None))
+            spend(used)
 
     def _spend(self, usage: Usage) -> None:
         self.usage += usage

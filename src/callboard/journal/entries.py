@@ -97,6 +97,7 @@ class Started(Fingerprinted, total=False):
     output_schema: Annotated[dict[str, Any] | None, _INTERNAL]
     in_session: Annotated[bool, _INTERNAL]  # its messages are the session's, and not its scope's
     messages: Annotated[list[list[int]], _INTERNAL]  # ranges of the thread's groups; the last has no end
+    reminder: Annotated[str, _INTERNAL]  # what memory put before the current turn
     clip: Annotated[int, _INTERNAL]  # the most tokens shown of one result
     # A case.
     sop: str
@@ -136,6 +137,7 @@ class Marks(TypedDict, total=False):
     # A model call.
     model: str  # where another answered than was asked
     usage: dict[str, Any]  # the fields of `Usage` that are not zero
+    cache_written: int  # how many of its input tokens were written to the provider's cache
     truncated: bool
     steps: Annotated[list[str], _INTERNAL]  # the names of its calls' steps, if not those that it wrote
 

@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 from callboard.base.errors import CallboardError
 from callboard.base.options import check_count, check_seconds, check_url
 from callboard.base.values import one_line
+from callboard.models.connections import transport_for
 from callboard.toolbox import download
 from callboard.tools.tool import Tool
 
@@ -140,7 +141,7 @@ async def _get(
 
     async with (
         download.attempt(f"Asking {who}", timeout),
-        httpx2.AsyncClient(verify=download.certificates(), headers=download.HEADERS, timeout=None) as client,
+        httpx2.AsyncClient(transport=transport_for(url), headers=download.HEADERS, timeout=None) as client,
         client.stream("GET", httpx2.URL(url).copy_merge_params(parameters)) as response,
     ):
         if not response.is_success:
