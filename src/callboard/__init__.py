@@ -6,7 +6,6 @@ The public names are these, and those in the `__all__` of the modules that the a
 from callboard.agents.agent import Agent
 from callboard.base.errors import Blocked, CallboardError, Rejected
 from callboard.core.context import Context
-from callboard.core.function import node
 from callboard.core.node import Node
 from callboard.journal.budget import Budget
 from callboard.journal.effects import Effect
@@ -15,6 +14,7 @@ from callboard.journal.views import Result, RunEvent
 from callboard.outline.types import Event
 from callboard.runner import Runner
 from callboard.sop import SOP
+from callboard.tools.orchestration import node
 from callboard.tools.quoted import Quoted
 from callboard.tools.tool import Tool, tool
 from callboard.workflow.graph import Join

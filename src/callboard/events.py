@@ -117,6 +117,7 @@ class Feed:
         if self.keeps_drafts or execution.run.id in self._readers:
             execution.sink = drafts = self._drafts[execution.run.id] = _Drafts(self)
             execution.on_commit.append(drafts.committed)
+            execution.on_close.append(drafts.clear)
 
     def ring(self, run_id: str, text: RunEvent | None = None) -> None:
         for reader in tuple(self._readers.get(run_id, ())):
@@ -141,6 +142,9 @@ class _Drafts:
 
     def flush(self) -> None:
         pass
+
+    def clear(self) -> None:
+        self._by_path.clear()
 
     def committed(self, entry: Entry) -> None:
         self._by_path.pop(entry.path, None)

@@ -12,6 +12,7 @@ from callboard.base.errors import Blocked, CallboardError
 from callboard.base.options import check_count
 from callboard.base.values import as_text
 from callboard.models import Model
+from callboard.policies.conversation.sign_in import signed_in
 from callboard.policies.guardrails import Guardrail, Place, Rewrite
 from callboard.policies.rules import Block, Rule
 
@@ -25,6 +26,7 @@ __all__ = [
     "max_size",
     "policy",
     "redact",
+    "signed_in",
 ]
 
 Places = Place | Iterable[Place]

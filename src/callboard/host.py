@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from callboard.agents.agent import check_models
-from callboard.answers import checked_answer, find_open
-from callboard.base.errors import CallboardError
+from callboard.answers import check_answer, find_open, with_rest
+from callboard.base.errors import CallboardError, Conflict
 from callboard.base.options import require
-from callboard.base.values import as_text, jsonable, refuse_deep
+from callboard.base.values import as_text, jsonable, refuse_deep, spells_too_many, zoned
 from callboard.core.execution import Services
 from callboard.core.function import Function
 from callboard.core.node import Node
@@ -27,11 +27,11 @@ from callboard.journal.views import find_run
 from callboard.models import Model
 from callboard.models.base import close_connections
 from callboard.outline.parts import walk_all
+from callboard.policies.conversation import consent, hand_over
 from callboard.policies.effects.ledger import late_outcomes
-from callboard.policies.effects.undo import Undoing
 from callboard.policies.guardrails import Guardrail, guardrails_of, screen_unstored
 from callboard.policies.notices import Notice, Notifying
-from callboard.policies.pipeline import LAYERS
+from callboard.policies.pipeline import LAYERS, Lent
 from callboard.sop.cases import CaseAccess, accept_event
 from callboard.stores.paging import each_run
 from callboard.tools import attachments
@@ -64,7 +64,7 @@ class Host:
             clock,
             layers=tuple(LAYERS),
             before_storing=_before_storing(root),
-            undo=Undoing(),
+            lent=Lent,
             functions=functools.cache(
                 lambda: [node for node, _ in walk_all(root) if isinstance(node, Function)]
             ),
@@ -75,10 +75,10 @@ class Host:
         self.driver = _open_driver(self.services, root, temporal, lease_seconds)
         self.case_access = CaseAccess(store, clock, self.advance)
 
-    async def submit(self, message: Message, patient: bool = True) -> Run:
+    async def submit(self, message: Message) -> Run:
         """Store a message, and give the run that has it."""
         intake = Intake(message, self.driver, self.app)
-        return await intake.submit(self.budget, lambda: self.check_models(self.budget), patient)
+        return await intake.submit(self.budget, lambda: self.check_models(self.budget))
 
     async def answer(self, request_id: str, value: Any, by: str | None, reason: str | None) -> Run:
         """Store an answer, and give the run that can now go on."""
@@ -86,16 +86,49 @@ class Host:
         request = await find_open(store, request_id)
         refuse_deep(value, "The answer")
         run = await self.own(request.run_id)
+        if request.kind == consent.KIND:
+            raise CallboardError(
+                f"Request {request_id} is the user's to confirm, with a message of their own "
+                f"in session {run.session}."
+            )
         is_behind = run.cases and run.status == "waiting" and self.driver.is_due(run)  # a case's timer may be
         if is_behind or (request.deadline is not None and request.deadline <= clock()):
             await self.driver.advance(run)  # the deadline holds, even if nothing was serving the store
             request = await find_open(store, request_id)
-        value = jsonable(value, "The answer")
-        value = checked_answer(request, await self.unstored(value) if request.for_user else value)
+        value = await self.unstored(jsonable(value, "The answer")) if request.for_user else value
+        check_answer(request, jsonable(value, "The answer"))
+        value = with_rest(
+            request, zoned(value, "The answer")
+        )  # checked as plain JSON, and stored with its zones
         answer = Answer(value, clock(), by, await self.unstored(reason))
         while not await store.answer(request_id, answer):
             await find_open(store, request_id)  # raises, saying who got there first
         return run
+
+    async def say(self, request: Request, text: str, by: str) -> Run:
+        """Store what a member of staff says in a hand-over, and give the run that is to record it."""
+        for name, value in (("The text", text), ("by=", by)):
+            if not (isinstance(value, str) and value.strip()):
+                raise CallboardError(f"{name} must be text that is not empty, not {value!r}.")
+        run = await self.own(request.run_id)
+        if request.deadline is not None and request.deadline <= self.now():
+            await self.driver.advance(run)
+        if not await self.store.post(
+            run.id, {"for": request.id, "text": await self.unstored(text), "by": by}
+        ):
+            raise Conflict(f"The hand-over of session {run.session} has ended, so the message was not sent.")
+        return run
+
+    async def hand_over_of(self, session: str) -> Request:
+        for request in await self.store.inbox(app=self.app, session=session):
+            if request.kind == hand_over.KIND:
+                return request
+        raise Conflict(f"Session {session!r} is not handed over to a person. The inbox lists those that are.")
+
+    async def release_held(self, run: Run) -> None:
+        """After a hand-over, advance the session's other runs that waited for it."""
+        for other in await hand_over.release_held(self.store, run, self.now()):
+            await self.advance(other)
 
     async def send(
         self,
@@ -140,6 +173,8 @@ class Host:
         reason = await self.unstored(reason)
         order = _cancel_order(run, undo, by, reason)
         await self.driver.cancel(run, run.child_ids, order)
+        if hand_over.HANDED_OVER in await self.store.state(run.app, run.session):
+            await self.release_held(run)
         if undo:  # the run may have ended before it saw the order
             run = await find_run(self.store, run.id)
             if run.status not in ("running", "waiting") and run.root not in run.facts.get("undone", {}):
@@ -214,6 +249,8 @@ class Host:
         try:
             storable(self.root, value)
         except CallboardError:
+            if isinstance(value, str) and spells_too_many(value):
+                raise
             # Of text that spells an object, the useful error is the one about its fields.
             is_object = isinstance(value, str) and value.lstrip().startswith("{")
             with contextlib.suppress(ValueError, RecursionError, *(() if is_object else (CallboardError,))):
@@ -256,6 +293,7 @@ async def cancel_without_code(
         await store.cancel(run.id, order)
     else:
         await EmbeddedDriver(Services(store), None, _execute_here).cancel(run, run.child_ids, order)
+    await hand_over.release_held(store, run, time.time())
 
 
 def _cancel_order(run: Run, undo: bool, by: str | None, reason: str | None) -> dict[str, Any] | None:

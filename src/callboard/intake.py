@@ -1,5 +1,6 @@
 """A message on its way in: whose it is, whether it was sent before, and whether it answers a question."""
 
+import base64
 import contextlib
 import secrets
 from collections.abc import Callable, Iterable, Sequence
@@ -8,7 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 
 from callboard.agents.thread import text_and_files
 from callboard.base.errors import CallboardError, Conflict, NotYours
-from callboard.base.values import dumps, jsonable, refuse_deep, same
+from callboard.base.values import dumps, jsonable, refuse_deep, same, zoned
 from callboard.core.node import Node
 from callboard.drivers.base import Driver
 from callboard.journal.budget import Budget
@@ -17,6 +18,8 @@ from callboard.journal.records import Answer, Artifact, Request, Run
 from callboard.journal.views import find_run
 from callboard.models import File
 from callboard.policies.arguments import complete, with_generated
+from callboard.policies.conversation import consent, hand_over
+from callboard.policies.conversation.assent import is_yes
 from callboard.policies.guardrails import screen_unstored
 from callboard.tools import attachments
 
@@ -35,14 +38,16 @@ class Message:
     user: str | None = None
     key: str | None = None
     files: Iterable[attachments.Attachment] = ()
+    reply_to: str | None = None  # the question that it answers
     by: str | None = None  # a member of staff who writes in the user's session
+    may_consent: bool = True  # not where a model may have written it
 
 
 class Intake:
-    """Stores one message, as the answer to its session's open question or as a new run."""
+    """Stores one message: for a person who has the session, as an answer, or as a new run."""
 
     def __init__(self, message: Message, driver: Driver, app: str) -> None:
-        for name in ("session", "user", "key"):
+        for name in ("session", "user", "key", "reply_to"):
             if (value := getattr(message, name)) is not None and not (isinstance(value, str) and value):
                 raise CallboardError(f"The {name} must be text that is not empty, not {value!r}.")
         refuse_deep(message.input, "The input")
@@ -53,42 +58,66 @@ class Intake:
         self._named = [artifact for artifact, _ in self._files]
         self._taker = self._root if self._named and isinstance(self._root, TakesFiles) else None
         self._input, self._rewriters = message.input, list[str]()
+        self._hand_over: Request | None = None
         self._key: str | None = None  # as the store has it
 
-    async def submit(self, budget: Budget, check: Callable[[], None], patient: bool) -> Run:
-        """Give the run that has the message. `check` may refuse a new one.
-
-        With `patient`, wait for the session's running run: it may be about to ask what this answers.
-        """
-        store, session = self._store, self._message.session
+    async def submit(self, budget: Budget, check: Callable[[], None]) -> Run:
+        """Give the run that has the message. `check` may refuse a new one."""
+        # Before anything else is awaited: a message answers only a question that was there when it was sent.
+        question = await self._question()
         await self._screen()
-        lapsed: set[str] = set()
-        while not (earlier := await self._sent_before()):
-            if not session or self._message.by or self._as_answer() is None:
-                break
-            if question := await self._open_question(session):
-                asking = await find_run(store, question.run_id)
-                self._check_owner(asking)
-                if (
-                    question.deadline is not None
-                    and question.deadline <= self._now
-                    and question.id not in lapsed
-                ):
-                    lapsed.add(question.id)
-                    await self._driver.advance(asking)
-                elif await self._answer(question, asking):
-                    return await find_run(store, asking.id)
-            elif patient and (
-                ahead := await store.runs(app=self._app, session=session, status="running", limit=1)
-            ):
-                await self._driver.wait_for_turn(ahead[0])
-                patient = False
-            else:
-                break
-        if earlier:
-            return earlier
+        if run := await self._sent_before():
+            return run
+        # If it is not taken, a twin with the same key may just have been.
+        if (question or self._hand_over) and (
+            run := await self._deliver(question) or await self._sent_before()
+        ):
+            return run
+        if reply_to := self._message.reply_to:
+            raise Conflict(f"{reply_to} is not an open question to this user, so the message was not taken.")
         check()
         return await self._create(budget)
+
+    async def _question(self) -> Request | None:
+        """The one that is named, or that was shown last: the first that the latest asking run put."""
+        message = self._message
+        if message.reply_to is not None:
+            request, status = await self._store.request(message.reply_to) or (None, "")
+            run = request and await self._store.run(request.run_id)
+            is_theirs = (
+                run
+                and (run.app, run.user) == (self._app, message.user)
+                and message.session in (None, run.session)
+            )
+            return request if request and request.for_user and status == "open" and is_theirs else None
+        requests = await self._store.inbox(app=self._app, session=message.session) if message.session else []
+        questions = [request for request in requests if request.for_user]
+        self._hand_over = next((request for request in requests if request.kind == hand_over.KIND), None)
+        return next((q for q in questions if q.run_id == questions[-1].run_id), None)
+
+    async def _deliver(self, question: Request | None) -> Run | None:
+        """To the person who has the conversation, or as the question's answer. None if neither takes it."""
+        for request in (self._hand_over, None if self._message.by else question):
+            if request is None or self._as_answer() is None:
+                continue
+            run = await find_run(self._store, request.run_id)
+            self._check_owner(run)
+            if request.deadline is not None and request.deadline <= self._now:
+                await self._driver.advance(run)  # the deadline holds, even if nothing was serving the store
+            await self._attach(run)
+            if await (self._answer(request, run) if request.for_user else self._pass_on(request)):
+                return await find_run(self._store, run.id)
+        return None
+
+    async def _pass_on(self, request: Request) -> bool:
+        text, files = text_and_files(self._as_answer())
+        for file in (File(**fields) for fields in files):
+            self._files = attachments.attached([(file.name or "file", base64.b64decode(file.data))])
+            await self._attach(await find_run(self._store, request.run_id))
+            text = attachments.with_mentions(text, [self._files[0][0]])
+        return await self._store.post(
+            request.run_id, {"for": request.id, "text": text, "by": self._message.by}, self._key
+        )
 
     async def _screen(self) -> None:
         if self._named and isinstance(self._input, str) and self._taker is None:
@@ -136,28 +165,33 @@ class Intake:
             return True
         [first] = await self._store.entries(run.id, "", limit=1)
         with contextlib.suppress(CallboardError):
-            if first.data["input"] == (
-                self._as_input() if self._taker else jsonable(self._input, "The input")
-            ):
+            forms = (
+                [self._as_input()]
+                if self._taker
+                else [form(self._input, "The input") for form in (jsonable, zoned)]
+            )
+            if first.data["input"] in forms:
                 return True
         pending = [answer.value for answer in (await self._store.answers(run.id)).values()]
         taken = [e.data["value"] for e in await self._store.entries(run.id) if e.kind == "answer"]
-        return (answer := self._as_answer()) is not None and answer in (*pending, *taken)
+        mailed = [body.get("text") for body in await self._store.mail(run.id)]
+        return (answer := self._as_answer()) is not None and answer in (*pending, *taken, *mailed)
 
     def _check_owner(self, run: Run) -> None:
         if run.user != self._message.user:
             raise NotYours.session(run.session, self._message.user)
 
-    async def _open_question(self, session: str) -> Request | None:
-        """The one that the user was shown last: the first that the latest asking run put."""
-        questions = [r for r in await self._store.inbox(app=self._app, session=session) if r.for_user]
-        return next((q for q in questions if q.run_id == questions[-1].run_id), None)
-
     async def _answer(self, question: Request, asking: Run) -> bool:
-        await self._attach(asking)
+        message, value = self._message, self._as_answer()
         remark = f"rewritten by {', '.join(self._rewriters)} before storing" if self._rewriters else None
-        answer = Answer(self._as_answer(), self._now, self._message.user, remark)
-        return await self._store.answer(question.id, answer, self._key)
+        if question.kind == consent.KIND:
+            if not message.may_consent and isinstance(value, str) and is_yes(value, question.title):
+                raise CallboardError(f"Only the user can confirm this, in the app itself: {question.title}")
+            if not message.reply_to and (told := await consent.said_after(self._store, asking, question)):
+                remark = consent.OVERTAKEN + told
+        return await self._store.answer(
+            question.id, Answer(value, self._now, message.user, remark), self._key
+        )
 
     async def _create(self, budget: Budget) -> Run:
         message, now, run_id = self._message, self._now, f"run_{secrets.token_hex(7)}"
@@ -186,11 +220,12 @@ def storable(root: Node, input: Any) -> Any:
     """The JSON form of a new run's input, provided that the root takes it."""
     bound = root.bind((input,), {})
     root.vet(bound)
-    stored = jsonable(input, "The input")
-    with contextlib.suppress(CallboardError):
-        again = root.bind((stored,), {})
-        if same(bound, again) or same(bound, with_generated(root, again, complete(root, bound))):
-            return stored
+    for form in (jsonable, zoned):
+        stored = form(input, "The input")
+        with contextlib.suppress(CallboardError):
+            again = root.bind((stored,), {})
+            if same(bound, again) or same(bound, with_generated(root, again, complete(root, bound))):
+                return stored
     raise CallboardError(
         f"The input cannot be stored, because it would not come back the same. Use plain JSON values, "
         f"or give {root.name} a precise type for it, such as a Pydantic model."

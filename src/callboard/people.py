@@ -9,15 +9,26 @@ from callboard.base.errors import CallboardError
 from callboard.base.options import check_url
 from callboard.base.values import dumps, jsonable
 from callboard.core.context import Context
-from callboard.core.function import node
-from callboard.core.requests import Assign, Default
+from callboard.core.node import Node
+from callboard.core.requests import Assign, Default, terms_of
 from callboard.core.waits import Decision
 from callboard.models.connections import transport_for
 from callboard.policies.approval import Approval
+from callboard.policies.conversation.hand_over import HandOver
 from callboard.policies.notices import Notice
+from callboard.tools.orchestration import node
 from callboard.tools.tool import Tool
 
-__all__ = ["Assign", "Decision", "Default", "Notice", "Webhook", "ask_user", "request_human_approval"]
+__all__ = [
+    "Assign",
+    "Decision",
+    "Default",
+    "Notice",
+    "Webhook",
+    "ask_user",
+    "hand_over",
+    "request_human_approval",
+]
 
 
 def _approved(action: str) -> str:
@@ -48,6 +59,19 @@ async def ask_user(ctx: Context, question: str, choices: list[str] | None = None
     title = "\n".join([question, *(f"{number}. {choice}" for number, choice in numbered.items())])
     reply: str = await ctx.ask(title, payload={"choices": choices} if choices else None, for_user=True)
     return reply if reply.strip() in numbered.values() else numbered.get(reply.strip(), reply)
+
+
+def hand_over(assign: Assign, *, say: str | None = None) -> Node:
+    """A tool that passes the conversation to a person, until `runner.hand_back`.
+
+    Args:
+        assign: Who is to take it. The deadline is for their first message.
+        say: What the user is told at once.
+    """
+    terms_of(assign)
+    if not (say is None or isinstance(say, str)):
+        raise CallboardError(f"say= takes the text for the user, not {say!r}.")
+    return HandOver(assign, say)
 
 
 _TIMEOUT_SECONDS = 10

@@ -94,13 +94,17 @@ class Runner:
         user: str | None = None,
         key: str | None = None,
         files: Iterable[Attachment] = (),
+        reply_to: str | None = None,
     ) -> Result:
         """Send one input, and return when the run ends or waits.
 
         If the session has an open question for the user, the input answers it and that run goes on.
+        `reply_to` names that question, and a stale one is refused.
         Repeating a user's `key` returns the run that it first started. A session has one `user`.
         """
-        return await self._advance(await self._host.submit(Message(input, session, user, key, files)))
+        return await self._advance(
+            await self._host.submit(Message(input, session, user, key, files, reply_to))
+        )
 
     def run_sync(
         self,
@@ -110,9 +114,10 @@ class Runner:
         user: str | None = None,
         key: str | None = None,
         files: Iterable[Attachment] = (),
+        reply_to: str | None = None,
     ) -> Result:
         """`run` for code that is not async. It also works inside a running loop, such as a notebook's."""
-        return wait_for(self.run(input, session=session, user=user, key=key, files=files))
+        return wait_for(self.run(input, session=session, user=user, key=key, files=files, reply_to=reply_to))
 
     async def start(
         self,
@@ -122,9 +127,10 @@ class Runner:
         user: str | None = None,
         key: str | None = None,
         files: Iterable[Attachment] = (),
+        reply_to: str | None = None,
     ) -> str:
         """Like `run`, but return the run's id as soon as it is stored, and go on in the background."""
-        run = await self._host.submit(Message(input, session, user, key, files), patient=False)
+        run = await self._host.submit(Message(input, session, user, key, files, reply_to))
         self._host.start(run)
         return run.id
 
@@ -136,9 +142,10 @@ class Runner:
         user: str | None = None,
         key: str | None = None,
         files: Iterable[Attachment] = (),
+        reply_to: str | None = None,
     ) -> AsyncIterator[RunEvent]:
         """Like `run`, but yield events as they happen. Leaving the loop early does not end the run."""
-        run = await self._host.submit(Message(input, session, user, key, files))
+        run = await self._host.submit(Message(input, session, user, key, files, reply_to))
         followed = await find_run(self._host.store, run.parent) if run.parent else run
         with self._host.events(followed.id, followed.seq) as events:
             task = self._host.advance(run, streamed=True)
@@ -161,6 +168,17 @@ class Runner:
     ) -> Result:
         """Answer an open request, and advance its run. `True` approves and `False` rejects."""
         return await self._advance(await self._host.answer(request_id, value, by, reason))
+
+    async def say(self, session: str, text: str, *, by: str) -> Result:
+        """Write to the user of a session that is handed over to a person."""
+        return await self._advance(await self._host.say(await self._host.hand_over_of(session), text, by))
+
+    async def hand_back(self, session: str, note: str | None = None, *, by: str | None = None) -> Result:
+        """End a hand-over. The agent goes on, and sees the exchange and the note."""
+        request = await self._host.hand_over_of(session)
+        result = await self.answer(request.id, await self._host.unstored(note or ""), by=by)
+        await self._host.release_held(await self._host.own(request.run_id))
+        return result
 
     async def answer_all(
         self, request_id: str, value: Any, *, by: str | None = None, reason: str | None = None

@@ -9,12 +9,12 @@ import pytest
 
 from callboard import CallboardError, Runner, node
 from callboard.journal.records import Answer
-from callboard.journal.store import Shelf
 from callboard.memory.index import Index, new_passage
 from callboard.people import Assign, Default
 from callboard.stores import open_store
 from callboard.stores.copying import Copied, copy_store
 from callboard.stores.postgres_schema import TABLES
+from callboard.stores.shelves import Shelf
 from tests.cli.conftest import cli  # noqa: F401
 from tests.helpers import lines
 from tests.stores.test_conformance_removal import left, put

@@ -1,10 +1,12 @@
 from datetime import UTC, datetime, time, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
+import httpx2 as httpx
 import pytest
 from pydantic import BaseModel
 
 from callboard import Context, Workflow, node
+from callboard.web import create_app
 
 BERLIN, PARIS = ZoneInfo("Europe/Berlin"), ZoneInfo("Europe/Paris")
 FRIDAY = datetime(2030, 3, 29, 9, tzinfo=BERLIN)  # the clocks change on Sunday
@@ -77,3 +79,16 @@ async def test_a_fixed_offset_needs_no_name(runner_for):
         return FRIDAY.astimezone()
 
     assert (await runner_for(give).run()).output == FRIDAY
+
+
+async def test_an_input_and_an_answer_keep_their_zones(runner_for):
+    @node
+    async def root(trip: list[datetime], ctx: Context) -> list[datetime]:
+        return [*trip, await ctx.ask("When?", datetime)]
+
+    waiting = await runner_for(root).run([FRIDAY])
+    done = await (runner := runner_for(root)).answer(waiting.requests[0].id, TWICE)
+    assert repr(done.output) == repr([FRIDAY, TWICE])
+    transport = httpx.ASGITransport(create_app(runner, serve=False))
+    async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as http:
+        assert (await http.get(f"/api/runs/{done.run_id}")).json()["output"][0] == "2030-03-29T09:00:00+01:00"

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from callboard import Agent, CallboardError
-from callboard.journal.store import Shelf
 from callboard.memory import Documents
 from callboard.memory.chunks import chunks, text_of
 from callboard.memory.index import locate, new_passage
+from callboard.stores.shelves import Shelf
 from callboard.testing import ScriptedModel, call
 from tests.helpers import calls_then_reports
 from tests.memory.test_long_term import Topics

@@ -6,8 +6,9 @@ import pytest
 
 from callboard.base.errors import LeaseLost
 from callboard.journal.records import Artifact, Changes, Run
-from callboard.journal.store import Removed, Shelf
+from callboard.journal.store import Removed
 from callboard.memory.index import new_passage
+from callboard.stores.shelves import Shelf
 from tests.stores.test_conformance import alive, entry, leased_run, request
 
 

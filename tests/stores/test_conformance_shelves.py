@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from callboard.base.errors import LeaseLost
-from callboard.journal.store import Shelf
 from callboard.memory.index import new_passage
+from callboard.stores.shelves import Shelf
 
 ALICE = Shelf("app", "user", "alice")
 OTHERS = [Shelf("app", "user", "bob"), Shelf("app", "session", "alice"), Shelf("other", "user", "alice")]

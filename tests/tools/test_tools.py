@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from callboard import Agent, CallboardError, Context, Runner, Tool, tool
 from callboard.models import Message, Reply, ToolCall
 from callboard.testing import ScriptedModel, call
-from tests.helpers import assert_paired, results_in
+from tests.helpers import assert_paired, calls_then_reports, results_in
 
 
 async def results_of(tools, *calls):
@@ -187,3 +187,12 @@ def test_a_faulty_tool_is_refused_when_built(build, words):
 
 def test_a_decorated_function_can_still_be_called():
     assert tool(repeatable=True)(abs)(-2) == 2
+
+
+async def test_nested_arguments_as_json_text_and_null_for_a_default_are_read_as_meant(runner_for):
+    def order(items: list[str], note: str, count: int = 2, gift: bool | None = True) -> str:
+        return f"{items} {note} {count} {gift}"
+
+    asks = call("order", items='["茶"]', note="[1]", count=None, gift=None)
+    runner = runner_for(Agent("a", tools=[order]), model=ScriptedModel(calls_then_reports(asks)))
+    assert (await runner.run("Go")).output == "['茶'] [1] 2 None"

@@ -28,7 +28,7 @@ from callboard.policies.approval import ApprovalOption, approval_policy
 from callboard.policies.guardrails import Speaker, guardrails_of, screen_output
 from callboard.policies.remedies import Incident, WrapUp
 from callboard.policies.supervision import GuardrailsOption, RemediesOption, supervision
-from callboard.tools.tool import Template, Wording
+from callboard.tools.wording import Template, Wording
 
 _MODES = ("chat", "task", "single_turn")
 

@@ -31,6 +31,7 @@ from callboard.core.node import perform
 from callboard.core.step import Scope, Step
 from callboard.core.waits import Ask
 from callboard.models import Message, ToolCall, TruncationError
+from callboard.policies.conversation.hand_over import HANDED_OVER, wait_for_hand_back
 from callboard.policies.guardrails import guardrails_of, screen_or_stop, screen_output, screen_sent
 from callboard.policies.remedies import Remedies
 
@@ -115,6 +116,7 @@ class Invocation:
 
     async def _take_turn(self, turn: str) -> _Done | None:
         self._progress.turns += 1
+        await self._wait_for_hand_back(turn)
         said = await self._route(turn) or await self._prompter.ask(
             turn, self._member, lambda: self._progress.check(self._agent)
         )
@@ -133,6 +135,15 @@ class Invocation:
         if warning and not done:
             self._thread.say(f"{turn}/warning", "user", warning, synthetic=True, aside=True)
         return done
+
+    async def _wait_for_hand_back(self, turn: str) -> None:
+        scope = self._scope
+        if HANDED_OVER in scope.execution.state:
+            recorded = (
+                e for name, entries in scope.unvisited.items() if name.startswith(f"{turn}/") for e in entries
+            )
+            if not any(entry.data.get("role") == "assistant" for entry in recorded):
+                await wait_for_hand_back(Step(scope, turn, "model", []))
 
     async def _route(self, turn: str) -> Said | None:
         """Where the agent's router is sure, the call that its model would have been asked to make."""
@@ -161,6 +172,8 @@ class Invocation:
             if truncated:
                 reason = f"The reply of {agent.name} was cut off by the model's output token limit."
                 raise Stopped(reason, text, path=self._step.path)
+            if not text.strip() and (said := self._scope.execution.run.facts.get("said")):
+                return _Done(said[-1])  # code has said all that there was to say
             return _Done(text, text if self._unsaid else None)
         if truncated:
             self._correct(turn, CUT_OFF, self._cut_off())

@@ -153,7 +153,7 @@ class View:
                 changed |= dict.fromkeys(self._turns_of(entry.run_id))
             elif "call" in entry.data:
                 self._results.setdefault(turn, {})[entry.data["call"]] = entry
-            elif entry.data.get("role") in ("user", "assistant"):
+            elif entry.data.get("role") in ("user", "assistant") and not self._is_in_a_result(entry):
                 self._said.setdefault(turn, []).append(entry)
             changed[turn] = None
         self._read = len(entries)
@@ -177,6 +177,11 @@ class View:
             self._unseen, self._refused_in = [], None  # but a template's reply to a result asked no model
         return withheld
 
+    def _is_in_a_result(self, entry: Entry) -> bool:
+        """A reply that is not final. As a message it would come last, for the model to continue."""
+        is_own = not self._shared or "/" not in entry.scope
+        return is_own and entry.data["role"] == "assistant" and "aside" in entry.data
+
     def _shown(self, entry: Entry) -> Message:
         message = _message(entry)
         if (entry.run_id, entry.seq) in self._withheld:
@@ -192,8 +197,9 @@ class View:
             opens_turn = said.role == "user" and not entry.data.get("aside")
             return Group(self._place(entry), (said,) if said.text or said.role == "user" else (), opens_turn)
         # Calls move down to where they ended, after whatever the user said meanwhile. But when a specialist
-        # gave up, the user's new subject has to stay last.
-        moves = len(results) == len(said.calls) and not any("handed_back" in r.data for r in results.values())
+        # gave up, or the user did not confirm, their new subject has to stay last.
+        is_interrupted = any("handed_back" in r.data or "interrupted" in r.data for r in results.values())
+        moves = len(results) == len(said.calls) and not is_interrupted
         missing = Message("tool", ending or _PENDING, is_error=bool(ending))
         full = {index: self._shown(result) for index, result in results.items()}
         shown = {index: self._clipped(message, results[index]) for index, message in full.items()}
@@ -230,6 +236,8 @@ def _message(entry: Entry) -> Message:
         return Message("tool", whole(f"{edit}Error: {data['error']['text']}{done}"), is_error=True)
     if data.get("earlier"):
         edit += f"(This call was not made again. {data['earlier']})\n"
+    if "interim" in data:
+        done += f"\n(The user has been told: {data['interim']})"
     if data["role"] == "assistant" and isinstance(data["output"], dict):
         return load_message(data["output"])
     return Message(

@@ -1,7 +1,9 @@
 """Carrying out the tool calls of one model turn."""
 
+import asyncio
+import contextlib
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,13 +12,14 @@ from callboard.agents import react
 from callboard.agents.model_call import Said
 from callboard.agents.thread import Thread
 from callboard.agents.toolset import Control, FinishTask, Toolset
-from callboard.base.errors import CallboardError, Rejected, RunFault
+from callboard.base.errors import Blocked, CallboardError, Parked, Rejected, RunFault
 from callboard.base.threads import Callback
 from callboard.base.values import clip, dumps, explain
 from callboard.core import recovery
 from callboard.core.context import Context
+from callboard.core.function import Function
 from callboard.core.node import Node, perform
-from callboard.core.parallel import Branch, gather
+from callboard.core.parallel import gather
 from callboard.core.recovery import reopen_failure
 from callboard.core.state import StateConflict
 from callboard.core.step import Scope, Step
@@ -24,10 +27,17 @@ from callboard.journal import failures
 from callboard.journal.effects import IN_DOUBT
 from callboard.journal.entries import Entry
 from callboard.models import ToolCall
-from callboard.policies.approval import was_asked, will_wait
+from callboard.models.mending import as_meant
+from callboard.policies.approval import Approval, was_asked, will_wait
 from callboard.policies.arguments import refuse_non_finite
+from callboard.policies.conversation.consent import Confirm, Unconfirmed, was_put_to_user
+from callboard.policies.conversation.hand_over import HandOver
+from callboard.policies.conversation.sign_in import SignsIn
+from callboard.policies.conversation.talk import tell
+from callboard.policies.effects.identity import is_guarded, mentions_key
 from callboard.policies.effects.making import report_effects
 from callboard.policies.effects.repeats import twin_key
+from callboard.policies.rules import Allow
 from callboard.tools.quoted import Sources
 from callboard.tools.tool import Tool
 
@@ -41,7 +51,39 @@ class _Planned:
     node: Node | None
     input: Any = None
     refusal: Exception | None = None  # why it may not run
-    waits: bool = False  # for approval
+    twin: "_Planned | None" = None  # an equal call before it
+    parked: Parked | None = None  # what it waits for
+    has_ended: bool = False
+    at_rest: asyncio.Event = field(default_factory=asyncio.Event)  # it has ended, or waits
+
+    @property
+    def acts(self) -> bool:
+        """Or speaks. A hand-over waits for nothing, since a person may be just what the others need."""
+        node = self.node
+        speaks = isinstance(node, Tool) and not node.is_final
+        return node is not None and not isinstance(node, HandOver) and (not node.repeatable or speaks)
+
+    def comes_after(self, other: "_Planned") -> bool:
+        """Rules may depend on any earlier call, and a receipt must not overtake its payment."""
+        node, theirs = self.node, other.node.policies if other.node else {}
+        is_ruled = node is not None and not node.policies.keys().isdisjoint((Allow, Confirm, SignsIn))
+        if (
+            is_ruled
+            or other is self.twin
+            or (isinstance(node, Function) and (is_guarded(node) or mentions_key(node)))
+        ):
+            return True
+        return self.acts and (Approval in theirs or Confirm in theirs or other.was_put_to_someone)
+
+    @property
+    def was_put_to_someone(self) -> bool:
+        return was_asked(self.step) or was_put_to_user(self.step)
+
+    @property
+    def was_refused_or_failed(self) -> bool:
+        return (
+            self.was_put_to_someone and self.step.outcome is not None and self.step.outcome.kind == "failed"
+        )
 
 
 @dataclass(frozen=True)
@@ -88,7 +130,8 @@ def _read(entry: Entry) -> Outcome:
     data = entry.data
     facts = data.get("user_spoke", False), "ask" in data
     if entry.kind == "failed":
-        is_rejected = isinstance(failures.rebuild(data["error"]), Rejected)
+        is_rejected = isinstance(error := failures.rebuild(data["error"]), Rejected)
+        is_rejected = is_rejected and not isinstance(error, Unconfirmed)
         wording = data.get("if_rejected") if is_rejected else data.get("if_blocked", data.get("ask"))
         return Failed(entry.seq, data["error"]["text"], wording, *facts, data["type"] == "finish")
     common = entry.seq, data["output"], data.get("reply"), *facts
@@ -110,32 +153,24 @@ class Turn:
         self._tools = tools
         self._prefix = prefix
         self._planned: list[_Planned] = []
-        self._after: dict[int, set[int]] = {}
 
     async def run(self, said: Said) -> list[Outcome]:
         """The outcome of each call, in order."""
         for own in _LOOP_STEPS:  # taken, should a tool have one of these names too
             self._scope.unique(f"{self._prefix}/{own}")
-        firsts: dict[tuple[str, str], int] = {}
-        calls, waiting = said.message.calls, set[int]()
+        calls, firsts = said.message.calls, dict[tuple[str, str], _Planned]()
         for index, (call, name) in enumerate(zip(calls, said.steps, strict=True)):
             planned = await self._plan(index, call, name, len(calls), said.is_truncated)
             self._planned.append(planned)
-            if planned.waits:
-                waiting.add(index)
-            elif planned.node is not None and not planned.node.repeatable and planned.refusal is None:
-                self._after[index] = set(waiting)  # a receipt must not overtake its payment
-            is_to_run = planned.node is not None and planned.refusal is None and planned.step.outcome is None
+            is_to_run = planned.refusal is None and planned.step.outcome is None
             if (
                 len(calls) > 1
                 and is_to_run
                 and planned.node
                 and (key := twin_key(planned.node, planned.input))
             ):
-                if key in firsts:
-                    self._after.setdefault(index, set()).add(firsts[key])
-                firsts[key] = index
-        return await gather(self._scope.execution, len(calls), self._branch, after=self._after)
+                planned.twin, firsts[key] = firsts.get(key), planned
+        return await gather(self._scope.execution, len(calls), lambda index: lambda: self._take(index))
 
     async def _plan(self, index: int, call: ToolCall, name: str, total: int, truncated: bool) -> _Planned:
         node = self._tools.find(call.name)
@@ -152,7 +187,6 @@ class Turn:
             if outcome and _fatal_error(step) and outcome.seq <= step.execution.resumed_at:
                 await recovery.reopen(step, "leave")
         if step.outcome is not None:
-            planned.waits = was_asked(step)
             return planned
         if node is not None and node.is_scope:
             step.inherited = dataclasses.replace(step.inherited, request=dumps(call.arguments))
@@ -162,13 +196,6 @@ class Turn:
                 raise CallboardError(f"{CUT_OFF} This call was not made.")
             node = self._usable(call, node, total)
             planned.input = _parse(node, call, sources)
-            planned.waits = await will_wait(node, step, planned.input)
-            if (
-                planned.waits
-                and isinstance(node, Tool)
-                and (text := await node.reply_if_rejected(step, planned.input))
-            ):
-                step.marks["if_rejected"] = text
         except Exception as error:
             planned.refusal = error
             if sources.question is not None:
@@ -202,18 +229,63 @@ class Turn:
             raise CallboardError("Only one agent can take over at a time, and an earlier call has chosen it.")
         return node
 
-    def _branch(self, index: int) -> Branch:
-        return lambda: self._carry_out(self._planned[index], self._after.get(index, set()))
+    async def _take(self, index: int) -> Outcome:
+        planned = self._planned[index]
+        planned.parked = None
+        planned.at_rest.clear()
+        try:
+            refusal = planned.refusal
+            if planned.step.outcome is None and refusal is None:
+                refusal = await self._await_turn(planned, self._planned[:index])
+            outcome = await self._carry_out(planned, refusal)
+            planned.has_ended = True
+            return outcome
+        except Parked as parked:
+            planned.parked = parked
+            raise
+        finally:
+            planned.at_rest.set()
 
-    async def _carry_out(self, planned: _Planned, held_by: set[int]) -> Outcome:
-        step, refusal = planned.step, planned.refusal
-        if not step.entries:
-            for earlier in (self._planned[index].step for index in held_by if self._planned[index].waits):
-                if earlier.outcome is not None and earlier.outcome.kind == "failed":
-                    refusal = CallboardError(
-                        "Not run, because an earlier call that needed approval was rejected or failed. "
-                        "Call it again if it is still wanted."
-                    )
+    async def _await_turn(self, planned: _Planned, before: list[_Planned]) -> Exception | None:
+        """Wait for the calls that must come first, or park behind them. Gives why this one may not run."""
+        node, step = planned.node, planned.step
+        assert node is not None
+        before = [other for other in before if planned.comes_after(other)]
+        while busy := [other for other in before if not other.at_rest.is_set()]:
+            await busy[0].at_rest.wait()
+        if any(not (other.has_ended or other.parked) for other in before):
+            raise Parked  # it was cut off, and what cut it off ends the turn
+        # A call that has been put to someone goes its own way.
+        waits = [] if step.entries else [other.parked for other in before if other.parked]
+        failed = [] if step.entries else [other.step for other in before if other.was_refused_or_failed]
+        behind = Parked.together(waits)
+        if waits and ((planned.twin and planned.twin.parked) or await self._asks_user(behind)):
+            raise behind
+        needs_staff = False
+        if waits or failed:  # staff decide on a turn's calls together, and independently
+            with contextlib.suppress(Blocked):
+                needs_staff = await will_wait(node, step, planned.input)
+        if waits and not needs_staff:
+            raise behind
+        if planned.acts and any(
+            "interrupted" in e.data or not needs_staff for one in failed for e in one.entries
+        ):
+            return CallboardError(
+                "Not run, because an earlier call that needed approval or confirmation was rejected or "
+                "failed. Call it again if it is still wanted."
+            )
+        if isinstance(node, Tool) and (text := await node.reply_if_rejected(step, planned.input)):
+            step.marks["if_rejected"] = text
+        return None
+
+    async def _asks_user(self, parked: Parked) -> bool:
+        execution = self._scope.execution
+        await execution.journal.committed()
+        requests = await execution.store.inbox(run_id=execution.run.id)
+        return any(request.for_user and request.id in parked.requests for request in requests)
+
+    async def _carry_out(self, planned: _Planned, refusal: Exception | None) -> Outcome:
+        step = planned.step
         if step.outcome is None and refusal is not None:
             if step.entries:  # it was under way when its tool was removed or changed
                 problem = f"{step.path} was under way, but the code no longer accepts it: {refusal}"
@@ -231,12 +303,20 @@ class Turn:
         assert step.outcome is not None
         if fatal := _fatal_error(step):
             raise fatal
+        if text := step.outcome.data.get("interim"):
+            await tell(step, text, {"aside": True})
         return _read(step.outcome)
 
 
 def _parse(node: Node, call: ToolCall, sources: Sources) -> Any:
     try:
-        input = node.parse(call.arguments, sources)
+        try:
+            input = node.parse(call.arguments, sources)
+        except ValueError:  # perhaps only for a list that is written as JSON text, or null for a default
+            if (meant := as_meant(call.arguments, node.parameters, node.parameters)) == call.arguments:
+                raise
+            sources.question = None
+            input = node.parse(meant, sources)
         refuse_non_finite(input)
         return input
     except ValueError as error:

@@ -13,6 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from callboard.base.errors import CallboardError
 from callboard.base.values import adapter, explain
+from callboard.base.zones import revalidate
 
 
 class BaseContext:
@@ -103,7 +104,11 @@ class Signature:
 
     def validate(self, arguments: Mapping[str, Any], context: Any = None) -> dict[str, Any]:
         """The arguments that were given, converted to their types. Raises `ValidationError`."""
-        parsed = self._model.model_validate(arguments, context=context)
+        parse = functools.partial(self._model.model_validate, context=context)
+        try:
+            parsed = parse(arguments)
+        except ValidationError as error:
+            parsed = revalidate(error, dict(arguments), parse)
         values = {
             name: getattr(parsed, f"p{index}")
             for index, (name, parameter) in enumerate(self._parameters.items())

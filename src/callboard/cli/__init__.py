@@ -12,7 +12,7 @@ from callboard.cli.terminal import complain, prepare_streams
 # By module. Only the one that is called is imported, so that each command starts quickly.
 _COMMANDS = {
     "running": ("run", "resume", "instruct"),
-    "inbox": ("inbox", "answer", "settle"),
+    "inbox": ("inbox", "answer", "settle", "say", "hand-back"),
     "inspecting": ("runs", "show", "artifacts", "cancel"),
     "cases": ("send", "cases", "migrate"),
     "batch": ("batch",),
@@ -32,7 +32,8 @@ class _Commands(click.Group):
         if cmd_name not in _MODULES:
             return None
         module = importlib.import_module(f"callboard.cli.{_MODULES[cmd_name]}")
-        command: click.Command = getattr(module, f"{cmd_name}_", None) or getattr(module, cmd_name)
+        name = cmd_name.replace("-", "_")
+        command: click.Command = getattr(module, f"{name}_", None) or getattr(module, name)
         return command
 
 

@@ -63,6 +63,32 @@ def settle(run_id: str, path: str, value: Any, by: str | None, reason: str | Non
         say(f"Recorded that the call at {path} {'did not happen' if value == 'fail' else 'happened'}.")
 
 
+@click.command("say")
+@desk_options
+@click.argument("session")
+@click.argument("text")
+@click.option("--by", help="Your name, which the customer sees. The default is your login name.")
+def say_(session: str, text: str, by: str | None, **options: Any) -> None:
+    """Write to the customer of a session that is handed over to a person."""
+    with Desk(**options) as desk:
+        result = desk.advance(desk.runner.say(session, text, by=by or getpass.getuser()))
+        print_json(result) if desk.as_json else say(
+            f"Sent. To end: {desk.command('hand-back', session)}", "dim"
+        )
+
+
+@click.command("hand-back")
+@desk_options
+@click.argument("session")
+@click.option("--note", help="For the agent.")
+@click.option("--by", help="Who hands it back, for the record.")
+def hand_back(session: str, note: str | None, by: str | None, **options: Any) -> None:
+    """End a hand-over, and let the agent go on."""
+    with Desk(**options) as desk:
+        desk.report(result := desk.advance(desk.runner.hand_back(session, note, by=by)))
+        exit_for(result)
+
+
 @click.command()
 @click.argument("app", required=False)
 @click.option("--app", "app_name", metavar="NAME", help="Only this app's.")

@@ -55,13 +55,13 @@ async def _cancel(execution: Execution) -> None:
     run = execution.run
     orders = [body["cancel"] for body in await execution.store.mail(run.id) if "cancel" in body]
     while undos := sum("undo" in order for order in orders):
-        if execution.services.undo is None:  # this process does not have the app's code
+        if execution.services.lent is None:  # this process does not have the app's code
             raise Interrupted
         execution.closing = False
         await execution.journal.committed()
         top = Scope(execution, "", await execution.store.entries(run.id, ""), Inherited())
         try:
-            await perform(execution.services.undo, top.step(f"~undo:{undos}", "node"), run.root)
+            await perform(execution.services.lent.undo, top.step(f"~undo:{undos}", "node"), run.root)
             break
         except Parked as parked:
             if await _park(execution, parked, to_cancel=True):

@@ -16,9 +16,10 @@ from callboard.core import artifacts, recovery
 from callboard.core.node import Node, perform
 from callboard.core.parallel import Map, OnError, Parallel
 from callboard.core.requests import Assign
-from callboard.core.state import PINNED, State
+from callboard.core.state import CUSTOMER, PINNED, State
 from callboard.core.step import Scope, Step
 from callboard.core.waits import Approve, Ask, BreakTie, Correct, Decision, Sleep
+from callboard.journal.effects import Effect
 from callboard.journal.records import Artifact
 from callboard.journal.views import user_messages
 
@@ -67,6 +68,7 @@ class Context(BaseContext, Generic[Deps]):
         self._execution = step.execution
         self._task = asyncio.current_task()
         self._unused: set[Call[Any]] = set()
+        self._unsaid: list[Call[None]] = []
         self._unwinding: BaseException | None = None
         self._note: Callable[[str, Callable[[], Any]], Any] = scope.note if scope else _unrecorded
         self._state = State(self._execution.state, self._note, step.execution.run.id, step.path)
@@ -84,6 +86,12 @@ class Context(BaseContext, Generic[Deps]):
     @property
     def user(self) -> str | None:
         return self._execution.run.user
+
+    @property
+    def customer(self) -> Any:
+        """What a tool with `signs_in=True` returned. None until then."""
+        stored = self._note("customer", lambda: self._execution.state.get(CUSTOMER))
+        return self._execution.services.lent.customer(self._step, stored)
 
     @property
     def session(self) -> str:
@@ -115,6 +123,18 @@ class Context(BaseContext, Generic[Deps]):
     def outputs(self) -> Mapping[str, Any]:
         """Inside a workflow: by name, the latest output of each step on the way to this one."""
         return _surroundings("outputs").outputs()
+
+    def calls(self, name: str | None = None, /, **arguments: Any) -> list[Effect]:
+        """The session's finished calls that match, reads included, oldest first."""
+        name = name or arguments.pop("name", None)  # after a tool's name, `name` is one of its arguments
+        found = self._note("calls", lambda: self._execution.services.lent.calls(self._step, name, arguments))
+        return [Effect(**fields) for fields in found]
+
+    def say(self, text: str) -> Call[None]:
+        """Tell the user something, and go on. Awaited or not, it is said before the next step."""
+        self._orchestrating("say")
+        self._unsaid.append(said := Call[None](self, self._execution.services.lent.say, str(text)))
+        return said
 
     def pin(self, fact: str) -> None:
         """Put a fact in every later prompt of the session, whatever is trimmed or summarised."""
@@ -224,7 +244,7 @@ class Context(BaseContext, Generic[Deps]):
     def undo(self) -> Call[None]:
         """Undo the finished effects of this node, nested ones too, newest first."""
         self._orchestrating("undo")
-        return Call(self, self._execution.services.undo, self._step.path)
+        return Call(self, self._execution.services.lent.undo, self._step.path)
 
     def stop(self, reason: str, output: Any = None) -> NoReturn:
         """Give up. As the root, the run is `stopped` with this output; anywhere else, this step fails."""
@@ -251,6 +271,7 @@ class Context(BaseContext, Generic[Deps]):
     async def _take(self, call: Call[T]) -> T:
         scope = self._orchestrating("call")
         self._raise_if_unwinding()
+        await self._say_all(until=call)
         self._use(call)
         self._save_state()
         step = scope.step(scope.unique(call.node.name), call.node.kind)
@@ -262,6 +283,12 @@ class Context(BaseContext, Generic[Deps]):
             self._unwinding = signal
             raise
         return result
+
+    async def _say_all(self, until: Call[Any] | None = None) -> None:
+        while self._unsaid and (said := self._unsaid[0]) is not until:
+            if said in self._unused:
+                await said
+            self._unsaid = [other for other in self._unsaid if other is not said]
 
     def _raise_if_unwinding(self) -> None:
         # A `finally` block or a bare `except` must not act, or end the node, merely because the run parks.

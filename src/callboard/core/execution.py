@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
@@ -56,7 +57,7 @@ class Services:
     clock: Callable[[], float] = time.time
     layers: Sequence[Any] = ()  # the `Layer`s round every call, outermost first
     before_storing: tuple[Any, ...] = ()  # the guardrails that have passed all that a user sends
-    undo: Any = None  # the node that undoes the effects under the path that it is given
+    lent: Any = None  # what a context offers, and layers do: see `policies.pipeline.Lent`
     functions: Callable[[], Sequence[Any]] = tuple  # those that can be found in the app without running it
     observers: list[Callable[["Execution"], Any]] = field(default_factory=list)  # told of each that begins
     memo: dict[str, Any] = field(default_factory=dict)  # for layers
@@ -80,6 +81,7 @@ class Execution:
         self.state_writes = 0
         self.conversation: list[Entry] = []  # the session before this run, then this run's own part
         self.answers: dict[str, Answer] = {}  # arrived, and not yet in the journal
+        self.arrived: set[str] = set()  # requests whose answers were taken, and `id:N` for mail about one
         self.open_requests: set[str] = set()
         self.work: asyncio.Task[Any] | None = None
         self.partial_output: Any = None  # the best that there is to show, should the run not finish
@@ -92,7 +94,6 @@ class Execution:
         self._loop = asyncio.get_running_loop()
         self._last_position = 0
         self._announced = run.seq
-        self._taken: set[str] = set()
         self._meters: dict[str, Meter] = {}
         self.on_commit: list[Callable[[Entry], None]] = []
         self.on_replay: list[Callable[[list[Entry]], None]] = []  # told of each scope that is read back
@@ -134,6 +135,8 @@ class Execution:
     async def _read_mail(self) -> None:
         mail = await self.store.mail(self.run.id)
         self.instructions = [body["instruction"] for body in mail if "instruction" in body]
+        counts = Counter(body["for"] for body in mail if "for" in body)
+        self.arrived |= {f"{key}:{number + 1}" for key, count in counts.items() for number in range(count)}
 
     def summary(self) -> Run:
         """The run as it stands, for a commit."""
@@ -177,7 +180,7 @@ class Execution:
             return
         await self._read_mail()
         answers = await self.store.answers(self.run.id)
-        self.answers |= {key: answer for key, answer in answers.items() if key not in self._taken}
+        self.answers |= {key: answer for key, answer in answers.items() if key not in self.arrived}
         self.run.inbox = max(self.run.inbox, count)
         if cancelling and not self.run.cancelling:
             self.run.cancelling = self.closing = True
@@ -187,14 +190,14 @@ class Execution:
     def take_answer(self, request_id: str) -> Answer | None:
         answer = self.answers.pop(request_id, None)
         if answer is not None:
-            self._taken.add(request_id)
+            self.arrived.add(request_id)
             self.journal.changes.taken.append(request_id)
         return answer
 
     def can_wake(self, parked: Parked) -> bool:
         if parked.wake_at is not None and parked.wake_at <= self.now():
             return True
-        return not self.answers.keys().isdisjoint(parked.requests)
+        return any(key in self.answers or key in self.arrived for key in parked.requests)
 
     def write(self, scope: str, name: str, kind: EntryKind, data: Data, shared: bool = False) -> Entry:
         """Append an entry; a shared one also joins the session's conversation."""

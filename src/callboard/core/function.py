@@ -1,4 +1,4 @@
-"""Functions as nodes. A plain one is a single effect; one marked `@node` is replayed, and takes steps."""
+"""Functions as nodes. A plain one is a single effect; orchestration is replayed, and takes steps."""
 
 import asyncio
 import functools
@@ -7,9 +7,9 @@ import operator
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextvars import ContextVar
 from functools import lru_cache
-from typing import Any, Protocol, get_args, overload
+from typing import Any, Protocol, get_args
 
-from callboard.base.errors import CallboardError, Unrecorded
+from callboard.base.errors import CallboardError, Stopped, Unrecorded
 from callboard.base.options import check_seconds
 from callboard.base.signature import Signature
 from callboard.base.threads import call
@@ -121,6 +121,8 @@ class Function(FromFunction):
         intent: Started = {"input": preview(input)}
         if self.repeatable:
             intent["repeatable"] = True
+        if step.inherited.is_helper:
+            intent["helper"] = True
         step.start(**intent)
         await step.execution.journal.committed()
         step.execution.journal.has_acted |= self.acts(step)
@@ -180,22 +182,11 @@ def as_node(target: Node | Callable[..., Any]) -> Node:
 _wrap = lru_cache(maxsize=1024)(Function)
 
 
-AsyncFunction = Callable[..., Awaitable[Any]]
-
-
 class Orchestration(FromFunction):
     """An async function that is replayed, and acts only through its context."""
 
     kind = "node"
     is_scope = True
-
-    def __init__(self, function: AsyncFunction, name: str | None, description: str | None) -> None:
-        super().__init__(function, name, description)
-        if not inspect.iscoroutinefunction(function):
-            raise CallboardError(
-                f"@node needs an async function, and {self.name} is not one. "
-                "A function that does its own work needs no decorator."
-            )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise CallboardError(f"Run {self.name} with `await ctx.call({self.name}, ...)`, or with a Runner.")
@@ -206,26 +197,10 @@ class Orchestration(FromFunction):
         context: Context[Any] = Context(step, scope)
         try:
             output = await self._signature.apply(self._function, input, context)()
-        except Exception:
+        except (Exception, Stopped):
             context._raise_if_unwinding()
+            await context._say_all()
             raise
+        await context._say_all()
         context._close()
         return output
-
-
-@overload
-def node(function: AsyncFunction, /) -> Node: ...
-@overload
-def node(*, name: str | None = None, description: str | None = None) -> Callable[[AsyncFunction], Node]: ...
-def node(
-    function: AsyncFunction | None = None, /, *, name: str | None = None, description: str | None = None
-) -> Any:
-    """Mark an async function as orchestration.
-
-    It runs again from its first line whenever its run resumes, with finished steps returning their recorded
-    results. So it must do all its work through `ctx.call`, `ctx.parallel`, `ctx.map`, `ctx.ask`, `ctx.sleep`
-    and `ctx.now`.
-    """
-    if function is None:
-        return lambda function: Orchestration(function, name, description)
-    return Orchestration(function, name, description)

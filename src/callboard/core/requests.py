@@ -92,6 +92,8 @@ class Asking:
                 data = entry.data
                 return Answer(data["value"], data["at"], data["by"], data["reason"], data.get("expired"))
         if answer := step.execution.take_answer(ids[0]):
+            if self.for_user and step.execution.run.facts.get("said"):
+                step.execution.run.learn(said=[])
             step.write("answer", id=ids[0], **dataclasses.asdict(answer))
             return answer
         if ids[0] not in step.execution.open_requests:
@@ -120,6 +122,7 @@ class Asking:
         event: Literal["request", "reminded", "escalated"],
         terms: Terms | None,
         deadline: float | None = None,
+        quiet: bool = False,
     ) -> Request:
         """Put it in the inbox, as a "request"; or put it there again, "reminded" or "escalated"."""
         step, execution, request_id = self.step, self.step.execution, self.id
@@ -148,7 +151,7 @@ class Asking:
         )
         execution.open_requests.add(request_id)
         execution.journal.changes.opened.append(request)
-        if self.kind != "event" and not (self.for_user and event == "request"):
+        if self.kind != "event" and not quiet and not (self.for_user and event == "request"):
             execution.outbox.add("opened" if event == "request" else event, request_id, entry.seq)
         return request
 

@@ -15,6 +15,8 @@ from callboard.journal.records import Overwrite, Run
 Writes = dict[str, str | None]
 RESERVED = "callboard:"  # keys that the library keeps for itself
 PINNED = RESERVED + "pinned"
+CUSTOMER = RESERVED + "customer"
+FORKED = (PINNED, CUSTOMER)  # a fork takes these along, as it does the app's own keys
 VERSION = RESERVED + "version"  # counts the writes to the keys that a fork takes along
 _WRITER = RESERVED + "by:"  # before a key: the run and the step that last wrote it
 _ABSENT: Any = object()
@@ -152,7 +154,7 @@ def with_history(
     live: Mapping[str, str], changes: Writes, run: Run, path: str
 ) -> tuple[Writes, list[Overwrite]]:
     """The changes with who made them, and how a fork can take them back."""
-    if not (keys := [key for key in changes if key == PINNED or not key.startswith(RESERVED)]):
+    if not (keys := [key for key in changes if key in FORKED or not key.startswith(RESERVED)]):
         return changes, []
     version = int(live.get(VERSION, 0)) + 1
     writers = {_WRITER + key: dumps([run.id, path]) for key in keys}

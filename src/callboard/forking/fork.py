@@ -18,7 +18,7 @@ from callboard.journal.effects import effects_of
 from callboard.journal.entries import Entry
 from callboard.journal.records import Changes, EffectRecord, Facts, Lease, Run
 from callboard.journal.store import Store
-from callboard.journal.views import seen_by
+from callboard.journal.views import find_run, seen_by
 from callboard.policies.effects.ledger import session_effects
 from callboard.policies.guardrails import screen_unstored
 from callboard.stores.paging import each_run
@@ -61,7 +61,10 @@ async def fork(
                 if made := next((other for other in found if "forked_at" in other.facts), None):
                     return made
                 if lease is not None and not found:
-                    return await _store(services, lease, run, path, prefix)
+                    made = await _store(services, lease, run, path, prefix)
+                    if await store.run(run.id) is None:  # deleted meanwhile, so no copy may stay
+                        await store.delete_session(run.app, session)
+                    return await find_run(store, made.id)
             finally:
                 if lease is not None:
                     await store.release(lease)

@@ -62,7 +62,7 @@ def editable(run: Run, span: Span) -> list[str]:
     possible = {
         "input": span.type in ("tool", "agent"),
         "output": has_outcome and STEP_TYPES[span.type].editable,
-        "answer": any(request["kind"] != "event" for request in span.requests),
+        "answer": any(request["kind"] not in ("event", "hand_over") for request in span.requests),
     }
     return [name for name in EDITS if possible[name]]
 

@@ -2,7 +2,7 @@
 
 import json
 
-from callboard.core.state import PINNED, RESERVED, VERSION, StateConflict, Writes, merged
+from callboard.core.state import FORKED, RESERVED, VERSION, StateConflict, Writes, merged
 from callboard.forking.prefix import Prefix
 from callboard.journal.records import Run
 from callboard.journal.store import Store
@@ -29,5 +29,5 @@ async def state_at(store: Store, run: Run, prefix: Prefix) -> Writes:
         except StateConflict:
             state[key] = after
     return {
-        key: text for key, text in state.items() if text and (key == PINNED or not key.startswith(RESERVED))
+        key: text for key, text in state.items() if text and (key in FORKED or not key.startswith(RESERVED))
     }

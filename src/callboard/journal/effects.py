@@ -11,6 +11,7 @@ from callboard.journal.store import Store
 
 IN_DOUBT = "It may still have taken effect"  # in the error of a function that was cut off
 _OPEN = ("running", "in_doubt", "failed")
+_CONSENTS = ("approval", "confirmation")
 _MOST_TOLD = 20
 
 
@@ -57,7 +58,7 @@ def absorb(record: EffectRecord, entry: Entry) -> None:
         record.error, record.unmade, record.is_stated = None, False, False
     elif kind == "started":  # a failure is put to a person
         record.status, record.is_closed = "done" if before == "done" else "in_doubt", False
-    elif kind == "request" and data["kind"] == "approval" and not record.tries:
+    elif kind == "request" and data["kind"] in _CONSENTS and not record.tries:
         record.status, record.guarded = "waiting", True
         record.tool, record.arguments = (
             data["payload"]["tool"],
@@ -114,7 +115,7 @@ def fold(entries: Iterable[Entry]) -> list[EffectRecord]:
                 else:
                     other.home, other.is_lent = [path, entry.seq], "stands_in" in data
         record = latest.get(path)
-        is_new_call = "input" in data or data.get("kind") == "approval"
+        is_new_call = "input" in data or data.get("kind") in _CONSENTS
         if record is None or (record.is_closed and is_new_call):
             name = node_name(entry.name)
             record = latest[path] = EffectRecord(entry.run_id, path, name, entry.seq, scope=entry.scope)

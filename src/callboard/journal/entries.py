@@ -77,6 +77,7 @@ class Started(Fingerprinted, total=False):
 
     input: Any  # cut short if it is long
     repeatable: Annotated[bool, _INTERNAL]
+    helper: Annotated[bool, _INTERNAL]  # it serves a memory or a guardrail, and not the app
     # A function. One without an input is no new try: an earlier one's outcome is being asked for.
     tool: Annotated[str, _INTERNAL]  # its name, where the step has another
     function: Annotated[str, _INTERNAL]  # in Python, where that is another again
@@ -123,6 +124,8 @@ class Marks(TypedDict, total=False):
     to: str  # the agent that now has the conversation
     gives_up: bool  # a task agent's call, which ends it
     handed_back: bool  # the outcome of that agent
+    interrupted: bool  # the user replied with something else, which the model is to read last
+    interim: str  # text for the user, after which the agent goes on
     user_spoke: bool  # while the agent worked
     scratchpad: dict[str, str]  # a change to it
     effects: list[str]  # in words, those made inside it
@@ -196,6 +199,10 @@ class Note(Finished, total=False):
     synthetic: bool  # it has the user's role, but not their words
     aside: bool  # it opens no new turn
     files: list[dict[str, str]]
+    asks: str  # the id of the confirmation whose question it is
+    ended: list[str]  # the session's latest runs that were done by then
+    exchange: bool  # part of a hand-over, as it happens
+    by: str | None  # the member of staff who wrote it
     void: bool  # later runs of the session do not see this one
     said: list[list[Any]]  # [kind, path, data] for text that another process streams
     changed: dict[str, list[str | None]]  # a child run's state, by key: as it was found, and as it is now

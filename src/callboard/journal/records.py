@@ -13,6 +13,7 @@ LOANS = "~loans"  # in a run's meters: by child run, what it was lent of the bud
 class Facts(TypedDict, total=False):
     """What few runs need to remember."""
 
+    said: list[str]  # to the user, on the way, since they last spoke
     by: str  # the member of staff who wrote its input
     guarded: bool  # it has proposed a guarded effect
     doubts: bool  # one of its effects has been in doubt
@@ -77,7 +78,7 @@ class Request:
     """Something that a run waits for a person to decide. The answer must fit `schema`."""
 
     id: str
-    kind: str  # "approval", "question", "correction", "tie_break", "unknown_outcome" or "diverged"
+    kind: str  # such as "approval", "question", "confirmation", "hand_over" or "unknown_outcome"
     title: str
     payload: Any
     schema: dict[str, Any]

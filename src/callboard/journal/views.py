@@ -25,6 +25,7 @@ class Result:
     state: str | None = None  # a procedure's current state
     effects: list[Effect] = field(default_factory=list)  # oldest first, however it ended
     forked_from: str | None = None  # the id of the run that it is a fork of
+    said: list[str] = field(default_factory=list)  # what the user was told on the way, since they last spoke
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,14 +50,20 @@ async def find_run(store: Journals, run_id: str) -> Run:
 async def result_of(store: Store, run: Run) -> Result:
     askers = [run.id, *run.child_ids] if run.status in ("waiting", "running") else []
     requests = [request for asker in askers for request in await store.inbox(run_id=asker)]
-    output = next((request.title for request in requests if request.for_user), run.output)
+    output, said = output_of(run, requests), list(run.facts.get("said", ()))
     # A cancelled run that was at rest can do nothing more, even while its session is too busy to record that.
     is_over = run.cancelling and run.status in ("waiting", "stopped") and not requests
     status, origin = "cancelled" if is_over else run.status, next(reversed(run.forked_from), None)
     effects = [effect_of(record) for record in await effects_of(store, run) if not is_inherited(record, run)]
     return Result(
-        run.id, run.session, status, output, run.reason, requests, run.usage, run.state, effects, origin
+        run.id, run.session, status, output, run.reason, requests, run.usage, run.state, effects, origin, said
     )
+
+
+def output_of(run: Run, requests: list[Request]) -> Any:
+    """While it waits: its question to the user, or the last thing that they were told in a hand-over."""
+    said = run.facts.get("said", [])[-1:] if any(r.kind == "hand_over" for r in requests) else []
+    return next(iter([*said, *(request.title for request in requests if request.for_user)]), run.output)
 
 
 def event_of(entry: Entry) -> RunEvent | None:

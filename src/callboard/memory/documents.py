@@ -13,12 +13,12 @@ from callboard.base.options import check_count, require
 from callboard.base.threads import in_thread
 from callboard.base.values import digest, dumps
 from callboard.core.context import Context
-from callboard.journal.store import Passage, Shelf
 from callboard.memory.chunks import chunks, text_of
 from callboard.memory.index import App, Index, locate, log, new_passage
 from callboard.memory.kinds import Exchange, Memory
 from callboard.memory.pdf import pdf_pages
 from callboard.models.embeddings import EmbedderSpec, load_embedder
+from callboard.stores.shelves import Passage, Shelf
 from callboard.tools.tool import Tool
 
 DESCRIPTION = "Search the documents. Gives passages, each with the file that it is from."

@@ -8,14 +8,15 @@ import math
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from callboard.base.errors import CallboardError, StoreError
 from callboard.base.text import keywords, words
 from callboard.core.context import Context
 from callboard.core.execution import Services
-from callboard.journal.store import Passage, Shelf, Shelves
+from callboard.journal.store import Store
 from callboard.models import Embedder
+from callboard.stores.shelves import Passage, Shelf, Shelves
 
 log = logging.getLogger("callboard")
 _EMBED_AT_ONCE = 64
@@ -37,8 +38,8 @@ class App(Protocol):
 
 
 class Index:
-    def __init__(self, store: Shelves, shelf: Shelf, embedder: Embedder | None) -> None:
-        self.store = store
+    def __init__(self, store: Store, shelf: Shelf, embedder: Embedder | None) -> None:
+        self.store = cast(Shelves, store)  # every store has them, though the kernel does not ask
         self.shelf = shelf
         self._embedder = embedder
 

@@ -12,10 +12,10 @@ from callboard.base.options import check_count
 from callboard.base.values import digest, dumps
 from callboard.core.context import Context
 from callboard.journal.records import Lease
-from callboard.journal.store import Passage, Shelf
 from callboard.memory.index import App, Index, locate, log, new_passage, valid_text
 from callboard.memory.kinds import Exchange, Memory
 from callboard.models.embeddings import EmbedderSpec, load_embedder
+from callboard.stores.shelves import Passage, Shelf
 from callboard.tools.tool import Tool
 
 MAX_LENGTH = 2000

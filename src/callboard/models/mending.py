@@ -45,13 +45,13 @@ def mended(message: Message, schema: dict[str, Any] | None) -> Message:
 def _answer(text: str, schema: dict[str, Any]) -> str:
     try:
         value = json.loads(text)
-        meant = value if too_deep(value) else whole(_as_meant(value, schema, schema))
+        meant = value if too_deep(value) else whole(as_meant(value, schema, schema))
         return text if meant == value else dumps(meant)
     except (ValueError, RecursionError):
         return text
 
 
-def _as_meant(value: Any, schema: Any, root: dict[str, Any]) -> Any:
+def as_meant(value: Any, schema: Any, root: dict[str, Any]) -> Any:
     """JSON text where only a list or an object may stand is decoded, and null for a default is left out."""
     branches = _branches(schema, root)
     if isinstance(value, str) and not _allows(branches, "string"):
@@ -70,13 +70,13 @@ def _as_meant(value: Any, schema: Any, root: dict[str, Any]) -> Any:
     if isinstance(value, list):
         places = node.get("prefixItems", [])
         return [
-            _as_meant(item, places[at] if at < len(places) else node.get("items"), root)
+            as_meant(item, places[at] if at < len(places) else node.get("items"), root)
             for at, item in enumerate(value)
         ]
     fields = node.get("properties", {})
     optional = fields.keys() - set(node.get("required", ()))
     return {
-        name: _as_meant(item, fields.get(name, node.get("additionalProperties")), root)
+        name: as_meant(item, fields.get(name, node.get("additionalProperties")), root)
         for name, item in value.items()
         if not (item is None and name in optional and not _allows(_branches(fields[name], root), "null"))
     }

@@ -8,7 +8,6 @@ from pydantic import BeforeValidator, Field
 
 from callboard.base.errors import CallboardError
 from callboard.base.options import check_count
-from callboard.core import function
 from callboard.core.context import Context, Target
 from callboard.core.function import as_node
 from callboard.core.node import Node
@@ -26,6 +25,7 @@ from callboard.outline.types import (
     takes_by_name,
 )
 from callboard.patterns._pattern import Pattern, failure_of, named
+from callboard.tools import orchestration
 from callboard.workflow.checks import refuse
 
 
@@ -150,7 +150,7 @@ def _counted(worker: Node) -> Node:
             )
         return results
 
-    counted = function.node(batch)
+    counted = orchestration.node(batch)
     counted.output_type = worker.output_type
     return counted
 

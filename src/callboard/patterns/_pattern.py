@@ -6,7 +6,6 @@ from typing import Any
 
 from callboard.base.errors import CallboardError
 from callboard.base.values import canonical
-from callboard.core import function
 from callboard.core.context import Context, Target
 from callboard.core.function import as_node
 from callboard.core.node import Node
@@ -14,6 +13,7 @@ from callboard.core.step import Step
 from callboard.journal import failures
 from callboard.outline.parts import Composite, Outline
 from callboard.outline.types import Failure
+from callboard.tools import orchestration
 
 
 class Pattern(Composite):
@@ -34,7 +34,7 @@ class Pattern(Composite):
         super().__init__(name, description, takes, gives)
         self._outline = outline
         self._outline.caption = pattern
-        self._body = function.node(name=name)(body)
+        self._body = orchestration.node(name=name)(body)
 
     def outline(self) -> Outline:
         return self._outline

@@ -72,9 +72,7 @@ class AwaitApproval(Layer):
     async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
         if step.started is not None:  # a call that may have happened is past approving
             return await next(node, step, await _as_approved(node, step, input))
-        early = step.memo.get("approval")
-        need = early[1] if early and early[0] is input else await _need(node, step, input)
-        if need := need or _binding(step) is not None:
+        if need := await _need(node, step, input) or _binding(step) is not None:
             await step.inherited.cleared()
             input = await _Rounds(node, step, input, need).approved()
         return await next(node, step, input)
@@ -104,9 +102,7 @@ def _binding(step: Step) -> Any:
 
 
 async def will_wait(node: Node, step: Step, input: Any) -> bool:
-    """For a caller that orders its calls. The rule is not asked again for the same input."""
-    step.memo["approval"] = input, (need := await _need(node, step, input))
-    return bool(need)
+    return bool(await _need(node, step, input))
 
 
 def was_asked(step: Step) -> bool:
@@ -160,6 +156,7 @@ class _Rounds:
         step.marks["edited"] = wanted = edited(shown, answer.value["edit"], node.parameters)
         changes = {name: value for name, value in wanted.items() if name not in shown or shown[name] != value}
         self._edits.append({"by": answer.by, "at": answer.at, "reason": answer.reason, "changes": changes})
+        step.memo["edits"] = len(self._edits)
         self._input = await vet_again(node, step, self._input)  # a person may not do what the rules forbid
         self._key, self._remark = (
             ["edited", self._key],

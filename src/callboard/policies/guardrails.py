@@ -9,12 +9,11 @@ from typing import Any, Literal
 
 from callboard.base.errors import Blocked, CallboardError, Stopped, Unwind
 from callboard.base.threads import Callback
-from callboard.base.values import canonical, decode, digest, jsonable
+from callboard.base.values import canonical, decode, digest, jsonable, zoned
 from callboard.core.context import Context
 from callboard.core.function import Function
 from callboard.core.node import Layer, Next, Node, perform
 from callboard.core.step import Step
-from callboard.core.waits import Ask
 from callboard.journal import failures
 from callboard.policies.rules import Block, Vetting
 
@@ -171,7 +170,7 @@ async def screen_sent(guardrails: Sequence[Guardrail], step: Step, value: Any) -
 async def screen_output(guardrails: Sequence[Guardrail], node: Node, step: Step, output: Any) -> Any:
     if not any("output" in guardrail.on for guardrail in guardrails):
         return output
-    value = jsonable(output, f"The output of {node.name}")
+    value = zoned(output, f"The output of {node.name}")
     screened = await screen_or_stop(guardrails, "output", step, value)
     if screened == value:
         return output
@@ -312,17 +311,3 @@ class ToolChecks(Vetting):
         call = {"tool": node.name, "arguments": canonical(input)}
         screened = await screen(step.inherited.guardrails, "tool", step, call)
         return input if screened == call else node.bind((), screened["arguments"])
-
-
-class UserExchange(Layer):
-    """A question to the user counts as output, and their answer as input."""
-
-    def covers(self, node: Node, step: Step) -> bool:
-        return bool(step.inherited.guardrails) and isinstance(node, Ask) and node.for_user and node.screens
-
-    async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
-        assert isinstance(node, Ask)
-        guardrails = step.inherited.guardrails
-        title = await screen_or_stop(guardrails, "output", step, node.title)
-        answer = await next(dataclasses.replace(node, title=title), step, input)
-        return await screen_sent(guardrails, step, answer)

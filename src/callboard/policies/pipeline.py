@@ -2,7 +2,8 @@
 
 from callboard.core.node import Layer
 from callboard.policies import approval, budgets, guardrails, remedies, rules
-from callboard.policies.effects import changed_code, making, relatives, repeats
+from callboard.policies.conversation import calls, consent, sign_in, talk
+from callboard.policies.effects import changed_code, making, relatives, repeats, undo
 
 LAYERS: list[Layer] = [
     making.Reporting(),
@@ -20,11 +21,22 @@ LAYERS: list[Layer] = [
     guardrails.ToolChecks(),
     changed_code.ChangedCode(),
     rules.AllowRule(),
+    sign_in.SignIn(),
     repeats.EqualCalls(),
     making.BusinessKey(),
     relatives.Relatives(),
+    consent.AwaitConsent(),
     approval.AwaitApproval(),
     budgets.TimeLimit(),
-    guardrails.UserExchange(),
+    talk.UserExchange(),
     making.Acting(),
 ]
+
+
+class Lent:
+    """What the kernel's `Context` offers, and features do."""
+
+    undo = undo.Undoing()  # its input is the path under which the effects lie
+    say = talk.Say()
+    calls = staticmethod(calls.calls)
+    customer = staticmethod(sign_in.customer_in)

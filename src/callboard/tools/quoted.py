@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -46,9 +46,13 @@ class Quoted:
 class Sources:
     """The texts that one call may quote from."""
 
-    def __init__(self, read: Callable[[], Iterable[tuple[Any, Any]]]) -> None:
+    def __init__(
+        self,
+        read: Callable[[], Iterable[tuple[Any, Any]]],
+        what: str = "what the user said or in a tool result",
+    ) -> None:
         """`read` gives JSON values, each with the arguments that led to it: an echo of those is no source."""
-        self._read = read
+        self._read, self._what = read, what
         self.question: Question | None = None  # of the first marker that refused a value
 
     @cached_property
@@ -62,8 +66,7 @@ class Sources:
         elif value is not None and not self._contains(value):
             self.question = self.question or marker.ask
             raise ValueError(
-                f"{as_text(value)!r} does not appear in what the user said or in a tool result. "
-                "Do not guess it: ask the user for it"
+                f"{as_text(value)!r} does not appear in {self._what}. Do not guess it: ask the user for it"
             )
 
     def _contains(self, value: Any) -> bool:
@@ -80,6 +83,23 @@ class Sources:
         return bool(wanted) and any(
             pattern.search(text) and not pattern.search(asked) for text, asked in self._texts
         )
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from texts_in(item)
+    elif isinstance(value, str) and value.strip():
+        yield value
+
+
+def choices_in(schema: Any) -> Iterator[str]:
+    """The texts that a JSON schema itself offers."""
+    for key, part in (
+        schema.items() if isinstance(schema, dict) else enumerate(schema) if isinstance(schema, list) else ()
+    ):
+        is_offer = key in ("enum", "const", "default") and not isinstance(part, dict)
+        yield from texts_in(part) if is_offer else choices_in(part)
 
 
 def _flat(value: Any) -> str:

@@ -1,14 +1,11 @@
 """Tools: functions with the options that matter when a model calls them."""
 
 import copy
-import logging
-import string
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypedDict, Unpack, overload
 
 from callboard.base.errors import CallboardError
-from callboard.base.threads import Callback
 from callboard.base.values import canonical, jsonable
 from callboard.core.context import Context
 from callboard.core.function import Function
@@ -16,60 +13,26 @@ from callboard.core.node import Node
 from callboard.core.requests import schema_problem
 from callboard.core.step import Step
 from callboard.policies.approval import Approval, ApprovalOption, approval_policy
+from callboard.policies.conversation.consent import Confirm
+from callboard.policies.conversation.sign_in import SignsIn
 from callboard.policies.effects.identity import OnceOption, effect_policies
 from callboard.policies.rules import AllowOption, IfBlocked, allow_policy
-from callboard.tools.quoted import Quoted, Sources
-
-log = logging.getLogger("callboard")
-Wording = str | Callable[..., Any]
-
-
-class Template:
-    """A final reply made by code, so that no model has to word it.
-
-    It is a format string over the arguments, `result` and its fields; or a function of those and `ctx`.
-    """
-
-    def __init__(self, wording: Wording, names: Iterable[str], owner: str) -> None:
-        if not isinstance(wording, str) and not callable(wording):
-            raise CallboardError(f"The reply of {owner} must be a format string or a function.")
-        try:
-            list(string.Formatter().parse(wording if isinstance(wording, str) else ""))
-        except ValueError as error:
-            raise CallboardError(
-                f"The reply of {owner} is not a valid format string ({error}). Write a plain brace twice."
-            ) from None
-        self._owner = owner
-        self._wording = (
-            wording
-            if isinstance(wording, str)
-            else Callback(wording, names, "result", f"The reply of {owner}")
-        )
-
-    async def render(self, result: Any, arguments: Mapping[str, Any], context: Context[Any]) -> str | None:
-        """None leaves the wording to the model."""
-        try:
-            if isinstance(self._wording, str):
-                fields = jsonable(result, "The result")
-                fields = fields if isinstance(fields, dict) else {}
-                return self._wording.format_map({**arguments, "result": result, **fields})
-            text = await self._wording(arguments, result=result, ctx=context)
-        except Exception as error:
-            # The work is done, and a broken template must not make it look as if it had failed.
-            log.warning("The reply of %s failed (%r), so the model words it.", self._owner, error)
-            return None
-        return None if text is None else str(text)
+from callboard.tools.quoted import Quoted, Sources, choices_in, texts_in
+from callboard.tools.wording import Template, Wording, confirm_policy
 
 
 class Options(TypedDict, total=False):
     description: str | None
     allow: AllowOption
+    confirm: Wording | None
     approval: ApprovalOption
+    signs_in: bool
     once: OnceOption
     undo: Callable[..., Any] | None
     repeatable: bool
     timeout: float | None
     reply: Wording | None
+    final: bool
     rejected: Wording | None
     blocked: Wording | None
 
@@ -92,12 +55,23 @@ class Tool(Function):
         once: OnceOption = None,
         undo: Callable[..., Any] | None = None,
         blocked: Wording | None = None,
+        confirm: Wording | None = None,
+        signs_in: bool = False,
+        final: bool = True,
     ) -> None:
         super().__init__(function, name=name, description=description, repeatable=repeatable, timeout=timeout)
         names, arguments_of = self._argument_names(), self._signature.with_defaults
         self.policies = policies = approval_policy(approval, names, arguments_of, self.name)
         policies |= effect_policies(self, once, undo)
         policies |= allow_policy(allow, names, arguments_of, self.name)
+        policies |= confirm_policy(confirm, names, arguments_of, self.name)
+        if signs_in:
+            policies[SignsIn] = SignsIn(self._check_quoted)
+        if reply is None and not final:
+            raise CallboardError(
+                f"final=False lets the agent go on after a reply, so {self.name} needs reply=."
+            )
+        self.is_final = final
         self._reply = None if reply is None else Template(reply, names, self.name)
         self._rejected = None if rejected is None else Template(rejected, names, self.name)
         if blocked is not None:
@@ -122,9 +96,16 @@ class Tool(Function):
         return self._function(*args, **kwargs)
 
     def identity(self, input: dict[str, Any]) -> Any:
-        """Where a validator makes something else of the same call, its approver is simply asked again."""
+        """Where a validator makes something else of the same call, a person is simply asked again."""
+        is_shown = Approval in self.policies or Confirm in self.policies
         validated, given = super().identity(input), getattr(input, "given", input)
-        return given if Approval in self.policies and canonical(given) != canonical(validated) else validated
+        return given if is_shown and canonical(given) != canonical(validated) else validated
+
+    def _check_quoted(self, input: dict[str, Any], said: list[Any]) -> None:
+        """Of a tool that signs in. A choice among fixed values is not the user's to spell."""
+        fixed = set(choices_in(self.parameters))
+        texts = [text for text in texts_in(canonical(getattr(input, "given", input))) if text not in fixed]
+        Sources(lambda: [(said, None)], "what the user said").check(texts, Quoted())
 
     async def reply_if_rejected(self, step: Step, input: dict[str, Any]) -> str | None:
         if self._rejected is None:
@@ -135,7 +116,7 @@ class Tool(Function):
         if self._reply is not None and step.by_model:
             text = await self._reply.render(result, self._signature.with_defaults(input), context)
             if text is not None:
-                step.marks["reply"] = text
+                step.marks["reply" if self.is_final else "interim"] = text
         return await super().conclude(step, input, result, context)
 
 
@@ -209,6 +190,8 @@ def tool(
 
     Args:
         allow: A predicate on `ctx` and the arguments, a `Rule`, or a list. A call that fails one is refused.
+        confirm: A format string or function that words a question. The user must say yes to it first.
+        signs_in: Its result becomes `ctx.customer`. Its text arguments must be the user's own words.
         approval: True, an `Assign`, or a function of the arguments that gives either: a person must
             approve the call first.
         once: An argument's name, several, or True for all. The app makes one call for each such value, ever.
@@ -217,6 +200,7 @@ def tool(
         repeatable: Running it twice does no harm, so after a crash it runs again without asking.
         timeout: Seconds after which the call counts as failed.
         reply: A format string or function that words the final reply from the result.
+        final: False says that reply at once, and lets the agent go on.
         rejected: The same, from the arguments, for a call that a person refused to approve.
         blocked: The same for a call that a rule or the function refused. `result` is the refusal's text.
     """

@@ -12,11 +12,12 @@ from fastapi import Request as HttpRequest
 from fastapi.security import HTTPBearer
 
 from callboard.agents.thread import text_and_files
-from callboard.base.values import one_line
+from callboard.base.values import one_line, unzoned
 from callboard.journal.budget import Usage
 from callboard.journal.effects import effect_of, effects_of, is_inherited
 from callboard.journal.entries import Status
 from callboard.journal.records import EffectRecord, Request, Run
+from callboard.journal.views import output_of
 from callboard.runner import Runner, host_of
 from callboard.sop.cases import overdue
 from callboard.web import shapes
@@ -79,7 +80,9 @@ class Service:
     async def view(self, run: Run, caller: Caller) -> shapes.Run:
         view = self._summary(run, caller)
         requests = await self.store.inbox(run_id=run.id) if run.status in ("waiting", "running") else []
-        view["output"] = next((request.title for request in requests if request.for_user), view["output"])
+        view["output"] = output_of(run, requests) if requests else view["output"]
+        view["said"] = run.facts.get("said", [])
+        view["handed_over"] = any(request.kind == "hand_over" for request in requests)
         view["requests"] = [
             request_view(r, run, caller) for r in requests if r.for_user or caller.can("read")
         ]
@@ -113,7 +116,7 @@ class Service:
             session=run.session,
             user=run.user,
             status=self.status(run),
-            output=run.output if is_staff or run.status == "done" else None,
+            output=unzoned(run.output, self.root.output_type) if is_staff or run.status == "done" else None,
             reason=run.reason if is_staff else None,
             usage=usage_view(run.usage) if is_staff else None,
             created_at=run.created_at,

@@ -44,6 +44,11 @@ class NewRun(Body):
     session: Name | None = Field(None, description="Leave it out to begin a new one.")
     user: Name | None = Field(None, description="Whom the run is for. Only an admin may name another.")
     files: list[Upload] = []
+    reply_to: Name | None = Field(None, description="The question that it answers. A stale one gets 409.")
+
+
+class NewMessage(Body):
+    text: str = Field(min_length=1)
 
 
 class NewAnswer(Body):
@@ -173,6 +178,8 @@ class Run(TypedDict):
     data: NotRequired[Any]
     due_at: float | None
     parent: str | None
+    said: NotRequired[list[str]]
+    handed_over: NotRequired[bool]
     requests: list[Request]
     effects: list[Effect]
 

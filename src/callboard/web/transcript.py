@@ -46,16 +46,23 @@ class Transcript:
             if entry.kind == "started":
                 self.writing.add(entry.path)
                 self._speakers[entry.scope] = data["agent"]
-        if entry.kind == "request" and data["kind"] == "question":
+        if entry.kind == "request" and data["kind"] in ("question", "confirmation"):
             found = await self._store.request(data["id"])
             if found is not None and found[0].for_user:
                 self._questions.add(data["id"])
                 return self._from_app(entry, data["title"], unless_said=True)
-        if entry.kind == "answer" and data["id"] in self._questions:
+        if "exchange" in data:
+            by, text = data.get("by"), data["output"]
+            return (
+                self._message(entry, "assistant", by, text) | {"by": by}
+                if by
+                else self._from_user(entry, text)
+            )
+        if entry.kind == "answer" and data["id"] in self._questions and not data.get("expired"):
             return self._from_user(entry, data["value"])
         if data.get("role") == "assistant" and entry.position is not None:
             # A note is written only once its text has passed the guardrails; a model's reply, before that.
-            if entry.kind == "finished" and (data.get("withheld") or data.get("inner")):
+            if data.get("inner") or (entry.kind == "finished" and data.get("withheld")):
                 return None
             said = data["output"]
             return self._from_app(entry, said.get("text", "") if isinstance(said, dict) else said)

@@ -4,7 +4,7 @@ import hashlib
 import os
 import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
@@ -105,7 +105,9 @@ def open_shop() -> Iterator[Shop]:
     """One transaction, so that two desks cannot both pay the same refund."""
     path = Path(os.environ.get("SUPPORT_DB") or ".callboard/shop.db")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            path.touch(0o600, exist_ok=False)  # for no other user of this machine
         with closing(sqlite3.connect(path, timeout=30)) as db, db:
             db.row_factory = sqlite3.Row
             db.executescript(f"{_OWN_TABLES} BEGIN IMMEDIATE;")

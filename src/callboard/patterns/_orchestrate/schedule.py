@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Protocol
 
 from callboard.base.errors import RunFault, Stopped
 from callboard.base.values import as_text, clip, decode, jsonable
-from callboard.core import artifacts, function, recovery
+from callboard.core import artifacts, recovery
 from callboard.core.context import Context
 from callboard.core.execution import Execution
 from callboard.core.node import Node, perform
@@ -26,6 +26,7 @@ from callboard.journal.records import Artifact
 from callboard.outline.types import list_of
 from callboard.patterns._orchestrate.plan import Brief, Plan, Reference, Task
 from callboard.policies.effects.doubts import must_try_again
+from callboard.tools import orchestration
 from callboard.workflow.schedule import has_failed
 
 
@@ -276,7 +277,7 @@ class _Schedule:
             title = f"Confirm or correct the result of {task.id}: {clip(task.brief, 200)}"
             return jsonable(await ctx.correct(title, decode(draft, kind), kind, assign=assign), "The answer")
 
-        return function.node(confirm)
+        return orchestration.node(confirm)
 
     async def _take(self, node: Node, step: Step, input: Any) -> Any:
         """The step's result as JSON, or the exception that the manager should hear of."""

@@ -7,12 +7,12 @@ from typing import Any
 from pydantic import BaseModel
 
 from callboard.base.errors import CallboardError
-from callboard.core import function
 from callboard.core.context import Context, Target
 from callboard.core.node import Node
 from callboard.outline.types import IGNORED, input_type, members, type_name
 from callboard.patterns._critic import Check, Critic, answering, cannot_revise, reads_text, revise
 from callboard.patterns._orchestrate.plan import Brief, Plan, Task
+from callboard.tools import orchestration
 
 Checks = Target | Mapping[str, Target] | None
 
@@ -86,6 +86,6 @@ def _checked(worker: Node, critic: Critic, repairs: int) -> Node:
             result = await revise(ctx, worker, given, result, verdict.feedback)
         return result
 
-    checked = function.node(name=worker.name)(body)
+    checked = orchestration.node(name=worker.name)(body)
     checked.output_type = worker.output_type
     return checked

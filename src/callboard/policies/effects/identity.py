@@ -20,6 +20,7 @@ from callboard.core.function import Function, stand_ins
 from callboard.core.node import Node
 from callboard.journal.records import EffectRecord
 from callboard.policies.approval import Approval
+from callboard.policies.conversation.consent import Confirm
 
 OnceOption = bool | str | Sequence[str] | None
 Functions = Callable[[], Sequence[Function]]
@@ -75,7 +76,7 @@ def is_guarded(node: Node) -> bool:
     return (
         bool(policies)
         and isinstance(node, Function)
-        and not policies.keys().isdisjoint((Approval, Once, Undo))
+        and not policies.keys().isdisjoint((Approval, Confirm, Once, Undo))
     )
 
 
@@ -104,40 +105,40 @@ def identity_of(node: Function, input: Any, *, recorded: bool = False) -> str:
     if not isinstance(input, dict):  # it was too long to record whole
         return digest(input)
     ignored = node._signature.generated if recorded else getattr(input, "generated", ())
-    defaults = {name: _plain(value) for name, value in node.defaults.items()}
-    values = {name: _plain(value) for name, value in input.items() if name not in ignored}
+    defaults = {name: plain(value) for name, value in node.defaults.items()}
+    values = {name: plain(value) for name, value in input.items() if name not in ignored}
     return digest({k: value for k, value in values.items() if k not in defaults or defaults[k] != value})
 
 
 def values_of(input: Any) -> list[str]:
     """What is left of a call when its function and parameters have all been renamed."""
-    return sorted(digest(_plain(value)) for value in (input.values() if isinstance(input, dict) else [input]))
+    return sorted(digest(plain(value)) for value in (input.values() if isinstance(input, dict) else [input]))
 
 
 def business_key(node: Function, input: dict[str, Any]) -> str:
     names = node.policies[Once].names
     values = (
-        identity_of(node, input) if names is None else [_plain((node.defaults | input).get(n)) for n in names]
+        identity_of(node, input) if names is None else [plain((node.defaults | input).get(n)) for n in names]
     )
     # An evaluation's attempts share a store, and none may use up another's keys.
     attempt = [given.session] if (given := stand_ins.get()) else []
     return digest(node.name, values, *attempt, length=32)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Like `canonical`, but the same for equal values that are spelt differently."""
     if isinstance(value, BaseModel):
         fields = type(value).model_fields
         given = ((name, item) for name, item in value if name in value.model_fields_set)
         return {
-            k: _plain(item)
+            k: plain(item)
             for k, item in given
-            if k not in fields or _plain_default(fields[k]) != [_plain(item)]
+            if k not in fields or _plain_default(fields[k]) != [plain(item)]
         }
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, float) and value.is_integer():
         return int(value)
     if isinstance(value, Decimal) and value.is_finite():
@@ -148,8 +149,8 @@ def _plain(value: Any) -> Any:
 
 def _plain_default(field: Any) -> list[Any]:
     if field.default_factory in (list, dict, set, tuple):
-        return [_plain(field.default_factory())]
-    return [] if field.is_required() or field.default_factory else [_plain(field.default)]
+        return [plain(field.default_factory())]
+    return [] if field.is_required() or field.default_factory else [plain(field.default)]
 
 
 def function_name(node: Function) -> str:

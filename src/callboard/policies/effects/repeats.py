@@ -13,6 +13,7 @@ from callboard.journal import failures
 from callboard.journal.entries import node_name
 from callboard.journal.records import LOANS, EffectRecord
 from callboard.policies.approval import Caution, was_asked
+from callboard.policies.conversation.consent import Confirm, Unconfirmed, was_put_to_user
 from callboard.policies.effects.doubts import error_of, settle
 from callboard.policies.effects.identity import Free, identity_of, is_guarded, is_same_function, may_act
 from callboard.policies.effects.ledger import Ledger
@@ -120,7 +121,8 @@ class _Check:
             is_awaited = last.is_late or any(e.data.get("kind") == "unknown_outcome" for e in step.entries)
             if not (is_guarded_call or is_awaited):
                 return None
-            if not is_guarded_call or not (self._insists(last) or await self._has_another_finished(last)):
+            is_wanted = self._insists(last) or (Confirm in node.policies and self._has_user_spoken(last))
+            if not is_guarded_call or not (is_wanted or await self._has_another_finished(last)):
                 advice = f" {_INSIST}" if is_guarded_call else ""
                 return self._echo(
                     last, f"An equal call was already made, at {_clock(last)}.{advice} This is its result."
@@ -160,7 +162,7 @@ class _Check:
             if not is_guarded(node):
                 equal = [r for r in equal if r.guarded or not self._is_beside(r)]
             for other in equal:
-                if other.status == "waiting" and not was_asked(step):
+                if other.status == "waiting" and not (was_asked(step) or was_put_to_user(step)):
                     raise _not_made(
                         step, "An equal call is pending: it waits for a person. Do not repeat it."
                     )
@@ -210,7 +212,8 @@ class _Check:
 
     def _show_rejection(self, equal: list[EffectRecord]) -> None:
         for other in equal:
-            if other.error and isinstance(failures.rebuild(other.error), Rejected):
+            error = other.error and failures.rebuild(other.error)
+            if other.error and isinstance(error, Rejected) and not isinstance(error, Unconfirmed):
                 text = f"An equal call was rejected at {_clock(other)}: {clip(other.error['text'], 300)}"
                 self._step.memo["caution"] = _caution("rejected", text, other, is_binding=False)
                 return

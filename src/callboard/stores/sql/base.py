@@ -9,6 +9,7 @@ from callboard.base.values import dumps, fields_of, loads
 from callboard.journal.budget import Budget, Usage
 from callboard.journal.records import Run
 from callboard.journal.store import Store
+from callboard.stores.shelves import Shelves
 
 T = TypeVar("T")
 NO_LIMIT = 2**62
@@ -25,7 +26,7 @@ class Database(Protocol):
         """Gives a cursor."""
 
 
-class Base(Store):
+class Base(Store, Shelves):
     @abstractmethod
     async def _write(self, work: Callable[[Database], T]) -> T:
         """Do `work` in one transaction, on another thread. It may be rolled back and called again."""

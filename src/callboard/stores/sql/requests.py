@@ -73,11 +73,16 @@ class Requests(Base):
         sql = "SELECT id, answer FROM requests WHERE run_id = ? AND status = 'answered' ORDER BY number"
         return dict(await self._select(sql, run_id, make=lambda key, text: (key, Answer(**json.loads(text)))))
 
-    async def post(self, run_id: str, body: dict[str, Any]) -> bool:
+    async def post(self, run_id: str, body: dict[str, Any], key: str | None = None) -> bool:
         def work(db: Database) -> bool:
-            sql = "UPDATE runs SET inbox = inbox + 1 WHERE id = ? AND status NOT IN ('done', 'cancelled')"
-            if not db.execute(sql, (run_id,)).rowcount:
+            sql = "SELECT app FROM runs WHERE id = ? AND status NOT IN ('done', 'cancelled') /* FOR UPDATE */"
+            apps, is_open = column(db, sql, run_id), "SELECT 1 FROM requests WHERE id = ? AND status = 'open'"
+            if not apps or ("for" in body and not column(db, is_open, body["for"])):
                 return False
+            if claim_key(db, apps[0], key, run_id):
+                return False
+            count = _WAKE if "for" in body else "UPDATE runs SET inbox = inbox + 1"
+            db.execute(f"{count} WHERE id = ?", (run_id,))
             db.execute(_POST, (dumps(body), run_id))
             return True
 

@@ -85,12 +85,13 @@ class SQLJournals(Base):
         values = [run_id, *([] if scope is None else [scope]), after, NO_LIMIT if limit is None else limit]
         return await self._select(sql, *values, make=partial(_entry, run_id), brief=scope is not None)
 
-    async def function_entries(self, run: Run) -> list[Entry]:
+    async def function_entries(self, run: Run, with_nodes: bool = False) -> list[Entry]:
+        starts = ['{"type":"tool"', '{"type":"node"'][: 1 + with_nodes]
         sql = (
             f"SELECT {_ENTRY} FROM entries WHERE run = (SELECT number FROM runs WHERE id = ?) "
-            """AND substr(data, 1, 14) = '{"type":"tool"' ORDER BY seq"""
+            f"AND substr(data, 1, 14) IN {marks(starts)} ORDER BY seq"
         )
-        return await self._select(sql, run.id, make=partial(_entry, run.id), brief=run.seq < _FEW)
+        return await self._select(sql, run.id, *starts, make=partial(_entry, run.id), brief=run.seq < _FEW)
 
     async def conversation(self, app: str, session: str, after: int = 0) -> list[Entry]:
         sql = (

@@ -8,7 +8,7 @@ from typing import Any
 
 from callboard.base.values import digest
 from callboard.journal.records import Lease
-from callboard.journal.store import Passage, Shelf
+from callboard.stores.shelves import Passage, Shelf
 from callboard.stores.sql.base import Base, Database, column, marks, row
 from callboard.stores.sql.leases import check_lease
 

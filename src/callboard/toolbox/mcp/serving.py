@@ -19,6 +19,7 @@ from callboard.base.values import TOO_WIDE, dumps, explain, jsonable, refuse_dee
 from callboard.core.function import FromFunction
 from callboard.core.node import Node
 from callboard.core.requests import schema_problem
+from callboard.intake import Message
 from callboard.journal.views import Result
 from callboard.runner import Runner, host_of
 
@@ -32,7 +33,7 @@ async def serve_mcp(runner: Runner, *, port: int | None = None, allow_answers: b
 
     Args:
         port: Serve http://127.0.0.1:PORT/mcp instead of stdio.
-        allow_answers: Let the client answer approvals, which otherwise only a person can.
+        allow_answers: Let the client answer approvals and confirmations, which otherwise only a person can.
     """
     require("mcp", "mcp")
     if not isinstance(runner, Runner):
@@ -90,7 +91,14 @@ class _Offer:
         except ValueError as error:
             problem = explain(error) if isinstance(error, ValidationError) else error
             raise CallboardError(f"Wrong arguments for {self.name}: {problem}.") from None
-        return await self._runner.run(input, session=session)
+        return await self._send(input, session)
+
+    async def _send(self, input: Any, session: str | None, reply_to: str | None = None) -> Result:
+        """The caller is a model, so it consents for the user only if the operator allows it."""
+        host = host_of(self._runner)
+        run = await host.submit(Message(input, session, reply_to=reply_to, may_consent=self._allow_answers))
+        await host.advance(run)
+        return await self._runner.get(run.parent or run.id)
 
     async def _read(self, run_id: str) -> Result:
         if (await host_of(self._runner).own(run_id)).user is not None:  # others may share the store
@@ -98,9 +106,10 @@ class _Offer:
         return await self._runner.get(run_id)
 
     async def _pass_on(self, run_id: str, text: str) -> Result:
-        for request in (await self._read(run_id)).requests:
-            if request.for_user:
-                return await self._runner.answer(request.id, text)
+        result = await self._read(run_id)
+        for request in result.requests:
+            if request.for_user or request.kind == "hand_over":
+                return await self._send(text, result.session, request.id if request.for_user else None)
         raise CallboardError(f"Run {run_id} has no question for the user. {self._get} says where it stands.")
 
     async def _report(self, result: Result) -> dict[str, Any]:
@@ -114,6 +123,7 @@ class _Offer:
         effects = [{"tool": e.tool, "arguments": e.arguments, "status": e.status} for e in unfinished]
         extras = {
             "note": self._note(result),
+            "said": result.said,
             "reason": result.reason,
             "state": result.state,
             "requests": requests,
@@ -126,6 +136,11 @@ class _Offer:
     def _note(self, result: Result) -> str | None:
         if result.status not in ("waiting", "running"):
             return None
+        kinds = {request.kind for request in result.requests}
+        if "confirmation" in kinds and not self._allow_answers:
+            return f"Not finished: the user must confirm in the app itself. Call {self._get} later."
+        if "hand_over" in kinds:
+            return f"A person has taken over. Write to them with {self._reply}, and read with {self._get}."
         if any(request.for_user for request in result.requests):
             return f"Not finished: it asks the user a question. Give their answer to {self._reply}."
         if not result.requests:

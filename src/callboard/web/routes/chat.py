@@ -32,9 +32,11 @@ async def start_run(
     """Send an input. If the session has an open question for the user, this answers it in that same run."""
     user, by = await _speaker(body, service, caller)
     key = idempotency_key and dumps([caller.name, idempotency_key])  # callers cannot collide
-    message = Message(body.input, body.session, user, key, [file.decoded() for file in body.files], by)
+    message = Message(
+        body.input, body.session, user, key, [file.decoded() for file in body.files], body.reply_to, by
+    )
     try:
-        run = await service.host.submit(message, patient=False)
+        run = await service.host.submit(message)
     except (Conflict, NotYours) as error:
         raise Refused(409, str(error)) from None
     service.host.start(run)

@@ -1,0 +1,153 @@
+"""Handing a conversation to a person. Until they hand it back, no model runs in its session."""
+
+import contextlib
+import json
+from typing import Any
+
+from callboard.base.errors import Parked, Stopped
+from callboard.base.values import as_text, dumps
+from callboard.core.node import Node
+from callboard.core.requests import Asking, Assign, Expired, history, terms_of
+from callboard.core.state import RESERVED
+from callboard.core.step import Step
+from callboard.journal.entries import Note
+from callboard.journal.records import Answer, Run
+from callboard.journal.store import Store
+from callboard.policies.conversation import talk
+from callboard.policies.guardrails import screen_sent
+
+KIND = "hand_over"
+HANDED_OVER = RESERVED + "handed_over"  # in the session's state: the id of the request
+
+
+class HandOver(Node):
+    """Each side's messages reach the run as mail. Models see them once the conversation is handed back."""
+
+    name = "hand_over"
+    description = "Pass the conversation to a human colleague, when the user asks for one or you cannot help."
+    kind = "ask"
+    output_type = str
+
+    def __init__(self, assign: Assign, say: str | None) -> None:
+        self.assign, self._say = assign, say
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        summary = {"type": "string", "description": "What the colleague needs to know."}
+        return {"type": "object", "properties": {"summary": summary}}
+
+    def parse(self, arguments: dict[str, Any], context: Any) -> str:
+        return as_text(arguments.get("summary") or "")
+
+    def bind(self, args: tuple[Any, ...], kwargs: Any) -> str:
+        return self.parse({"summary": args[0]} if args else kwargs, None)
+
+    def identity(self, input: str) -> None:
+        return None
+
+    async def execute(self, step: Step, input: str) -> str:
+        title = f"A customer needs a person. {input}".strip()
+        asking = Asking(step, KIND, title, {"type": "string"}, {"summary": input or None})
+        if not history(step, KIND, None):
+            await self._open(step, asking)
+        staff = await _record(step, asking)
+        terms = history(step, KIND, None)[-1]["terms"]
+        if staff and terms["period"] is not None:  # the deadline was for their first message
+            asking.open(
+                "request", {"assignee": terms["assignee"], "period": None, "then": "reject"}, quiet=True
+            )
+        try:
+            answer = await asking.answer_in_time(self.assign)
+        except Parked as parked:
+            waits = [parked, Parked([f"{asking.id}:{step.memo['recorded'] + 1}"])]
+            raise Parked.together(waits) from None
+        except Expired:
+            answer = Answer("", step.execution.now(), expired="reject")
+        await _record(step, asking)
+        await self._end(step, asking.id)
+        if answer.expired:
+            return (
+                f"Nobody came before the deadline, so you have the conversation again. {answer.value}".strip()
+            )
+        note = f" Their note for you: {answer.value}" if answer.value else ""
+        return f"{answer.by or 'A colleague'} has handed the conversation back to you.{note}"
+
+    async def _open(self, step: Step, asking: Asking) -> None:
+        execution, run = step.execution, step.execution.run
+        text = self._say and await talk.screened(step, self._say)
+        await wait_for_hand_back(step)
+        execution.write_state({HANDED_OVER: dumps(asking.id)})
+        if text:
+            talk.keep_for_result(step, text)
+        message = text and talk.note(step, "say", {"role": "assistant", "output": text})
+        asking.open("request", terms_of(self.assign))
+        await execution.journal.committed()
+        await talk.show(message or None)
+        for request in await execution.store.inbox(app=run.app, session=run.session):
+            if request.kind == "confirmation":
+                await execution.store.answer(request.id, Answer(None, execution.now(), expired="reject"))
+        await execution.check_inbox()
+
+    async def _end(self, step: Step, request_id: str) -> None:
+        execution = step.execution
+        if execution.state.get(HANDED_OVER) == dumps(request_id):
+            execution.write_state({HANDED_OVER: None})
+        for number in range(1, step.memo["recorded"] + 1):
+            said = step.aside(f"said:{number}", "message").entries[0].data
+            data: Note = {"role": "user", "output": said["output"], "inner": True}
+            if "by" in said:
+                data |= {"role": "assistant", "output": f"({said['by']}, a colleague:) {said['output']}"}
+                talk.note(step, f"heard:{number}", data)
+                continue
+            with contextlib.suppress(Stopped):  # staff have read what a guardrail blocks, but no model does
+                asked = step.aside(f"said:{number}", "message")
+                data["output"] = await screen_sent(step.inherited.guardrails, asked, said["output"])
+                talk.note(step, f"heard:{number}", data)
+        step.marks["user_spoke"] = True
+        await release_held(execution.store, execution.run, execution.now())
+
+
+async def _record(step: Step, asking: Asking) -> bool:
+    """Write down the messages that have come. Gives whether staff have written."""
+    execution = step.execution
+    mail = [body for body in await execution.store.mail(execution.run.id) if body.get("for") == asking.id]
+    step.memo["recorded"] = len(mail)
+    for number, body in enumerate(mail, 1):
+        data: Note = {"output": body["text"], "exchange": True}
+        message = talk.note(step, f"said:{number}", data | {"by": body["by"]} if body["by"] else data)
+        if message and body["by"]:
+            talk.keep_for_result(step, body["text"])
+            await talk.show(message)
+        elif message:
+            execution.run.learn(said=[])
+    return any(body["by"] for body in mail)
+
+
+async def wait_for_hand_back(step: Step) -> None:
+    """Park, if a person has the session. Another run does so on a request that no inbox shows."""
+    execution = step.execution
+    if not (request_id := json.loads(execution.state.get(HANDED_OVER, "null"))):
+        return
+    await execution.journal.committed()
+    request, status = await execution.store.request(request_id) or (None, "")
+    if request is not None and request.run_id == execution.run.id and status == "open":
+        raise Parked([request_id])
+    if request is not None and status == "open":
+        held = Step(step.scope, f"{step.name}~held", "check", [])
+        Asking(
+            held, "event", "A person has the conversation.", {"not": {}}, {"held_by": request_id}, request_id
+        ).answer()
+
+
+async def release_held(store: Store, run: Run, now: float) -> list[Run]:
+    """Wake the session's other runs that waited for a hand-over, and give all of them that are due."""
+    released = []
+    for other in await store.runs(app=run.app, session=run.session, status="waiting", limit=1000):
+        for request in await store.open_requests(other.id) if other.id != run.id else ():
+            if request.kind == "event" and "held_by" in request.payload:
+                held_by = await store.request(request.payload["held_by"])
+                if held_by is None or held_by[1] != "open":
+                    await store.answer(request.id, Answer(None, now))
+                    other.due_at = 0.0
+        released += [other] * (other.id != run.id and other.due_at == 0)
+    return released
