@@ -27,6 +27,7 @@ ROUTES = {
     "POST runs/{run_id}/cancel": [401, 200, 404, 403, 200],
     "GET inbox": STAFF,
     "POST requests/{request_id}/answer": [401, 403, 403, 202, 202],
+    "POST requests/{request_id}/say": [401, 403, 403, 400, 400],  # allowed, but it is no hand-over
     "GET states": STAFF,
     "GET cases": STAFF,
     "GET cases/{run_id}": STAFF,
@@ -57,6 +58,7 @@ async def test_every_route_for_each_role(api_for):
             body = {
                 "runs": {"input": "hi", "session": run.session},
                 "answer": {"value": True},
+                "say": {"text": "hello"},
                 "events": {"event": "resolved"},
                 "fork": {"path": "desk"},
             }.get(path.rpartition("/")[2])
