@@ -7,6 +7,7 @@ from callboard.stores import open_store
 from tests.stores.test_conformance import *  # noqa: F403
 from tests.stores.test_conformance_lists import *  # noqa: F403
 from tests.stores.test_conformance_removal import *  # noqa: F403
+from tests.stores.test_conformance_search import *  # noqa: F403
 from tests.stores.test_conformance_shelves import *  # noqa: F403
 
 

@@ -12,7 +12,7 @@ from tests.effects.conftest import bank  # noqa: F401
 from tests.effects.test_business_keys import *  # noqa: F403
 from tests.effects.test_forks import *  # noqa: F403
 from tests.promises.paying import roots
-from tests.promises.test_promises import ENDINGS, finish_waiting_run
+from tests.promises.test_promises import ENDINGS, finish_waiting_run, search_old_runs
 from tests.promises.test_upgrading import *  # noqa: F403
 from tests.promises.waiting import STORES
 
@@ -23,7 +23,8 @@ def released(store):
         db.execute((STORES / "format-1.sql").read_text(encoding="utf-8"))
 
 
-async def test_the_waiting_runs_of_format_1_finish(runner_for, released):
+async def test_the_waiting_runs_of_format_1_finish(runner_for, released, store):
+    await search_old_runs(store)
     for app in ENDINGS:
         await finish_waiting_run(runner_for, app)
 

@@ -1,7 +1,10 @@
+import dataclasses
 import shutil
 
 import pytest
 
+from callboard.stores import open_store
+from callboard.stores.sql.search import Search
 from callboard.stores.sqlite_schema import MIGRATIONS
 from callboard.testing import FakeClock
 from tests.faults.apps import World
@@ -33,6 +36,24 @@ def test_the_public_interface_is_the_pinned_one():
 async def test_the_waiting_runs_of_every_released_format_finish(runner_for, store, version, app):
     shutil.copy(STORES / f"format-{version}.db", store)
     await finish_waiting_run(runner_for, app)
+
+
+async def test_what_format_1_stored_can_be_searched(store):
+    shutil.copy(STORES / "format-1.db", store)
+    await search_old_runs(store)
+
+
+async def search_old_runs(location):
+    store = open_store(location)
+    (run,), _ = await store.find_runs("forms", Search("newest", 9, text="附件.TXT 你好"))
+    assert run.status == "waiting"
+    for request in await store.inbox():
+        app = (await store.run(request.run_id)).app
+        search = Search("oldest", 9, text=request.title.split()[-1], late_at=request.deadline)
+        search = dataclasses.replace(search, names=[request.assignee] if request.assignee else ())
+        found, _ = await store.find_requests(app, search, for_user=request.for_user)
+        assert request in [one.request for one in found]
+    await store.close()
 
 
 async def finish_waiting_run(runner_for, app):

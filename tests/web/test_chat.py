@@ -198,7 +198,7 @@ async def test_artifacts_go_in_and_come_out_but_never_as_html(api_for):
         "报告.html": ("application/octet-stream", b"<script>alert(1)</script>"),
     }
     bad = await api.send("POST", "runs", json={"input": "x", "files": [{"name": "a", "content": "好"}]})
-    assert (bad.status_code, bad.json()) == (400, {"error": "The content of a is not base64."})
+    assert (bad.status_code, bad.json()["error"]) == (400, "The content of a is not base64.")
 
 
 async def test_200_conversations_at_once_lose_and_mix_nothing(api_for):

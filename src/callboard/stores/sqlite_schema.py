@@ -109,6 +109,30 @@ MIGRATIONS = [
     ALTER TABLE runs ADD COLUMN origin TEXT;
     UPDATE runs SET origin = json_extract(summary, '$.forked_from[0]')
         WHERE summary NOT LIKE '%"forked_from":[]}';
+    CREATE TABLE listings (
+        run INTEGER PRIMARY KEY, app TEXT NOT NULL, touched_at REAL NOT NULL, cost REAL NOT NULL,
+        late_at REAL, outcome TEXT NOT NULL, said TEXT NOT NULL
+    );
+    INSERT INTO listings SELECT number, app, updated_at, coalesce(json_extract(summary, '$.usage.cost'), 0),
+        (SELECT json_extract(value, '$.deadline') FROM json_each(summary, '$.cases')
+            WHERE key = root AND status NOT IN ('done', 'cancelled')),
+        lower(substr(printf('%s %s %s', state, json_extract(summary, '$.reason'), coalesce(
+            (SELECT json_extract(value, '$.case') FROM json_each(summary, '$.cases') WHERE key = root),
+            json_extract(summary, '$.output'))), 1, 1000)),
+        lower(printf('%s %s %s %s', id, session, user,
+            (SELECT substr(data, 10, 1000) FROM entries WHERE run = number AND seq = 1)))
+        FROM runs;
+    ALTER TABLE requests ADD COLUMN for_user INTEGER NOT NULL DEFAULT FALSE;
+    ALTER TABLE requests ADD COLUMN assignee TEXT;
+    ALTER TABLE requests ADD COLUMN late_at REAL;
+    ALTER TABLE requests ADD COLUMN amount REAL;
+    ALTER TABLE requests ADD COLUMN words TEXT NOT NULL DEFAULT '';
+    UPDATE requests SET for_user = json_extract(request, '$.for_user'),
+        assignee = json_extract(request, '$.assignee'), late_at = json_extract(request, '$.deadline'),
+        words = lower(substr(json_extract(request, '$.id', '$.assignee', '$.title', '$.payload'), 1, 1000))
+        WHERE kind != 'event';
+    CREATE INDEX requests_for_staff ON requests (number)
+        WHERE status = 'open' AND kind != 'event' AND NOT for_user;
     CREATE INDEX runs_by_origin ON runs (origin) WHERE origin IS NOT NULL
     """,
 ]

@@ -20,6 +20,7 @@ from callboard.base.scrubbing import scrub
 from callboard.runner import Runner
 from callboard.web.access import Callers, Refused, Token
 from callboard.web.middleware import Admission
+from callboard.web.problems import Coded, problem
 from callboard.web.routes import about, chat, inspecting, people
 from callboard.web.service import Service, log
 from callboard.web.shapes import Json, Problem
@@ -130,16 +131,18 @@ class _Console(StaticFiles):
 
 
 async def _explain(request: Request, error: Exception) -> Json:
+    if isinstance(error, Coded):
+        return Json(problem(error.status, scrub(str(error)), error.code, scrub(error.detail)), error.status)
     if isinstance(error, Refused):
-        return Json({"error": str(error)}, error.status, error.headers)
+        return Json(problem(error.status, str(error)), error.status, error.headers)
     if isinstance(error, HTTPException):
-        return Json({"error": error.detail}, error.status_code, error.headers)
+        return Json(problem(error.status_code, error.detail), error.status_code, error.headers)
     if isinstance(error, RequestValidationError):
         problems = [f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:8]]
         is_json = "json" in request.headers.get("content-type", "") or request.method == "GET"
         hint = "" if is_json else " Send JSON, with the header Content-Type: application/json."
-        return Json({"error": f"{'; '.join(problems)}.{hint}"}, 422)
+        return Json(problem(422, f"{'; '.join(problems)}.{hint}"), 422)
     if isinstance(error, StoreError):
         log.error("%s", error)
-        return Json({"error": "The store is out of reach. The server's log says why."}, 503)
-    return Json({"error": scrub(str(error))}, 400)
+        return Json(problem(503, "The store is out of reach. The server's log says why."), 503)
+    return Json(problem(400, scrub(str(error))), 400)

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from callboard.base.values import TOO_WIDE, spells_too_many
 from callboard.web.access import LOCAL, Caller, Callers, Refused
+from callboard.web.problems import problem
 from callboard.web.shapes import Json
 
 log = logging.getLogger("callboard.web")
@@ -78,7 +79,7 @@ class Admission:
             log.info("Refused %s %r: %s", method, path, refusal)
             if scope["type"] != "http":
                 return await send({"type": "websocket.close", "code": 1008})
-            reply = Json({"error": str(refusal)}, refusal.status, refusal.headers)
+            reply = Json(problem(refusal.status, str(refusal)), refusal.status, refusal.headers)
             return await reply(scope, receive, send_with_headers)
         await self.app(scope, receive, send_with_headers)
 

@@ -17,6 +17,11 @@ from callboard.web.access import Right
 T = TypeVar("T")
 Name = Annotated[str, StringConstraints(min_length=1, max_length=2000, pattern=r"^[^\x00]+$")]
 Schema = dict[str, Any]
+Code = Literal[
+    "refused", "unauthorized", "forbidden", "not_found", "conflict", "too_large", "bad_request",
+    "rate_limited", "store_unavailable", "no_session", "stale_question", "bad_input", "bad_file",
+    "bad_answer", "bad_edit", "request_closed", "not_assignee", "not_retryable", "run_ended",
+]  # fmt: skip
 
 
 class Json(JSONResponse):
@@ -85,6 +90,8 @@ class NewFork(Body):
 
 class Problem(TypedDict):
     error: str
+    code: Code
+    detail: NotRequired[str]
 
 
 class Health(TypedDict):

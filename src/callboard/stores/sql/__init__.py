@@ -10,8 +10,9 @@ from callboard.stores.sql.leases import Leases
 from callboard.stores.sql.removal import Removal
 from callboard.stores.sql.requests import Requests
 from callboard.stores.sql.runs import SQLJournals, SQLListings
+from callboard.stores.sql.search import Searching
 from callboard.stores.sql.shelves import SQLShelves
 
 
-class SQLStore(SQLJournals, Leases, SQLEffects, SQLListings, Requests, Removal, SQLShelves):
+class SQLStore(SQLJournals, Leases, SQLEffects, SQLListings, Requests, Searching, Removal, SQLShelves):
     pass

@@ -106,7 +106,8 @@ class Removal(SQLShelves):
                 db.execute(f"DELETE FROM leases WHERE app = ? AND session IN {marks(own)}", (app, *own))
                 for table in _OF_A_RUN:
                     db.execute(f"DELETE FROM {table} WHERE run_id IN {marks(ids)}", ids)
-                db.execute(f"DELETE FROM entries WHERE run IN {marks(numbers)}", numbers)
+                for table in ("entries", "listings"):
+                    db.execute(f"DELETE FROM {table} WHERE run IN {marks(numbers)}", numbers)
                 db.execute(f"DELETE FROM runs WHERE number IN {marks(numbers)}", numbers)
             for session in {session for _, _, session in runs}.difference(sessions):
                 oldest = "SELECT min(created_at) FROM runs WHERE app = ? AND session = ?"

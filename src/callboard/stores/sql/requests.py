@@ -6,11 +6,20 @@ from typing import Any
 from callboard.base.values import as_text, clip, dumps, fields_of
 from callboard.journal.records import Answer, Changes, Request, Run
 from callboard.stores.sql.base import NO_LIMIT, Base, Database, claim_key, column, marks, matching, row
+from callboard.stores.sql.listing import amount_of, words_of
 
 _POST = "INSERT INTO mail SELECT id, inbox, ? FROM runs WHERE id = ?"
 _AT_ONCE = 500
 _MOST_SAID = 20
 _LONGEST_SAID = 2000
+# It stays late from its first deadline on; but a hand-over has none once staff have written.
+_OPEN = (
+    "INSERT INTO requests (id, run_id, kind, request, for_user, assignee, late_at, amount, words, status) "
+    "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, 'open') ON CONFLICT (id) DO UPDATE SET status = 'open', "
+    "kind = excluded.kind, request = excluded.request, assignee = excluded.assignee, words = excluded.words, "
+    "late_at = CASE WHEN excluded.kind = 'hand_over' AND excluded.late_at IS NULL THEN NULL "
+    "ELSE coalesce(requests.late_at, excluded.late_at) END WHERE requests.status IN ('open', 'withdrawn')"
+)
 _WAKE = "UPDATE runs SET inbox = inbox + 1, due_at = 0"
 
 
@@ -20,7 +29,7 @@ class Requests(Base):
 
         def work(db: Database) -> tuple[Request, str] | None:
             found = db.execute(sql, (request_id,)).fetchone()
-            return found and (_with_said(db, [_request(found[0])])[0], found[1])
+            return found and (with_said(db, [_request(found[0])])[0], found[1])
 
         return await self._read_briefly(work)
 
@@ -48,7 +57,7 @@ class Requests(Base):
         )
         values.append(NO_LIMIT if limit is None else limit)
         read = self._read_briefly if session else self._read
-        return await read(lambda db: _with_said(db, list(map(_request, column(db, sql, *values)))))
+        return await read(lambda db: with_said(db, list(map(_request, column(db, sql, *values)))))
 
     async def open_requests(self, run_id: str) -> list[Request]:
         sql = "SELECT request FROM requests WHERE run_id = ? AND status = 'open' ORDER BY number"
@@ -117,12 +126,11 @@ class Requests(Base):
 
 def write_requests(db: Database, run: Run, changes: Changes) -> None:
     for request in changes.opened:
-        db.execute(
-            "INSERT INTO requests (id, run_id, kind, status, request) VALUES (?, ?, ?, 'open', ?) "
-            "ON CONFLICT (id) DO UPDATE SET status = 'open', kind = excluded.kind, "
-            "request = excluded.request WHERE requests.status IN ('open', 'withdrawn')",
-            (request.id, run.id, request.kind, dumps(fields_of(request))),
-        )
+        values = request.id, run.id, request.kind, dumps(fields_of(request)), request.for_user
+        is_listed = request.kind != "event"
+        words = words_of(request.id, request.assignee, request.title, request.payload) if is_listed else ""
+        _, amount = (is_listed and amount_of(request.payload)) or (None, None)
+        db.execute(_OPEN, (*values, request.assignee, request.deadline, amount, words))
     for request_id in changes.taken:
         db.execute("UPDATE requests SET status = 'taken' WHERE id = ?", (request_id,))
     if changes.waits_for is not None:
@@ -135,7 +143,7 @@ def _withdraw(db: Database, run_id: str, keep: frozenset[str]) -> None:
             db.execute("UPDATE requests SET status = 'withdrawn' WHERE id = ?", (request_id,))
 
 
-def _with_said(db: Database, requests: list[Request]) -> list[Request]:
+def with_said(db: Database, requests: list[Request]) -> list[Request]:
     """A person who decides must know what the user has said meanwhile, in later runs or to questions."""
     ids = list({request.run_id for request in requests if not request.for_user and request.kind != "event"})
     said: dict[str, list[tuple[int, float, str]]] = {}
@@ -151,7 +159,7 @@ def _with_said(db: Database, requests: list[Request]) -> list[Request]:
             f"WHERE asker.id IN {marks(some)} AND other.number > asker.number AND other.parent IS NULL"
         )
         for run_id, later, at, data in db.execute(sql, some).fetchall():
-            if (first := json.loads(data))["input"] is not None and "by" not in first:
+            if (first := json.loads(data)).get("input") is not None and "by" not in first:
                 said.setdefault(run_id, []).append((later, at, first["input"]))
         sql = (
             f"SELECT asker.id, other.number - asker.number, request, answer {beside} requests "

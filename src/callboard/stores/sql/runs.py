@@ -24,6 +24,7 @@ from callboard.stores.sql.base import (
 )
 from callboard.stores.sql.effects import write_effect
 from callboard.stores.sql.leases import check_lease, deleted, give_up
+from callboard.stores.sql.listing import list_entry, list_outcome
 from callboard.stores.sql.requests import write_requests
 
 _ENTRY = "entries.seq, scope, name, kind, at, data, entries.position"
@@ -66,6 +67,8 @@ class SQLJournals(Base):
                 write_requests(db, run, changes)
                 for record, keep in changes.effects:
                     write_effect(db, run.app, run.session, record, keep)
+                if changes.is_last or run.status != "running":
+                    list_outcome(db, run, updated[0])
                 if changes.is_last:
                     give_up(db, lease)
             elif not column(db, "SELECT 1 FROM runs WHERE id = ?", run.id):
@@ -162,7 +165,9 @@ def _append(db: Database, run: Run, number: int, entries: list[Entry]) -> None:
             stored = db.execute(f"SELECT {_ENTRY} FROM entries WHERE run = ? AND seq = ?", (number, e.seq))
             if added[0] or stored.fetchall() != [values]:
                 raise StoreError(f"Run {run.id} has an entry {e.seq} already, and entries never change.")
-        elif e.position is not None:
+            continue
+        list_entry(db, run, number, e)
+        if e.position is not None:
             place = (run.app, run.session, e.position, number, e.seq)
             db.execute("INSERT INTO conversation VALUES (?, ?, ?, ?, ?)", place)
 
