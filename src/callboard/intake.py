@@ -40,6 +40,7 @@ class Message:
     files: Iterable[attachments.Attachment] = ()
     reply_to: str | None = None  # the question that it answers
     by: str | None = None  # a member of staff who writes in the user's session
+    may_answer: bool = True  # not where the user may not have been shown the open question
     may_consent: bool = True  # not where a model may have written it
 
 
@@ -91,7 +92,7 @@ class Intake:
             )
             return request if request and request.for_user and status == "open" and is_theirs else None
         requests = await self._store.inbox(app=self._app, session=message.session) if message.session else []
-        questions = [request for request in requests if request.for_user]
+        questions = [request for request in requests if request.for_user and message.may_answer]
         self._hand_over = next((request for request in requests if request.kind == hand_over.KIND), None)
         return next((q for q in questions if q.run_id == questions[-1].run_id), None)
 

@@ -90,7 +90,7 @@ async def _call_root(execution: Execution, root: Node) -> tuple[Status, Any, str
 
 
 async def _park(execution: Execution, parked: Parked, to_cancel: bool = False) -> bool:
-    times = [time for time in (parked.wake_at, await execution.outbox.flush()) if time is not None]
+    times = [at for at in (parked.wake_at, await execution.outbox.flush(parked.requests)) if at is not None]
     waiting = dataclasses.replace(execution.summary(), status="waiting", due_at=min(times, default=None))
     while not execution.can_wake(parked) and execution.run.cancelling == to_cancel:
         waiting.inbox = execution.run.inbox
@@ -104,7 +104,7 @@ async def _end(
     execution: Execution, status: Status, output: Any, reason: str | None, by: str | None = None
 ) -> None:
     run = execution.run
-    execution.outbox.close()
+    await execution.outbox.flush(frozenset())
     run.notices = {}
     # Later runs of the session learn from this entry why some calls of this one have no result.
     spoke = any(entry.run_id == run.id for entry in execution.conversation)

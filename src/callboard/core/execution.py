@@ -33,8 +33,8 @@ class Outbox:
 
     def add(self, event: str, request_id: str, seq: int) -> None: ...
     def close(self) -> None: ...
-    async def flush(self) -> float | None:
-        """Before the run parks: try all that is due, and give the time of the next try."""
+    async def flush(self, kept: frozenset[str]) -> float | None:
+        """Before the run rests with these requests open: try all that is due, and say when to try again."""
 
 
 class Spreader(Protocol):

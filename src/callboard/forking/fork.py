@@ -2,8 +2,10 @@
 
 import asyncio
 import dataclasses
+import functools
 import re
 import secrets
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from callboard.agents.toolset import SPEAKER
@@ -11,12 +13,13 @@ from callboard.base.errors import CallboardError
 from callboard.base.values import digest, dumps, jsonable
 from callboard.core.execution import Services
 from callboard.core.node import Node
+from callboard.core.state import Writes
 from callboard.drivers.base import POLL_SECONDS, is_dead, new_owner
 from callboard.forking.prefix import Prefix, prefix_of, with_data, without
 from callboard.forking.state import state_at
 from callboard.journal.effects import effects_of
 from callboard.journal.entries import Entry
-from callboard.journal.records import Changes, EffectRecord, Facts, Lease, Run
+from callboard.journal.records import Changes, EffectRecord, Facts, Lease, Run, trunk_of
 from callboard.journal.store import Store
 from callboard.journal.views import find_run, seen_by
 from callboard.policies.effects.ledger import session_effects
@@ -41,8 +44,12 @@ async def fork(
     *,
     by: str | None = None,
     key: str | None = None,
+    is_branch: bool = False,
 ) -> Run:
-    """Store the fork, due and with nothing done yet. Repeating a `key` gives the fork that it first made."""
+    """Store the fork, due and with nothing done yet. Repeating a `key` gives the fork that it first made.
+
+    A branch is its user's own: it stays on the trunk of its original's session, and so shares its effects.
+    """
     if key is not None and not (isinstance(key, str) and key):
         raise CallboardError(f"The key must be text that is not empty, not {key!r}.")
     store = services.store
@@ -50,18 +57,45 @@ async def fork(
         screened, _ = await screen_unstored(services.before_storing, jsonable(edit["input"], "The edit"))
         edit = edit | {"input": screened}
     prefix = await prefix_of(store, root, run, path, edit, by=by, now=services.clock())
-    # The key names the session, whose lease then decides between those who send it at once.
-    name, tries = key or secrets.token_hex(16), 0
+    make = functools.partial(_store, services, run=run, path=path, prefix=prefix)
+    return await _once(store, run, key or secrets.token_hex(16), is_branch, make)
+
+
+async def branch_before(services: Services, root: Node, kept: Run, dropped: Run, key: str) -> str:
+    """Give a new branch, whose session is as it was after one run and before the next."""
+    store, prefix = services.store, await prefix_of(services.store, root, dropped, dropped.root, {})
+
+    async def make(lease: Lease) -> Run:
+        conversation = await store.conversation(kept.app, kept.session)
+        seen = conversation if dropped.history is None else seen_by(dropped, conversation)
+        earlier = [entry for entry in seen if entry.run_id != dropped.id]
+        state = _with_speaker(await state_at(store, dropped, prefix), earlier)
+        last = (await _copy_history(store, lease, earlier, [], also=kept.id))[-1]
+        last.learn(branched=True)
+        await store.commit(lease, last, Changes(state=state))
+        return last
+
+    return (await _once(store, kept, key, True, make)).session
+
+
+async def _once(
+    store: Store, run: Run, name: str, is_branch: bool, make: Callable[[Lease], Awaitable[Run]]
+) -> Run:
+    """The key names the session, whose lease then decides between those who send it at once."""
+    begins, length = (f"{trunk_of(run.session)}~", 16) if is_branch else (_SESSION_PREFIX, 14)
+    tries = 0
     with new_owner() as owner:
         while True:
-            session = _SESSION_PREFIX + digest(run.id, name, tries, length=14)
+            session = begins + digest(run.id, name, tries, length=length)
             lease = await store.acquire(run.app, session, owner, _LEASE_SECONDS, is_dead)
             try:
                 found = [other async for other in each_run(store, run.app, session=session)]
-                if made := next((other for other in found if "forked_at" in other.facts), None):
+                if made := next(
+                    (other for other in found if other.facts.keys() & {"forked_at", "branched"}), None
+                ):
                     return made
                 if lease is not None and not found:
-                    made = await _store(services, lease, run, path, prefix)
+                    made = await make(lease)
                     if await store.run(run.id) is None:  # deleted meanwhile, so no copy may stay
                         await store.delete_session(run.app, session)
                     return await find_run(store, made.id)
@@ -77,7 +111,8 @@ async def fork(
 async def _store(services: Services, lease: Lease, run: Run, path: str, prefix: Prefix) -> Run:
     store, (first, *rest) = services.store, prefix.entries
     inherited = await _inherited(store, run, prefix)
-    known = await session_effects(services, run.app, run.session)
+    is_shared = trunk_of(lease.session) == trunk_of(run.session)
+    known = [] if is_shared else await session_effects(services, run.app, run.session)
     seen = seen_by(run, await store.conversation(run.app, run.session))
     earlier = [entry for entry in seen if entry.run_id != run.id]
     await _copy_history(store, lease, earlier, known)
@@ -86,16 +121,20 @@ async def _store(services: Services, lease: Lease, run: Run, path: str, prefix: 
     forked.status, forked.due_at = "running", 0.0
     forked.facts = _facts(run, prefix)
     source = await _source(store, run, prefix.cut)
-    state = await state_at(store, source, prefix)
-    for entry in (*earlier, *prefix.entries):
-        if entry.position is not None and entry.kind == "finished" and "to" in entry.data:
-            state[SPEAKER] = dumps(entry.data["to"])
+    state = _with_speaker(await state_at(store, source, prefix), [*earlier, *prefix.entries])
     files = [artifact.id for artifact in await store.artifacts(source.id, prefix.next)]
     files += _ARTIFACT_ID.findall(dumps([entry.data for entry in rest if entry.seq > prefix.cut]))
     entries = [with_data(first, forked_from={"run_id": run.id, "path": path}), *rest]
     effects = [record for record in known if (record.run_id, record.path, record.attempt) in inherited]
     await _copy(store, lease, run, forked, entries, files, effects, state)
     return forked
+
+
+def _with_speaker(state: Writes, entries: list[Entry]) -> Writes:
+    for entry in entries:
+        if entry.position is not None and entry.kind == "finished" and "to" in entry.data:
+            state[SPEAKER] = dumps(entry.data["to"])
+    return state
 
 
 async def _inherited(store: Store, run: Run, prefix: Prefix) -> set[tuple[str, str, int]]:
@@ -130,13 +169,14 @@ async def _source(store: Store, run: Run, cut: int) -> Run:
 
 
 async def _copy_history(
-    store: Store, lease: Lease, conversation: list[Entry], known: list[EffectRecord]
-) -> None:
+    store: Store, lease: Lease, conversation: list[Entry], known: list[EffectRecord], also: str | None = None
+) -> list[Run]:
     """Each earlier run of the session becomes one that holds only its part of the conversation."""
     by_run: dict[str, list[Entry]] = {}
     for entry in conversation:
         by_run.setdefault(entry.run_id, []).append(entry)
-    for run_id, entries in by_run.items():
+    copies = []
+    for run_id, entries in (by_run or ({also: []} if also else {})).items():
         run, first = await store.run(run_id), await store.entries(run_id, "", limit=1)
         if run is not None and first:
             copy = _blank(run, lease.session, run.created_at)
@@ -147,6 +187,8 @@ async def _copy_history(
             await _copy(
                 store, lease, run, copy, [with_data(first[0], copy_of=run_id), *entries], files, effects, {}
             )
+            copies.append(copy)
+    return copies
 
 
 def _blank(run: Run, session: str, now: float) -> Run:

@@ -1,5 +1,6 @@
 """The rows that a store keeps beside the journal's entries."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, TypedDict, Unpack
 
@@ -8,6 +9,11 @@ from callboard.journal.budget import Budget, Usage
 from callboard.journal.entries import EffectStatus, Entry, Failure, Status
 
 LOANS = "~loans"  # in a run's meters: by child run, what it was lent of the budget and has spent
+
+
+def trunk_of(session: str) -> str:
+    """Sessions named `chat_TRUNK~BRANCH` share their effects. Any other is its own trunk."""
+    return session.partition("~")[0] if re.fullmatch(r"chat_[0-9a-f]{24}~[0-9a-f]{16}", session) else session
 
 
 class Facts(TypedDict, total=False):
@@ -23,6 +29,7 @@ class Facts(TypedDict, total=False):
     undone: dict[str, int]  # by path: the entry before which its effects were undone
     state_seen: list[list[int]]  # each entry after which it took up a version of the state that others wrote
     assignees: dict[str, str]  # by path, without its numbers: who was to approve what happens there
+    branched: bool  # it is the last of the copies with which a branch of a chat begins
     forked_at: int  # its last entry that is a copy
 
 

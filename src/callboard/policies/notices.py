@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -30,12 +31,19 @@ class Notice:
     session: str
 
 
+class Follower(ABC):
+    """A notifier that reads the run for itself, and is also told when a request has closed."""
+
+    @abstractmethod
+    async def _deliver(self, notice: Notice, execution: Execution, is_closed: bool) -> None: ...
+
+
 class Notifying(Outbox):
     """A run's undelivered notices. They are kept in its summary, and so commit with their requests."""
 
     def __init__(self, hook: Callable[[Notice], Any], execution: Execution) -> None:
         self._run, self._journal, self._store = execution.run, execution.journal, execution.store
-        self._now, self._hook = execution.now, hook
+        self._now, self._hook, self._execution = execution.now, hook, execution
         self._sender: asyncio.Task[None] | None = None
         execution.outbox = self
 
@@ -48,18 +56,31 @@ class Notifying(Outbox):
         if self._sender is None and self._due():
             self._sender = asyncio.create_task(self._send_all())
 
-    async def flush(self) -> float | None:
+    async def flush(self, kept: frozenset[str]) -> float | None:
+        notices = self._run.notices
+        if self._sender is not None and not kept:
+            self._sender.cancel()
+            await asyncio.wait([self._sender])
+            self._sender = None
+        elif self._sender is not None:
+            await self._sender
+        for key, notice in list(notices.items()):
+            if notice["request"] not in kept and notice["due"] is None:
+                notices[key] = {**notice, "due": 0.0}
+            elif not kept and "closes" not in notice:
+                del notices[key]
         self.start()
         if self._sender is not None:
             await self._sender
-        return min((notice["due"] for notice in self._run.notices.values()), default=None)
+        return min((notice["due"] for notice in notices.values() if notice["due"] is not None), default=None)
 
     def close(self) -> None:
         if self._sender is not None:
             self._sender.cancel()
 
     def _due(self) -> list[str]:
-        return [key for key, notice in self._run.notices.items() if notice["due"] <= self._now()]
+        times = ((key, notice["due"]) for key, notice in self._run.notices.items())
+        return [key for key, due in times if due is not None and due <= self._now()]
 
     async def _send_all(self) -> None:
         try:
@@ -75,10 +96,17 @@ class Notifying(Outbox):
         pending: dict[str, Any] = run.notices[key]
         try:
             found = await self._store.request(pending["request"])
-            if found is not None and found[1] == "open":
+            is_closed = "closes" in pending
+            if found is not None and (is_closed or found[1] == "open"):
                 notice = Notice(key, pending["event"], found[0], run.app, run.session)
                 async with asyncio.timeout(_TIMEOUT_SECONDS):
-                    await call(functools.partial(self._hook, notice))
+                    if isinstance(self._hook, Follower):
+                        if not is_closed:  # this one has no time yet, and `flush` gives it one
+                            closing = {**pending, "tries": 0, "due": None, "closes": True}
+                            run.notices["ntc_" + digest(pending["request"])] = closing
+                        await self._hook._deliver(notice, self._execution, is_closed)
+                    elif not is_closed:
+                        await call(functools.partial(self._hook, notice))
         except Exception as error:
             tries = pending["tries"]
             outlook = f"Next try in {_PAUSES[tries]} s" if tries < len(_PAUSES) else "That was the last try"

@@ -11,7 +11,7 @@ from callboard.core.node import Next, Node
 from callboard.core.step import Step
 from callboard.journal import failures
 from callboard.journal.entries import node_name
-from callboard.journal.records import LOANS, EffectRecord
+from callboard.journal.records import LOANS, EffectRecord, Run, trunk_of
 from callboard.policies.approval import Caution, was_asked
 from callboard.policies.conversation.consent import Confirm, Unconfirmed, was_put_to_user
 from callboard.policies.effects.doubts import error_of, settle
@@ -37,7 +37,8 @@ class EqualCalls(Vetting):
 
     def covers(self, node: Node, step: Step) -> bool:
         # A model that calls a node again is retrying whatever lies inside it.
-        may_retry = step.by_model or step.inherited.request or "doubts" in step.execution.run.facts
+        run = step.execution.run
+        may_retry = step.by_model or step.inherited.request or "doubts" in run.facts or _is_branch(run)
         if not may_retry or not isinstance(node, Function):
             return False
         return may_act(node) and Free not in node.policies and step.started is None
@@ -84,6 +85,8 @@ class _Check:
 
     async def for_code(self) -> EffectRecord | None:
         equal = await self._ledger.equal_to(self._node, self._record)
+        if _is_branch(self._run):
+            await self._mind_other_branches(equal)
         last = next(
             (r for r in equal if r.tries and (r.run_id == self._run.id or self._step.inherited.request)), None
         )
@@ -98,11 +101,20 @@ class _Check:
         self._take_key(last)
         return None
 
+    async def _mind_other_branches(self, equal: list[EffectRecord]) -> None:
+        """Code that runs again because a message was edited does not mean to repeat itself."""
+        for other in equal:
+            is_made = other.guarded and other.tries and other.status != "undone" and not other.unmade
+            run = await self._step.execution.store.run(other.run_id) if is_made else None
+            if run and run.session != self._run.session:
+                self._step.memo["caution"] = repeat_caution(other, is_binding=True)
+                return
+
     async def for_model(self) -> EffectRecord | None:
         step, node = self._step, self._node
         step.memo.pop("caution", None)
         equal = await self._settled()
-        if self._run.parent or LOANS in self._run.meters:
+        if self._run.parent or LOANS in self._run.meters or _is_branch(self._run):
             self._race(equal)
         made = [r for r in equal if r.status in ("done", "failed", "in_doubt", "running") and not r.unmade]
         newest = next((r for r in equal if r.tries), None)
@@ -259,12 +271,18 @@ class _Check:
             self._step.intent["follows"], self._step.memo["supersedes"] = True, earlier
 
     def _race(self, equal: list[EffectRecord]) -> None:
-        """Child runs write to one session at once, so the store has to choose between their equal calls."""
+        """Child runs, and branches, work at once, so the store has to choose between their equal calls."""
         if is_guarded(self._node):
-            after = [[r.run_id, r.path] for r in equal if r.tries][:1]
+            after: list[Any] = [[r.run_id, r.path] for r in equal if r.tries][:1]
+            if _is_branch(self._run):  # a trunk outlasts the deletion of its sessions, and so would its claim
+                after.append(self._step.execution.now() // 60)
             self._step.memo["race"] = [
-                digest(self._run.session, self._node.name, self._record.identity, after, length=32)
+                digest(trunk_of(self._run.session), self._node.name, self._record.identity, after, length=32)
             ]
+
+
+def _is_branch(run: Run) -> bool:
+    return trunk_of(run.session) != run.session
 
 
 def _not_made(step: Step, why: str) -> Blocked:

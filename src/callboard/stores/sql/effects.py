@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from callboard.base.values import digest, dumps, loads
-from callboard.journal.records import EffectRecord
+from callboard.journal.records import EffectRecord, trunk_of
 from callboard.stores.sql.base import NO_LIMIT, Base, Database, column, marks, matching
 
 _BLANK = EffectRecord("", "", "", 0)
@@ -36,7 +36,7 @@ class SQLEffects(Base):
         where, values = f"{where} AND effects.app = ?", [*values, app]
         index = ""
         if session is not None:
-            where, values = f"{where} AND effects.session = ?", [*values, session]
+            where, values = f"{where} AND effects.session = ?", [*values, trunk_of(session)]
             index = "effects_by_identity" if guarded_after is None else "effects_by_status"
         if list(identities) == [""] and session is None:
             where, index = f"{where} AND identity = ''", "effects_unindexed"
@@ -86,6 +86,7 @@ def write_effect(
         fields = {
             name: value for name, blank in _IN_RECORD if not _is_blank(value := getattr(r, name), blank)
         }
+        session = trunk_of(session)
         values = (r.run_id, place, app, session, r.identity, r.status, r.guarded, r.attempt, certainty)
         sql = (
             "INSERT INTO effects (run_id, place, app, session, identity, status, guarded, attempt, "
