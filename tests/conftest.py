@@ -20,6 +20,13 @@ def _no_settings_from_the_shell(monkeypatch):
 
 
 @pytest.fixture
+def tiny_model(monkeypatch):
+    """For tests marked local_model. It shows that the parts fit; benchmarks/ tells how well a model does."""
+    monkeypatch.setenv("OMP_THREAD_LIMIT", "1")  # on busy cores, its threads would only wait for each other
+    return "local:HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
 def store(tmp_path):
     return str(tmp_path / "runs.db")
 

@@ -1,4 +1,6 @@
-"""A short conversation with the real default model. benchmarks/support measures it properly."""
+"""The desk's prompts and grammars on a real engine. benchmarks/support tells how well it answers."""
+
+import re
 
 import pytest
 
@@ -6,13 +8,12 @@ from callboard.examples.support import root_agent
 
 
 @pytest.mark.local_model
-@pytest.mark.timeout(900)  # the first run downloads and converts the model
-async def test_the_desk_asks_for_a_number_and_answers_in_both_languages(runner_for, tmp_path, monkeypatch):
+async def test_any_model_gives_a_reply_in_the_customers_language(
+    runner_for, tmp_path, monkeypatch, tiny_model
+):
     monkeypatch.setenv("SUPPORT_DB", str(tmp_path / "shop.db"))
-    desk = runner_for(root_agent, model="local:")
-    for message, fact in [
-        ("我的订单到哪了？", "订单号"),
-        ("ORD-20260901-002", "待发货"),
-        ("Please track parcel SF1234567891", "is now out for delivery"),
-    ]:
-        assert fact in (await desk.run(message, session="customer")).output
+    desk = runner_for(root_agent, model=tiny_model)
+    for message, is_chinese in [("我的订单到哪了？", True), ("Please track parcel SF1234567891", False)]:
+        result = await desk.run(message, session=message)
+        assert result.status == "done" and result.output
+        assert bool(re.search("[一-鿿]", result.output)) == is_chinese

@@ -44,7 +44,7 @@ def running_engine():
 
 
 @pytest.fixture(autouse=True)
-def no_engine_outlives_its_test():
+def no_engine_outlives_its_test(tiny_model):
     engine.stop_engines()
     yield
     engine.stop_engines()
