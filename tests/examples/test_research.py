@@ -1,10 +1,12 @@
 import json
 import re
+import shutil
 import threading
 
 import pytest
 
 from callboard.examples.research import agent
+from callboard.examples.research.evidence import quotes_in
 from callboard.examples.research.workers import SAMPLES
 from callboard.testing import ScriptedModel
 from tests.examples.research_script import reply, script
@@ -172,3 +174,22 @@ async def test_the_free_form_manager_draws_its_own_graph(runner_for):
 
     assert "bean subscriptions" in report
     assert "Competitors" not in report
+
+
+async def test_a_table_is_quoted_with_its_columns_and_what_was_not_read_is_named(
+    runner_for, tmp_path, monkeypatch
+):
+    folder = shutil.copytree(SAMPLES, tmp_path / "documents")
+    (folder / "survey.doc").write_bytes(b"\xd0\xcf\x11\xe0")
+    monkeypatch.setenv("RESEARCH_FOLDER", str(folder))
+    runner = runner_for(agent.root_agent, model=ScriptedModel(script))
+    report = (await accept_all(runner, await runner.run(GOAL))).output
+    assert "## Files that were not read\n\n- survey.doc: it is in Office's old format" in report
+    passage = {
+        "source": "a.csv",
+        "text": "| Brand | Price |\n| --- | --- |\n| Brewlark | 199 |\n| Fox | 99 |",
+    }
+    assert [quote.text for quote in quotes_in(passage)] == [
+        "Brand: Brewlark; Price: 199",
+        "Brand: Fox; Price: 99",
+    ]

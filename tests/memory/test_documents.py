@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from callboard import Agent, CallboardError
 from callboard.memory import Documents
-from callboard.memory.chunks import chunks, text_of
+from callboard.memory.chunks import chunks
+from callboard.memory.formats import read_document
 from callboard.memory.index import locate, new_passage
 from callboard.stores.shelves import Shelf
 from callboard.testing import ScriptedModel, call
@@ -112,21 +113,25 @@ async def test_html_gives_what_a_reader_sees(folder, find):
         ("<?xml version='1.0'?><title>T</title>a\nb_c <a href=x>d*</a><img src=y>", "T\n\na b_c d*"),
         ("<nav>menu</nav><svg><text>x</text></svg><!-- y -->a", "a"),
         ("<table><tr><td>a<td>b<tr><td>1<td colspan=²>2</table>", "| a | b |\n| --- | --- |\n| 1 | 2 |"),
+        (
+            "<table><tr><td>a<td>b<td>c<tr><td rowspan=2>x|y<td colspan=2>1<tr><td>2<td>3</table>",
+            "| a | b | c |\n| --- | --- | --- |\n| x\\|y | 1 | 1 |\n| x\\|y | 2 | 3 |",
+        ),
         ("<pre># a\n  b</pre>", "```\n# a\n  b\n```"),
         ("<ul>" + "<li>a" * 2000, "\n".join(["- a"] * 2000)),
         ("<div>" * 5000 + "deep", "deep"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_html_becomes_markdown(page, text):
-    assert text_of(page.encode(), is_html=True) == text
+    assert read_document(page.encode(), is_html=True).parts == [text]
 
 
 @pytest.mark.parametrize("page", ["<ol>" + "<li>a" * 50_000, "<br>" * 10**5 + "</b>" * 10**5], ids=range(2))
 def test_html_that_takes_too_long_is_given_up(page):
     began = time.process_time()
     with pytest.raises(ValueError, match=r"more than 0\.5 s"):
-        text_of(page.encode(), is_html=True, seconds=0.5)
+        read_document(page.encode(), is_html=True, seconds=0.5)
     assert time.process_time() - began < 5
 
 

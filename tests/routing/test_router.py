@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from callboard import CallboardError
+from callboard.patterns import route
 from callboard.routing import ExampleRouter
 from tests.helpers import ROOT
 
@@ -138,3 +139,16 @@ async def test_embeddings_find_other_words_and_are_left_out_for_a_language_that_
     text = "我的快递怎么还没到"
     assert await ExampleRouter(CHINESE, MINI_LM).choose(text) == await ExampleRouter(CHINESE).choose(text)
     assert "does not know Chinese" in caplog.text
+
+
+async def test_labels_that_differ_only_in_case_or_width_are_one():
+    examples = {
+        "Refund": ["Money back"],
+        "ｒｅｆｕｎｄ ": ["I want to return it"],
+        "track": ["Where is my parcel?"],
+    }
+    router = ExampleRouter(examples)
+    assert router.labels == ("Refund", "track")
+    assert (await router.choose("I want to return it")).label == "Refund"
+    with pytest.raises(CallboardError, match="'Refund' and 'ｒｅｆｕｎｄ ' are one label"):
+        route(router, dict.fromkeys(examples, len))

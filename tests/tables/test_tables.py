@@ -188,6 +188,16 @@ def test_other_workbooks_are_read_and_their_dates_stay_dates(name, tmp_path):
     assert openpyxl.load_workbook(tmp_path / "out.xlsx").active["C2"].value == datetime.datetime(2026, 1, 5)
 
 
+@pytest.mark.parametrize("name", ["cells.xls", "cells.ods"])
+def test_other_workbooks_keep_errors_leading_zeros_and_merged_cells(name):
+    """LibreOffice saved these."""
+    assert [row.cells for row in read_table(Path(__file__).with_name(name), "zip")] == [
+        ("00123", "#DIV/0!", "north", "0.15"),
+        ("00007", "#N/A", "north", "0.15"),
+        ("00007", "00007", "00007", "2026-01-05"),
+    ]
+
+
 def test_an_id_that_a_spreadsheet_rounded_is_pointed_out(read):
     assert "Row 2 has 1.23457E+17" in read("text\n1.23457E+17\n").notes[0]
 

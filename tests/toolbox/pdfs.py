@@ -25,6 +25,6 @@ def pdf(*pages, password=None, repeat=1):
         page[NameObject("/Resources")] = _named(Font=_named(F=font))
         page.replace_contents(content.flate_encode())
     if password is not None:
-        writer.encrypt(password, "owner")
+        writer.encrypt(password, "owner", algorithm="AES-128")
     writer.write(file := io.BytesIO())
     return file.getvalue()

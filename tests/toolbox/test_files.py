@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from callboard import Agent, CallboardError, Context, node
 from callboard.core.artifacts import describe
-from callboard.memory.pdf import pdf_pages
+from callboard.memory.formats import read_document
 from callboard.testing import ScriptedModel, call
 from callboard.toolbox import artifact_reader, file_tools, folder_search
 from tests.helpers import calls_then_reports
@@ -101,11 +101,11 @@ async def test_a_pdf_is_searched_and_read_by_its_own_pages(folder, use, caplog):
 
 def test_a_pdf_that_gives_no_text_says_why():
     with pytest.raises(ValueError, match="needs a password"):
-        pdf_pages(pdf("text", password="x"))
+        read_document(pdf("text", password="x"))
     with pytest.raises(ValueError, match="OCR"):
-        pdf_pages(pdf(""))
+        read_document(pdf(""))
     with pytest.raises(ValueError, match=r"more than 0\.5 s"):
-        pdf_pages(pdf("slow", repeat=500_000), seconds=0.5)
+        read_document(pdf("slow", repeat=500_000), seconds=0.5)
 
 
 async def test_the_folder_can_depend_on_the_run(folder, runner_for):

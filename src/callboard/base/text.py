@@ -54,6 +54,11 @@ def decode_yaml(data: bytes, encoding: str | None = None) -> str:
     return decode(data, encoding or ("utf-16" if is_wide else "utf-8"))[0]
 
 
+def loosely(label: str) -> str:
+    """The same for labels that differ only in case, in width or in the space round them."""
+    return unicodedata.normalize("NFKC", label).casefold().strip()
+
+
 # Stores keep the terms that `words` gives, so a change below needs a migration.
 _UNSPACED = (
     "\u0e01-\u0e3a\u0e40-\u0e4e\u0e81-\u0ece\u1000-\u103f\u1780-\u17d3"  # Thai, Lao, Burmese, Khmer

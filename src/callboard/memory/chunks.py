@@ -1,31 +1,16 @@
-"""From a document's bytes to pieces of text that each make sense alone."""
+"""From a document's Markdown to pieces that each make sense alone."""
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise, zip_longest
 
-from callboard.base.text import NotText, decode
 from callboard.base.values import clip
 
-_CONTROLS = re.compile("[\x00-\x08\x0e-\x1a]")
 _HEADING = re.compile(r"(#{1,6})\s+(\S.*)")
 # Where to cut, best first: paragraphs, lines, sentences, clauses, words.
 _BREAKS = [re.compile(f"(?<={end})") for end in ("\n\n", "\n", "[。！？]|(?<=[.!?]) ", "[，；、,;]", " ")]
-
-
-def text_of(data: bytes, *, is_html: bool = False, charset: str | None = None, seconds: float = 60) -> str:
-    """Raises ValueError, saying why, for a file that gives no text. `charset` is what its sender declares."""
-    try:
-        text, _ = decode(data, charset, "replace")
-    except NotText as error:
-        raise ValueError(f"it {error}") from None
-    if len(_CONTROLS.findall(text)) > len(text) / 100 + 1:
-        raise ValueError("it is not text")
-    text = _CONTROLS.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
-    if not is_html:
-        return text
-    from callboard.memory.html import to_markdown  # markdownify is slow to import
-
-    return to_markdown(text, seconds)
+_TABLE = re.compile(r"^((?=.*\|).+\n(?=.*\|)(?=.*-)[-|: \t]+\n)((?:(?=.*\|).+(?:\n|\Z))+)", re.MULTILINE)
+_BAR = re.compile(r"(?<!\\)\|")
 
 
 def chunks(text: str, size: int) -> Iterator[str]:
@@ -56,16 +41,51 @@ def _sections(text: str) -> Iterator[tuple[list[str], str]]:
             trail[level] = heading[2].strip()
 
 
-def cut(text: str, size: int, level: int = 0) -> list[str]:
-    """Pieces of at most `size` characters, which together are the text."""
+def cut(text: str, size: int) -> list[str]:
+    """Pieces of at most `size` characters. Together they are the text, but each names a table's columns."""
+    if len(text) <= size:
+        return [text]
+    parts, end = [], 0
+    for table in _TABLE.finditer(text):
+        parts += _cut_prose(text[end : table.start()], size)
+        parts += [table[0]] if len(table[0]) <= size else _cut_table(table[1], table[2], size)
+        end = table.end()
+    return _packed([*parts, *_cut_prose(text[end:], size)], size)
+
+
+def _cut_table(head: str, body: str, size: int) -> Iterator[str]:
+    names, rows = _cells(head.partition("\n")[0]), [f"{row}\n" for row in body.split("\n") if row]
+    # Under merged names, or none, the first row says which column is which.
+    if len(rows) > 1 and any(left == right for left, right in pairwise(names)):
+        pairs = zip_longest(names, _cells(rows[0]), fillvalue="")
+        names, head = [" ".join(dict.fromkeys(pair)).strip() for pair in pairs], head + rows.pop(0)
+    if len(head) + max(map(len, rows)) <= size:
+        yield from (head + piece for piece in _packed(rows, size - len(head)))
+        return
+    for row in rows:  # too wide to stay a table
+        pairs = zip_longest(names, _cells(row), fillvalue="")
+        fields = [f"{clip(name, size // 4)}: {cell}\n".removeprefix(": ") for name, cell in pairs if cell]
+        first, *rest = _cut_prose("".join(fields) + "\n", size - size // 4)
+        yield from (first, *(f"{clip(fields[0].strip(), size // 4 - 1)}\n{piece}" for piece in rest))
+
+
+def _cells(row: str) -> list[str]:
+    return [cell.strip() for cell in _BAR.split(row.strip().removeprefix("|").removesuffix("|"))]
+
+
+def _cut_prose(text: str, size: int, level: int = 0) -> list[str]:
     if len(text) <= size:
         return [text]
     if level == len(_BREAKS):
         return [text[start : start + size] for start in range(0, len(text), size)]
+    parts = _BREAKS[level].split(text)
+    return _packed([piece for part in parts for piece in _cut_prose(part, size, level + 1)], size)
+
+
+def _packed(parts: list[str], size: int) -> list[str]:
     pieces = [""]
-    for part in _BREAKS[level].split(text):
-        for piece in cut(part, size, level + 1):
-            if len(pieces[-1]) + len(piece) > size:
-                pieces.append("")
-            pieces[-1] += piece
+    for part in parts:
+        if len(pieces[-1]) + len(part) > size:
+            pieces.append("")
+        pieces[-1] += part
     return pieces

@@ -8,6 +8,8 @@ from bs4 import BeautifulSoup, ParserRejectedMarkup
 from bs4.element import PreformattedString
 from markdownify import ATX, MarkdownConverter
 
+from callboard.base.values import clip
+
 _DEEPEST = 100  # markdownify recurses
 _HIDDEN = frozenset({"script", "style", "template", "svg", "nav"})
 # Addresses and emphasis would only crowd a passage, and split the words that search looks for.
@@ -21,7 +23,9 @@ _ENDS = {
     "tr": {"p", "td", "th", "tr"},
     **{name: {"p", "td", "th", "tr", "thead", "tbody"} for name in ("tbody", "tfoot")},
 }
-_NUMBERS = {"start": re.compile("[0-9]{1,9}"), "colspan": re.compile("[0-9]{1,2}")}
+_NUMBERS = {name: re.compile(f"[0-9]{{1,{n}}}") for name, n in (("start", 9), ("colspan", 2), ("rowspan", 4))}
+_MOST_COPIES = 200_000  # of merged cells
+_LONGEST_COPY = 200  # a table that only lays a page out may hold all of it in one cell
 
 
 def to_markdown(html: str, seconds: float) -> str:
@@ -31,7 +35,32 @@ def to_markdown(html: str, seconds: float) -> str:
         page = _Page(html, deadline)
     except ParserRejectedMarkup:
         raise ValueError("its HTML is damaged") from None
+    _unmerge(page)
     return str(_Converter(deadline).convert_soup(page)).strip()
+
+
+def _unmerge(page: BeautifulSoup) -> None:
+    """Markdown has no merged cells, so each place that one covers gets its text."""
+    copies = 0
+    for table in page.find_all("table"):
+        parts = [table, *table.find_all(("thead", "tbody", "tfoot"), recursive=False)]
+        covered: dict[int, tuple[int, str]] = {}  # by column: for how many more rows, and with what
+        for row in (row for part in parts for row in part.find_all("tr", recursive=False)):
+            column = 0
+            for cell in [*row.find_all(("td", "th"), recursive=False), None]:
+                while covered.get(column, (0, ""))[0]:
+                    left, text = covered[column]
+                    covered[column], copy = (left - 1, text), page.new_tag("td", string=text)
+                    row.append(copy) if cell is None else cell.insert_before(copy)
+                    column, copies = column + 1, copies + 1
+                if copies > _MOST_COPIES:
+                    raise ValueError(f"its merged cells cover more than {_MOST_COPIES:,} others")
+                if cell is not None:
+                    height, width = (int(str(cell.attrs.pop(key, 1))) or 1 for key in ("rowspan", "colspan"))
+                    if height * width > 1:
+                        text = clip(cell.get_text(" ", strip=True), _LONGEST_COPY)
+                        covered |= {column + n: (height - (n == 0), text) for n in range(width)}
+                    column += 1
 
 
 class _Deadline:
@@ -88,4 +117,6 @@ class _Converter(MarkdownConverter):
             return ""
         text: str = super().process_element(node, parent_tags)  # type: ignore[misc]
         self._deadline.check()
+        if node.name is None and {"td", "th"} & set(parent_tags or ()):
+            return text.replace("|", "\\|")
         return f"\n\n{text}\n\n" if node.name == "title" else text

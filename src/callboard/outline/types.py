@@ -17,6 +17,7 @@ from typing_extensions import TypedDict, TypeVar, is_typeddict
 
 from callboard.agents.agent import Agent
 from callboard.base.errors import CallboardError
+from callboard.base.text import loosely
 from callboard.base.values import adapter, decode, encode, same
 from callboard.core.function import FromFunction
 from callboard.core.node import Node
@@ -75,8 +76,8 @@ def match_label(chosen: Any, labels: Iterable[Label]) -> Label | None:
     labels = list(labels)
     if chosen in labels:
         return labels[labels.index(chosen)]
-    bare = chosen.strip(_TRIMMINGS).casefold() if isinstance(chosen, str) else None
-    return next((label for label in labels if str(label).casefold() == bare), None)
+    bare = loosely(chosen.strip(_TRIMMINGS)) if isinstance(chosen, str) else None
+    return next((label for label in labels if loosely(str(label)) == bare), None)
 
 
 _TYPE, _VALUE = "$type", "$value"

@@ -11,6 +11,7 @@ from itertools import chain, islice
 from weakref import WeakValueDictionary
 
 from callboard.base.errors import CallboardError
+from callboard.base.text import loosely
 from callboard.base.threads import in_thread
 from callboard.base.values import clip
 from callboard.models.embeddings import EmbedderSpec, load_embedder
@@ -84,13 +85,18 @@ class ExampleRouter:
     ) -> None:
         if not isinstance(examples, Mapping) or not examples:
             raise CallboardError("ExampleRouter needs examples by label, as in {'refund': ['Money back?']}.")
+        labels: dict[str, str] = {}
+        groups: dict[str, list[str]] = {}
+        for label, texts in examples.items():  # "Refund" and "refund" are one label, under its first spelling
+            checked = _checked(label, texts)
+            groups.setdefault(labels.setdefault(loosely(label), label), []).extend(checked)
         if threshold is None:
-            threshold = 1 / (1 + max(1, len(examples) / 2) ** _THRESHOLD_DECLINE)
+            threshold = 1 / (1 + max(1, len(groups) / 2) ** _THRESHOLD_DECLINE)
         elif isinstance(threshold, bool) or not isinstance(threshold, int | float) or not 0 <= threshold <= 1:
             raise CallboardError(f"The threshold must be a number from 0 to 1, not {threshold!r}.")
         # A label's name says something too, so it counts as its last example.
-        self._groups = [[*_checked(label, texts), _spelt_out(label)] for label, texts in examples.items()]
-        self.labels = tuple(examples)
+        self._groups = [[*texts, _spelt_out(label)] for label, texts in groups.items()]
+        self.labels = tuple(groups)
         self._embedder = None if embedder is None else load_embedder(embedder)
         self.threshold = threshold
         self._learnt: _Learnt | None = None

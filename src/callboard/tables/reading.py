@@ -33,11 +33,12 @@ from callboard.tables.table import (
 )
 
 MOST_BYTES = 256_000_000
+ZIP, OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"  # how the two containers of Office files begin
 _FENCE = re.compile(r"```\w*(?=[\r\n])")
 _NOT_ASCII = re.compile(r"[^\x00-\x7f][^\r\n]{0,19}")
 _ROUNDED_NUMBER = re.compile(r"\d(\.\d+)?[eE]\+(1[1-9]|2\d)")
 
-_DELIMITERS = ",;\t|，"
+DELIMITERS = ",;\t|，"
 _NO_DELIMITER = "\x1f"
 _LINES = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # str.splitlines knows too many line ends
 _SEARCHED = 1_000_000  # characters
@@ -84,10 +85,10 @@ def _parse(
     notes: list[str] = []
     if len(data) > MOST_BYTES:
         raise Unreadable(f"is larger than {MOST_BYTES // 10**6} MB. Split it.")
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):  # a zip archive, or Office's older container
+    if data.startswith((ZIP, OLD_OFFICE)):
         from callboard.tables.workbook import read_workbook
 
-        return read_workbook(data, wanted, sheet, notes)
+        return read_workbook(data, wanted, sheet)
     if sheet is not None:
         raise Unreadable("is not a workbook, so it has no sheets to choose from.")
     text = _text_of(data, encoding, notes)
@@ -138,8 +139,7 @@ def _check_column(table: Table, name: str) -> None:
 
 
 def _read_delimited(text: str, wanted: Sequence[str], notes: list[str], most_rows: int = MOST_ROWS) -> Table:
-    csv.field_size_limit(_LONGEST_CELL)
-    tops = {delimiter: _top(text, delimiter) for delimiter in _DELIMITERS}
+    tops = {delimiter: top_of(delimited_lines(text[:_SEARCHED], delimiter)) for delimiter in DELIMITERS}
     headers = {delimiter: line for delimiter, top in tops.items() if (line := find_header(top, wanted))}
     if not headers:
         raise no_header(max(tops.values(), key=_widest_early), wanted)
@@ -177,8 +177,10 @@ def _split(text: str) -> Iterator[str]:
     return (line[0] for line in _LINES.finditer(text))
 
 
-def _top(text: str, delimiter: str) -> list[Line]:
-    return top_of(_lines(text[:_SEARCHED], 1, {"delimiter": delimiter, "skipinitialspace": True}))
+def delimited_lines(text: str, delimiter: str) -> Iterator[Line]:
+    """Read leniently: a quote that is out of place is no error."""
+    csv.field_size_limit(_LONGEST_CELL)
+    return _lines(text, 1, {"delimiter": delimiter, "skipinitialspace": True})
 
 
 def _widest_early(top: list[Line]) -> int:
@@ -188,7 +190,7 @@ def _widest_early(top: list[Line]) -> int:
 def _lines(text: str, header_at: int, options: dict[str, Any]) -> Iterator[Line]:
     source = _split(text)
     for number in range(1, header_at):
-        yield number, [next(source).strip(_DELIMITERS + '"\r\n')]
+        yield number, [next(source).strip(DELIMITERS + '"\r\n')]
     reader = csv.reader(source, **options)
     start = header_at
     try:

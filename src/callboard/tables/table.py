@@ -18,6 +18,7 @@ MOST_COLUMNS = 2_000
 MOST_CELLS = 50_000_000  # empty ones too, since a small file can stand for any number of them
 SEARCHED_ROWS = 50  # for the header
 EXACT_DIGITS = 15  # of a spreadsheet's numbers
+_ZEROS = re.compile(r'0[0\\" -]*')
 
 
 class Unreadable(Exception):
@@ -45,6 +46,19 @@ def typed(text: str, value: Any, number_format: str = "") -> Typed:
     cell = Typed(text)
     cell.value, cell.number_format = value, number_format
     return cell
+
+
+def formatted(cell: Typed, number_format: str) -> Typed:
+    """With the leading zeros that its format shows, as in a postcode."""
+    zeros = number_format.count("0") if cell.isdigit() and _ZEROS.fullmatch(number_format) else 0
+    return typed(cell.zfill(min(zeros, 255)), cell.value, number_format)  # no format may be longer
+
+
+def put(rows: dict[int, list[str]], row: int, column: int, cell: str) -> None:
+    check_size(columns=column + 1)
+    cells = rows.setdefault(row, [])
+    cells += [""] * (column + 1 - len(cells))
+    cells[column] = cell
 
 
 class _Absent(str):

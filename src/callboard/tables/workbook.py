@@ -1,5 +1,6 @@
 """From an xlsx, xls or ods workbook to a table: which sheet holds it, and the text of each cell."""
 
+import contextlib
 import datetime
 import io
 from bisect import bisect_left, bisect_right
@@ -24,6 +25,7 @@ from callboard.tables.table import (
     trim,
     typed,
 )
+from callboard.tables.xls_ods import restore_ods, restore_xls
 
 _MOST_UNPACKED = 1_000_000_000
 _ALWAYS_UNPACKED = 10_000_000
@@ -44,9 +46,10 @@ _CAUSES = {  # by what calamine says
 }
 
 
-def read_workbook(data: bytes, wanted: Sequence[str], chosen: str | None, notes: list[str]) -> Table:
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
     try:
-        return _read(data, wanted, chosen, notes)
+        yield
     except Unreadable:
         raise
     except Exception as error:  # a damaged file fails in zipfile, in XML or anywhere in calamine
@@ -58,31 +61,53 @@ def read_workbook(data: bytes, wanted: Sequence[str], chosen: str | None, notes:
         raise Unreadable(next(known, damaged)) from error
 
 
-def _read(data: bytes, wanted: Sequence[str], chosen: str | None, notes: list[str]) -> Table:
-    archive = ZipFile(io.BytesIO(data)) if data.startswith(b"PK") else None
-    size = _unpacked_size(archive, len(data)) if archive else len(data)
-    found = sheets_of(data, chosen, _MEMORY + _MEMORY_PER_BYTE * size)
-    sheets = {name: sheet for name, sheet in found.items() if sheet}
-    if not sheets:
-        raise Unreadable(
-            f"has no sheet {chosen!r}. Its sheets are: {', '.join(found)}." if found else "is empty."
-        )
-    name, header = _choose(sheets, wanted, notes)
-    sheet = sheets[name]
-    rows = {at: _texts(row) for at, row in sheet["rows"].items()}
-    if archive:
-        from callboard.tables.xlsx import restore  # openpyxl is slow to import
+class Workbook:
+    def __init__(self, data: bytes, chosen: str | None = None) -> None:
+        self._data = data
+        self._archive = ZipFile(io.BytesIO(data)) if data.startswith(b"PK") else None
+        size = _unpacked_size(self._archive, len(data)) if self._archive else len(data)
+        found = sheets_of(data, chosen, _MEMORY + _MEMORY_PER_BYTE * size)
+        self.sheets = {name: sheet for name, sheet in found.items() if sheet}
+        self.notes: list[str] = []
+        self._characters = 0
+        if not self.sheets:
+            raise Unreadable(
+                f"has no sheet {chosen!r}. Its sheets are: {', '.join(found)}." if found else "is empty."
+            )
 
-        restore(archive, name, rows)
-    if max(rows) >= _LAST_ROW:
-        raise Unreadable(_TOO_LOW)
-    # A merged title or column name stays in its first cell, or there would be several columns of that name.
-    _fill(rows, [(first, last) for first, last in sheet["merged"] if first[0] >= header[0]])
-    if sum(len(cell) for cells in rows.values() for cell in cells) > _MOST_UNPACKED:
-        raise Unreadable("holds more than 1 GB of text. Split it.")
-    table = table_under((header[0], rows[header[0] - 1]), ((at + 1, rows[at]) for at in sorted(rows)), notes)
-    trim(table)
-    return table
+    def lines(self, name: str, header: int = 0) -> list[Line]:
+        """The rows of a sheet that has some. Below the row `header`, merged cells all get their value."""
+        rows = {at: _texts(row) for at, row in self.sheets[name]["rows"].items()}
+        merged = self.sheets[name]["merged"]
+        if self._archive is None:
+            try:
+                restore_xls(self._data, name, rows)
+            except Exception:  # xlrd is stricter than calamine
+                self.notes.append("Its error cells and leading zeros could not be read. Save it as xlsx.")
+        elif "content.xml" in self._archive.namelist():
+            merged = restore_ods(self._archive, name, rows)
+        else:
+            from callboard.tables.xlsx import restore  # openpyxl is slow to import
+
+            restore(self._archive, name, rows)
+        if max(rows) >= _LAST_ROW:
+            raise Unreadable(_TOO_LOW)
+        _fill(rows, [(first, last) for first, last in merged if first[0] >= header])
+        self._characters += sum(len(cell) for cells in rows.values() for cell in cells)
+        if self._characters > _MOST_UNPACKED:
+            raise Unreadable("holds more than 1 GB of text. Split it.")
+        return [(at + 1, rows[at]) for at in sorted(rows)]
+
+
+def read_workbook(data: bytes, wanted: Sequence[str], chosen: str | None) -> Table:
+    with explained():
+        book = Workbook(data, chosen)
+        name, (number, _) = _choose(book.sheets, wanted, book.notes)
+        # A merged title or column name stays in its first cell, or several columns would have that name.
+        lines = book.lines(name, number)
+        table = table_under(next(line for line in lines if line[0] == number), iter(lines), book.notes)
+        trim(table)
+        return table
 
 
 def _unpacked_size(archive: ZipFile, packed: int) -> int:

@@ -14,10 +14,9 @@ from zipfile import ZipFile
 from openpyxl.styles.numbers import BUILTIN_FORMATS
 from openpyxl.utils.cell import coordinate_to_tuple
 
-from callboard.tables.table import Typed, check_size, typed
+from callboard.tables.table import Typed, formatted, put, typed
 
 _LONG_NUMBER = re.compile(r"-?\d{16,400}")
-_ZEROS = re.compile("0+")
 
 
 def restore(archive: ZipFile, sheet: str, rows: dict[int, list[str]]) -> None:
@@ -31,26 +30,14 @@ def restore(archive: ZipFile, sheet: str, rows: dict[int, list[str]]) -> None:
     entry = next(each for each in _xml(archive, book).iterfind(".//{*}sheet") if each.get("name") == sheet)
     link = next(value for key, value in entry.items() if key.endswith("}id"))
     for row, column, kind, style, value, formula in _cells(archive, links[link][1]):
-        cells = rows.get(row, [])
-        cell = cells[column] if column < len(cells) else ""
+        cell = rows[row][column] if column < len(rows.get(row, ())) else ""
         if isinstance(cell, Typed):
-            cell = _formatted(cell, value, formats.get(style, ""))
+            whole = typed(value, int(value)) if _LONG_NUMBER.fullmatch(value) else cell
+            rows[row][column] = formatted(whole, formats.get(style, ""))
         elif kind == "e":
-            cell = value
+            put(rows, row, column, value)
         elif kind == "n" and formula is not None and not value:
-            cell = typed(f"={formula}", None)
-        else:
-            continue
-        check_size(columns=column + 1)
-        cells += [""] * (column + 1 - len(cells))
-        cells[column], rows[row] = cell, cells
-
-
-def _formatted(cell: Typed, written: str, number_format: str) -> Typed:
-    text, value = (written, int(written)) if _LONG_NUMBER.fullmatch(written) else (str(cell), cell.value)
-    if text.isdigit() and _ZEROS.fullmatch(number_format):
-        text = text.zfill(min(len(number_format), 255))  # no spreadsheet allows a longer format
-    return typed(text, value, number_format)
+            put(rows, row, column, typed(f"={formula}", None))
 
 
 def _cells(archive: ZipFile, path: str) -> Iterator[tuple[int, int, str, str, str, str | None]]:

@@ -14,10 +14,8 @@ from callboard.base.options import check_count
 from callboard.core.context import Context
 from callboard.memory.documents import (
     DESCRIPTION,
-    HTML,
     MAX_BYTES,
     Documents,
-    cited,
     existing_folder,
     spelled,
 )
@@ -59,7 +57,7 @@ def file_tools(
         return {"files": files[:_MAX_LISTED], **more}
 
     def read_file(path: str, ctx: Context, page: int = 1) -> dict[str, Any]:
-        """Read one page of a text, HTML or PDF file."""
+        """Read one page of a text, HTML, PDF, Word, PowerPoint or spreadsheet file."""
         root = root_for(ctx)
         if not os.path.isfile(file := _inside(root, path)):
             raise CallboardError(f"There is no file {path!r}. {prefix}list_files gives their paths.")
@@ -67,8 +65,8 @@ def file_tools(
             data = opened.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise CallboardError(f"{path} cannot be read: it is larger than {MAX_BYTES >> 20} MB.")
-        source, is_html = _name(root, file), file.suffix.lower() in HTML
-        return page_of(source, pages_of(source, data, page_size, is_html=is_html), page)
+        source = _name(root, file)
+        return page_of(source, pages_of(source, data, page_size), page)
 
     def write_file(path: str, text: str, ctx: Context) -> dict[str, Any]:
         """Write a text file, replacing any that has this path."""
@@ -96,7 +94,7 @@ def folder_search(
     chunk_size: int = 800,
     embedder: EmbedderSpec | None = None,
 ) -> Tool:
-    """A tool that searches the text, Markdown, HTML and PDF files under a folder, as `Documents` does."""
+    """A tool that searches the files under a folder, as `Documents` does."""
     root_for = _root_finder(folder)
     check_count(limit, "the limit of folder_search")
     check_count(chunk_size, "the chunk_size of folder_search", least=50)
@@ -107,7 +105,7 @@ def folder_search(
         return Documents(root, limit=limit, chunk_size=chunk_size, embedder=loaded)
 
     async def search(query: str, ctx: Context) -> list[dict[str, Any]]:
-        return [cited(passage) for passage in await documents(root_for(ctx)).search(ctx, query)]
+        return await documents(root_for(ctx))._search(query, ctx)
 
     return Tool(search, name=name, description=description, repeatable=True)
 

@@ -1,22 +1,22 @@
 """Any document as numbered pages of text, so that a model reads only as much as it needs."""
 
 import hashlib
-import re
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 from callboard.base.errors import CallboardError
-from callboard.base.options import check_count, require
+from callboard.base.options import check_count, is_url
 from callboard.base.threads import in_thread
 from callboard.core import artifacts
 from callboard.core.context import Context
-from callboard.memory.chunks import cut, text_of
-from callboard.memory.pdf import pdf_pages
+from callboard.memory.chunks import cut
+from callboard.memory.formats import Document, read_document
 from callboard.tools.tool import Tool
 
 PAGE_SIZE = 4000
-_PDFS_KEPT = 8
-_pdfs: dict[bytes, list[str]] = {}  # by content, so that turning a page does not parse the file again
+_KEPT = 8
+_kept: dict[object, Document] = {}  # by content, so that turning a page does not parse the file again
 
 
 def check_page_size(size: int) -> int:
@@ -31,33 +31,34 @@ def pages_of(
     is_html: bool = False,
     charset: str | None = None,
     seconds: float = 60,
-) -> list[str]:
-    """A PDF keeps its own pages, so that a citation can be looked up. Other text is cut to `size`."""
-    try:
-        if re.match(rb"(\xef\xbb\xbf)?\s*%PDF-", data[:1024]):
-            return _pdf(data, seconds)
-        return cut(text_of(data, is_html=is_html, charset=charset, seconds=seconds), size)
-    except ValueError as error:
-        raise CallboardError(f"{source} cannot be read: {error}.") from None
+) -> Document:
+    """A PDF or a presentation keeps its own pages, so that a citation can be looked up. Other text is cut."""
+    key = hashlib.sha256(data).digest(), source, size, is_html, charset
+    if (document := _kept.pop(key, None)) is None:
+        name = urlsplit(source).path if is_url(source) else source
+        try:
+            document = read_document(data, name, is_html=is_html, charset=charset, seconds=seconds)
+        except ValueError as error:
+            raise CallboardError(f"{source} cannot be read: {error}.") from None
+        if not document.has_pages:  # a CSV file that fits one page stays as it is, and so can be written back
+            text = document.saved if 0 < len(document.saved) <= size else document.parts[0]
+            document = Document(cut(text, size), True, document.left_out)
+    _kept[key] = document
+    for old in list(_kept)[:-_KEPT]:
+        _kept.pop(old, None)
+    return document
 
 
-def _pdf(data: bytes, seconds: float) -> list[str]:
-    require("toolbox", "pypdf")
-    key = hashlib.sha256(data).digest()
-    pages = _pdfs[key] = _pdfs.pop(key, []) or pdf_pages(data, seconds)
-    for old in list(_pdfs)[:-_PDFS_KEPT]:
-        _pdfs.pop(old, [])
-    return pages
-
-
-def page_of(source: str, pages: list[str], number: int) -> dict[str, Any]:
+def page_of(source: str, document: Document, number: int) -> dict[str, Any]:
+    pages = document.parts
     if not 1 <= number <= len(pages):
         raise CallboardError(f"{source} has no page {number}. Its pages go from 1 to {len(pages)}.")
-    return {"source": source, "page": number, "pages": len(pages), "text": pages[number - 1]}
+    left_out = {"left_out": document.left_out} if document.left_out else {}
+    return {"source": source, "page": number, "pages": len(pages), "text": pages[number - 1], **left_out}
 
 
 def artifact_reader(*, name: str = "read_artifact", page_size: int = PAGE_SIZE) -> Tool:
-    """A tool that reads a text, HTML or PDF artifact of the session, one page a call."""
+    """A tool that reads a document that is an artifact of the session, one page a call."""
     check_page_size(page_size)
 
     async def read_artifact(id: str, ctx: Context, page: int = 1) -> dict[str, Any]:

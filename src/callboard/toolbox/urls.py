@@ -14,6 +14,7 @@ from callboard.base.errors import CallboardError
 from callboard.base.options import check_count, check_seconds
 from callboard.base.threads import in_thread
 from callboard.base.values import clip
+from callboard.memory.formats import Document
 from callboard.policies.approval import ApprovalOption
 from callboard.toolbox import download
 from callboard.toolbox.pages import PAGE_SIZE, check_page_size, page_of, pages_of
@@ -41,7 +42,7 @@ def url_reader(
     page_size: int = PAGE_SIZE,
     approval: ApprovalOption = False,
 ) -> Tool:
-    """A tool that reads a web page, text file or PDF as numbered pages of text.
+    """A tool that reads a web page or a document as numbered pages of text.
 
     Args:
         allow_private: The private host names, addresses and networks that it may read. True allows all.
@@ -51,7 +52,7 @@ def url_reader(
     check_seconds(timeout, "The timeout of url_reader")
     limit = check_count(size_mb, "the size_mb of url_reader") << 20
     check_page_size(page_size)
-    kept: dict[str, tuple[float, str, list[str]]] = {}
+    kept: dict[str, tuple[float, str, Document]] = {}
 
     async def read_url(url: str, page: int = 1) -> dict[str, Any]:
         """Read one page of the web page or PDF at an address."""

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import chardet
+
 SAMPLES = Path(__file__).parent / "samples"
 SUFFIXES = (".txt", ".md")
 _ENGLISH = re.compile(r"\b(?:the|of|and|to|is|that|with|for|has|it|by|from|were|are|on|at)\b", re.IGNORECASE)
@@ -35,10 +37,9 @@ def read_article(source: str, attached: list[bytes]) -> str:
 
 
 def _decode(content: bytes) -> str:
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        raise ValueError("The file is not UTF-8 text. Save it as UTF-8.") from None
+    if not (encoding := chardet.detect(content, prefer_superset=True)["encoding"]):
+        raise ValueError("The file is not text. Save it as a .txt file.")
+    return content.decode(encoding, "replace")
 
 
 def is_english(text: str) -> bool:

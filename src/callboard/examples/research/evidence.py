@@ -8,7 +8,8 @@ from pydantic import BaseModel
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+(?![a-z])|(?<=[。！？])|\n\s*\n|\n(?=\s*[-*|#])")
 # A search puts a passage's headings on its first line. The first line of a wrapped sentence is not that.
-_HEADING = re.compile(r"\A.{0,150}[^.!?。！？，,\n]\n(?![a-z\n])")
+_HEADING = re.compile(r"\A(?!\|).{0,150}[^.!?。！？，,\n]\n(?![a-z\n])")
+_TABLE = re.compile(r"^\|.*\n\|[-|: ]+(?:\n\|.*)+", re.MULTILINE)
 _NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
 _WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]{3,}")  # a Chinese character counts as a word
 _CHINESE = re.compile(r"[\u2e80-\u9fff]")
@@ -30,7 +31,15 @@ def heading_of(passage: dict[str, Any]) -> str:
 def quotes_in(passage: dict[str, Any]) -> list[Quote]:
     source = passage["source"] + (f", page {passage['page']}" if "page" in passage else "")
     body = passage["text"].removeprefix(heading_of(passage))
+    body = _TABLE.sub(_rows_in_words, body)
     return [Quote(text=text, source=source) for text in sentences(body) if not _is_aside(text)]
+
+
+def _rows_in_words(table: re.Match[str]) -> str:
+    """A row is quoted with its columns' names, or its figures would mean nothing."""
+    names, _, *rows = (re.split(r"(?<!\\)\|", line)[1:-1] for line in table[0].splitlines())
+    pairs = ([(a.strip(), b.strip()) for a, b in zip(names, row, strict=False)] for row in rows)
+    return "".join("\n\n" + "; ".join(f"{a}: {b}" for a, b in row if b) + "\n\n" for row in pairs)
 
 
 def sentences(text: str) -> list[str]:

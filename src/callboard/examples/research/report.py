@@ -10,10 +10,11 @@ from callboard import Agent, Context, node
 from callboard.patterns import Brief
 
 from .evidence import Quote, backing, sentences
-from .workers import Analysis, Findings, analyses_in, findings_in
+from .workers import Analysis, Findings, analyses_in, findings_in, unread
 
 _WHOLE = re.compile(r"[.!?。！？]\W{0,2}$")
 _ENOUGH = 0.51  # most of a sentence's words must be in the notes that it cites
+_MOST_UNREAD = 50
 Heading = Annotated[str, Field(max_length=80)]
 
 
@@ -65,7 +66,8 @@ async def writer(brief: Brief, ctx: Context) -> str:
     parts: list[Findings | Analysis] = [*findings, *analyses]
     notes = list(dict.fromkeys(quote for part in parts for quote in part.quotes))
     if not notes:
-        return f"# {_plain(brief.text)}\n\nNothing about this was found in the documents.\n"
+        blocks = [f"# {_plain(brief.text)}", "Nothing about this was found in the documents."]
+        return "\n\n".join(blocks + await _not_read(ctx)) + "\n"
     owners = {quote: f"{one.name}: " for one in analyses for quote in one.quotes}
 
     def listed(quotes: list[Quote]) -> str:
@@ -105,7 +107,13 @@ async def writer(brief: Brief, ctx: Context) -> str:
     blocks += ["## Sources", "\n".join(citations.sources())]
     if left_out:
         blocks.append(f"*Sentences left out because no source bears them out: {left_out}.*")
-    return "\n\n".join(blocks) + "\n"
+    return "\n\n".join(blocks + await _not_read(ctx)) + "\n"
+
+
+async def _not_read(ctx: Context) -> list[str]:
+    files = [f"- {_plain(name)}: {_plain(why)}" for name, why in (await ctx.call(unread)).items()]
+    more = [f"- and {len(files) - _MOST_UNREAD} more"] if files[_MOST_UNREAD:] else []
+    return ["## Files that were not read", "\n".join(files[:_MOST_UNREAD] + more)] if files else []
 
 
 def _share_out(findings: list[Findings]) -> list[tuple[str, list[Quote]]]:

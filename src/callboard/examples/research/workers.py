@@ -9,12 +9,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, create_model
 
 from callboard import Agent, CallboardError, Context, node, tool
+from callboard.memory import Documents
 from callboard.patterns import Brief
 from callboard.toolbox import folder_search, python_sandbox
 
 from .evidence import Quote, heading_of, numbers, originals, overlap, quotes_in
 
 SAMPLES = Path(__file__).parent / "documents"
+PASSAGE = 600  # characters
 Sentence = Annotated[str, Field(max_length=300)]
 
 CHART = """\
@@ -73,7 +75,13 @@ def open_folder(goal: str, ctx: Context) -> str:
     return goal
 
 
-search = folder_search(lambda ctx: ctx.state["folder"] or SAMPLES, limit=3, chunk_size=600)
+@tool(repeatable=True)
+async def unread(ctx: Context) -> dict[str, str]:
+    """The files that no search covered, and why."""
+    return await Documents(ctx.state["folder"] or SAMPLES, chunk_size=PASSAGE).left_out(ctx)
+
+
+search = folder_search(lambda ctx: ctx.state["folder"] or SAMPLES, limit=3, chunk_size=PASSAGE)
 run_python = python_sandbox(timeout=60)
 
 pick = Agent(
