@@ -1,15 +1,20 @@
-"""An answer on its way in: what typed text means, and whether it fits its request."""
+"""An answer on its way in: what typed text means, and whether it fits its request. And passing one on."""
 
 import contextlib
+import dataclasses
 import json
 from typing import Any
 
 from callboard.base.errors import CallboardError
-from callboard.base.values import clip, dumps, spells_too_many
+from callboard.base.values import clip, digest, dumps, spells_too_many
 from callboard.core.requests import schema_problem
-from callboard.journal.records import Request
+from callboard.drivers.base import Driver
+from callboard.journal.entries import Data, Entry, Terms
+from callboard.journal.records import Changes, Request, Run
 from callboard.journal.store import Journals
+from callboard.journal.views import find_run
 from callboard.policies.arguments import edited
+from callboard.policies.polls import is_same_person
 
 PROPOSED = ("arguments", "proposal", "draft")  # where a payload has what an edit changes
 _YES_AND_NO = {
@@ -29,6 +34,64 @@ async def find_open(store: Journals, request_id: str) -> Request:
         who = ", by a person or by its deadline" if request.deadline else ""
         raise CallboardError(f"Request {request_id} was already answered{who}. The first answer stands.")
     return request
+
+
+async def check_voter(store: Journals, request: Request, name: str | None, is_voting: bool = True) -> None:
+    """One person counts once. The count holds to that too, should two answers race."""
+    if request.votes is None or name is None:
+        return
+    others = set(request.votes["requests"]) - {request.id}
+    voters = [answer.by for key, answer in (await store.answers(request.run_id)).items() if key in others]
+    voters += [vote["by"] for vote in request.votes["cast"]]
+    if any([(found := await store.request(other)) and found[1] == "taken" for other in others]):  # just now
+        taken = (entry.data for entry in await store.entries(request.run_id) if entry.kind == "answer")
+        voters += [data["by"] for data in taken if data["id"] in others]
+    if any(is_same_person(name, voter) for voter in voters):
+        raise CallboardError(
+            f"{name} has already voted on this, and one person counts once. "
+            f"Someone else must answer request {request.id}, which can be reassigned."
+        )
+    is_for_another = is_voting and not is_same_person(name, request.assignee)
+    for other in await store.open_requests(request.run_id) if is_for_another else ():
+        if other.id in others and is_same_person(name, other.assignee):
+            raise CallboardError(
+                f"{name} has request {other.id} about this, and one person counts once. "
+                f"Leave request {request.id} to someone else."
+            )
+
+
+async def reassign(
+    driver: Driver, run: Run, request_id: str, assignee: str, by: str | None, reason: str | None
+) -> None:
+    """It is written under the run's lease, so from then on only the new assignee has the request."""
+    if not (isinstance(assignee, str) and assignee.strip() and assignee.isprintable()):
+        raise CallboardError(f"A request is passed to one person's name or a role, not {assignee!r}.")
+    for name, text in (("by", by), ("reason", reason)):
+        if text is not None and not isinstance(text, str):
+            raise CallboardError(f"{name}= takes text, not {text!r}.")
+    store, assignee = driver.store, assignee.strip()
+    async with driver.lease(run) as lease:
+        while lease is not None:
+            # The run is read first: an answer that comes later then makes the commit fail.
+            run, now = await find_run(store, run.id), driver.services.clock()
+            request = await find_open(store, request_id)
+            if request.for_user:
+                raise CallboardError(f"Request {request_id} is a question to the user, so it stays theirs.")
+            if request.assignee == assignee:
+                return
+            await check_voter(store, request, assignee, is_voting=False)
+            last = next(e for e in reversed(await store.entries(run.id)) if e.data.get("id") == request_id)
+            terms = last.data.get("terms") or Terms(assignee=None, period=None, then="reject")
+            terms = terms | {"assignee": assignee, "passed_from": terms.get("passed_from", terms["assignee"])}
+            data: Data = {"type": last.data["type"], "id": request_id, "assignee": assignee}
+            data |= {"deadline": request.deadline, "terms": terms, "by": by, "reason": reason}
+            run.seq, run.updated_at, run.due_at = run.seq + 1, now, 0.0
+            notice = {"event": "escalated", "request": request_id, "tries": 0, "due": 0.0}
+            run.notices["ntc_" + digest(request_id, run.seq)] = notice
+            entry = Entry(run.id, run.seq, last.scope, last.name, "escalated", now, data)
+            passed = dataclasses.replace(request, assignee=assignee, said_since=[])
+            if await store.commit(lease, run, Changes([entry], opened=[passed])):
+                return
 
 
 def readings(text: str, request: Request) -> list[Any]:

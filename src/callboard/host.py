@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from callboard.agents.agent import check_models
-from callboard.answers import check_answer, find_open, with_rest
+from callboard.answers import check_answer, check_voter, find_open, reassign, with_rest
 from callboard.base.errors import CallboardError, Conflict
 from callboard.base.options import require
 from callboard.base.values import as_text, jsonable, refuse_deep, spells_too_many, zoned
@@ -83,18 +83,14 @@ class Host:
     async def answer(self, request_id: str, value: Any, by: str | None, reason: str | None) -> Run:
         """Store an answer, and give the run that can now go on."""
         store, clock = self.store, self.now
-        request = await find_open(store, request_id)
         refuse_deep(value, "The answer")
-        run = await self.own(request.run_id)
+        request, run = await self._caught_up(request_id)
         if request.kind == consent.KIND:
             raise CallboardError(
                 f"Request {request_id} is the user's to confirm, with a message of their own "
                 f"in session {run.session}."
             )
-        is_behind = run.cases and run.status == "waiting" and self.driver.is_due(run)  # a case's timer may be
-        if is_behind or (request.deadline is not None and request.deadline <= clock()):
-            await self.driver.advance(run)  # the deadline holds, even if nothing was serving the store
-            request = await find_open(store, request_id)
+        await check_voter(store, request, by)
         value = await self.unstored(jsonable(value, "The answer")) if request.for_user else value
         check_answer(request, jsonable(value, "The answer"))
         value = with_rest(
@@ -104,6 +100,23 @@ class Host:
         while not await store.answer(request_id, answer):
             await find_open(store, request_id)  # raises, saying who got there first
         return run
+
+    async def reassign(self, request_id: str, assignee: str, by: str | None, reason: str | None) -> Run:
+        """Pass a request on, and give its run, which is then due to tell the new assignee."""
+        _, run = await self._caught_up(request_id)
+        await reassign(self.driver, run, request_id, assignee, by, await self.unstored(reason))
+        return run
+
+    async def _caught_up(self, request_id: str) -> tuple[Request, Run]:
+        """A request that is still open after whatever was due, even if nothing was serving the store."""
+        request = await find_open(self.store, request_id)
+        run = await self.own(request.run_id)
+        # A case's timer may be due, or an earlier vote may have settled it.
+        is_behind = (run.cases or request.votes) and run.status == "waiting" and self.driver.is_due(run)
+        if is_behind or (request.deadline is not None and request.deadline <= self.now()):
+            await self.driver.advance(run)
+            request = await find_open(self.store, request_id)
+        return request, run
 
     async def say(self, request: Request, text: str, by: str) -> Run:
         """Store what a member of staff says in a hand-over, and give the run that is to record it."""
@@ -138,7 +151,7 @@ class Host:
         files: Iterable[attachments.Attachment],
         **details: Any,
     ) -> None:
-        """Store an event for a case. The details are its `id`, `by`, `reason`, `path` and `move`."""
+        """Store an event for a case, with its `id`, `by`, `reason`, `path`, `move` and `sender`."""
         attached = attachments.attached(files)
         if fields and self.services.before_storing:
             fields = await self.unstored(jsonable(fields, "The event's fields"))

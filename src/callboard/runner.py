@@ -169,6 +169,12 @@ class Runner:
         """Answer an open request, and advance its run. `True` approves and `False` rejects."""
         return await self._advance(await self._host.answer(request_id, value, by, reason))
 
+    async def reassign(
+        self, request_id: str, assignee: str, *, by: str | None = None, reason: str | None = None
+    ) -> Result:
+        """Pass an open request to another person or role. It keeps its id and its deadline."""
+        return await self._advance(await self._host.reassign(request_id, assignee, by, reason))
+
     async def say(self, session: str, text: str, *, by: str) -> Result:
         """Write to the user of a session that is handed over to a person."""
         return await self._advance(await self._host.say(await self._host.hand_over_of(session), text, by))

@@ -1,6 +1,8 @@
 """A PostgreSQL store of format 1, and the tests of effects on PostgreSQL."""
 
 import shutil
+import sqlite3
+from contextlib import closing
 
 import psycopg
 import pytest
@@ -21,6 +23,18 @@ from tests.promises.waiting import STORES
 def released(store):
     with psycopg.connect(store) as db:
         db.execute((STORES / "format-1.sql").read_text(encoding="utf-8"))
+
+
+@pytest.fixture
+def held(store, released):
+    """The same rows as on SQLite, in place of the dump's."""
+    source = sqlite3.connect(f"{(STORES / 'format-1-holding.db').as_uri()}?immutable=1", uri=True)
+    with closing(source), psycopg.connect(store) as db:
+        for table in ("runs", "entries", "requests"):
+            db.execute(f"DELETE FROM callboard.{table}")
+            for row in source.execute(f"SELECT * FROM {table}"):
+                values = [None if value is None else str(value) for value in row]
+                db.execute(f"INSERT INTO callboard.{table} VALUES ({', '.join(['%s'] * len(row))})", values)
 
 
 async def test_the_waiting_runs_of_format_1_finish(runner_for, released, store):

@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from callboard.testing import FakeClock
+from tests.promises import holding
 from tests.promises.paying import roots
 from tests.promises.waiting import STORES
 
@@ -43,3 +45,19 @@ async def test_an_old_fork_is_linked_with_its_original(runner_for, released):
     (fork,) = await runner.forks(original.run_id)
     assert fork.forked_from == original.run_id
     assert original.run_id in [one.get("run_id") for one in await runner.repeats(fork.run_id, "order")]
+
+
+@pytest.fixture
+def held(store):
+    shutil.copy(STORES / "format-1-holding.db", store)
+
+
+@pytest.mark.parametrize(("days", "state", "payments"), [(1, "PAID", [1]), (4, "LAPSED", [])])
+async def test_an_old_case_that_waits_for_an_approval_gets_its_timer(runner_for, held, days, state, payments):
+    clock = FakeClock()
+    runner = runner_for(holding.root(paid := []), clock=clock)
+    clock.advance(days=days)
+    (result,) = await runner.run_due()  # nothing but the migration has made it due
+    for request in result.requests:
+        result = await runner.answer(request.id, True)
+    assert (result.state, paid) == (state, payments)

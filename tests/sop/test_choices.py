@@ -153,7 +153,9 @@ async def test_a_decision_after_the_states_timer_was_due_comes_too_late(runner_f
     runner = runner_for(refunds(done := [], "decide", {"after": {"1d": "REJECTED"}}), clock=clock)
     (request,) = (await runner.run({"amount": 40})).requests
     clock.advance(days=2)
-    assert ((await runner.answer(request.id, True)).state, done) == ("REJECTED", [])
+    with pytest.raises(CallboardError, match="no longer open"):
+        await runner.answer(request.id, True)
+    assert ((await runner.get(request.run_id)).state, done) == ("REJECTED", [])
 
 
 @pytest.mark.parametrize("sees", [["amount"], ["amount", "late"]])

@@ -46,6 +46,10 @@ class OutputError(CallboardError):
     """An agent kept giving answers that do not fit its output type."""
 
 
+class GivenUp(CallboardError):
+    """A task agent that code had called gave its task up, because the user wants something else."""
+
+
 @dataclass
 class _Done:
     output: Any
@@ -85,7 +89,9 @@ class Invocation:
     def _hand_to(self, name: str | None) -> None:
         team, outer = self._leader._team, self._step.inherited
         self._member = team.members.get(name or "") or team.members[self._leader.name]
-        if self._step.by_model and not self._member.ancestors:
+        # A task agent may give up wherever someone can take over: a model above it, or its caller's code.
+        has_heir = self._step.by_model or outer.request or self._step.memo.get("may_give_up")
+        if has_heir and not self._member.ancestors:
             self._member = team.delegated
         self._agent = self._member.agent
         lineage = (self._agent, *self._member.ancestors)
@@ -199,8 +205,10 @@ class Invocation:
                 case Finished():
                     return _Done(decode(outcome.content, self._agent.output_type))
                 case GaveUp():
-                    self._step.marks["handed_back"] = True
                     heard = f" The user's latest message: {self._heard[-1]}" if self._heard else ""
+                    if not self._step.by_model:
+                        raise GivenUp(f"{self._agent.name} gave the task up.{heard}")
+                    self._step.marks["handed_back"] = True
                     return _Done(f"{self._agent.name} gave the task up.{heard}")
                 case Transferred(to=name):
                     self._progress.note_transfer(self._agent.name, name, outcome)

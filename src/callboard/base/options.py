@@ -17,6 +17,23 @@ def check_count(value: Any, option: str, least: int = 1) -> int:
     return value
 
 
+def seats_of(assignee: Any, need: Any, then: Any = None) -> dict[str, Any]:
+    """Whom a request is for, as the journal keeps it."""
+    names = list(assignee) if isinstance(assignee, list | tuple) else [assignee]
+    if assignee is not None and not (names and all(isinstance(n, str) and n.strip() for n in names)):
+        raise CallboardError(f"An assignee is a person's name, a role or a list of them, not {assignee!r}.")
+    if isinstance(then, dict) and "assignees" in then.get("escalate", ()):
+        raise CallboardError("A request is escalated to one person or role, not to a list.")
+    needed = len(names) if need == "all" else need
+    if type(needed) is not int or not 1 <= needed <= len(names):
+        raise CallboardError(
+            f'need takes "all" or a number from 1 to {len(names)}, which is how many are asked, not {need!r}.'
+        )
+    return (
+        {"assignee": names[0]} if len(names) == 1 else {"assignee": None, "assignees": names, "need": needed}
+    )
+
+
 def check_seconds(value: float, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise CallboardError(f"{name} must be a positive number of seconds, not {value!r}.")

@@ -12,7 +12,7 @@ from callboard.cli.terminal import complain, prepare_streams
 # By module. Only the one that is called is imported, so that each command starts quickly.
 _COMMANDS = {
     "running": ("run", "resume", "instruct"),
-    "inbox": ("inbox", "answer", "settle", "say", "hand-back"),
+    "inbox": ("inbox", "answer", "reassign", "settle", "say", "hand-back"),
     "inspecting": ("runs", "show", "artifacts", "cancel"),
     "cases": ("send", "cases", "migrate"),
     "batch": ("batch",),

@@ -28,6 +28,7 @@ from callboard.journal.views import Result, find_run
 from callboard.runner import host_of
 from callboard.sop import SOP
 from callboard.sop.cases import Case, Transition, audit_trail, legal_events, list_cases
+from callboard.sop.stats import Row, Stats, stats_of
 
 _POLL_SECONDS = 0.25
 
@@ -236,6 +237,7 @@ def send(
 @click.option("--older-than", metavar="AGE", help="Only cases that have been in their state this long: 48h.")
 @click.option("--all", "closed", is_flag=True, help="Also cases that have ended.")
 @click.option("--audit", is_flag=True, help="The audit trails of the cases, in place of the list.")
+@click.option("--stats", is_flag=True, help="Where open cases stick: times by state and by assignee.")
 @click.option("--limit", type=click.IntRange(1), help="At most this many. On screen, the default is 50.")
 @click.option("--out", type=click.Path(path_type=Path), help="Export to .csv, .tsv, .xlsx, .jsonl or .json.")
 @store_option
@@ -247,6 +249,7 @@ def cases(
     older_than: str | None,
     closed: bool,
     audit: bool,
+    stats: bool,
     limit: int | None,
     out: Path | None,
     store: str,
@@ -254,6 +257,10 @@ def cases(
 ) -> None:
     """List cases, longest in their state first. With RUN, show that case's audit trail."""
     now, least = time.time(), None if older_than is None else seconds(older_than)
+    if stats:
+        if run_id or older_than or closed or audit or limit:
+            raise click.UsageError("--stats covers the open cases, and takes only --app, --state and --out.")
+        return _show_stats(using(store, lambda opened: stats_of(opened, app, now, state)), out, as_json)
     most = limit or (sys.maxsize if out or as_json else 50)
 
     async def read(opened: Store) -> list[Case]:
@@ -312,10 +319,40 @@ def _list(found: list[Case], now: float, out: Path | None, as_json: bool) -> Non
     console.print(table)
 
 
-def _export(path: Path, columns: tuple[str, ...], rows: list[dict[str, Any]], time_column: str) -> None:
+def _show_stats(stats: Stats, out: Path | None, as_json: bool) -> None:
+    groups = {"state": stats["states"], "assignee": stats["assignees"]}
+    if out:
+        rows = [{"by": kind, **row} for kind, group in groups.items() for row in group]
+        return _export(out, ("by", *Row.__annotations__), rows)
+    if as_json:
+        return print_json(stats)
+    if not stats["states"]:
+        return say("No open cases.")
+    table = Table(
+        "State", "Cases", "Median", "Slowest tenth", "Overdue", box=None, pad_edge=False, header_style="bold"
+    )
+    for column in table.columns[1:]:
+        column.justify = "right"
+    for kind, group in groups.items():
+        if kind == "assignee" and group:
+            table.add_row()
+            table.add_row(plain("Assignee", "bold"))
+        for row in group:
+            late = plain(f"{max(row['overdue'], 0.01):.0%}", "yellow") if row["overdue"] else "0%"
+            table.add_row(
+                plain(row["name"] or "(anyone)"),
+                f"{row['count']:,}",
+                age(row["median"]),
+                age(row["p90"]),
+                late,
+            )
+    console.print(table)
+
+
+def _export(path: Path, columns: tuple[str, ...], rows: list[dict[str, Any]], *times: str) -> None:
     from callboard.tables.writing import check_writable, write_table
 
-    rows = [row | {time_column: local_time(row[time_column]).isoformat(timespec="seconds")} for row in rows]
+    rows = [row | {key: local_time(row[key]).isoformat(timespec="seconds") for key in times} for row in rows]
     if path.suffix.lower() == ".json":
         try:
             path.write_text(f"{dumps(rows)}\n", encoding="utf-8")

@@ -47,6 +47,19 @@ def answer(
 
 @click.command()
 @desk_options
+@click.argument("request_id", metavar="REQUEST")
+@click.argument("assignee")
+@click.option("--by", help="Who passes it on, for the record.")
+@click.option("--reason", help="Why, for the record.")
+def reassign(request_id: str, assignee: str, by: str | None, reason: str | None, **options: Any) -> None:
+    """Pass an open request to another person or role. Its deadline stays."""
+    with Desk(**options) as desk:
+        result = desk.advance(desk.runner.reassign(request_id, assignee, by=by, reason=reason))
+        print_json(result) if desk.as_json else say(f"Request {request_id} is now for {assignee}.")
+
+
+@click.command()
+@desk_options
 @click.argument("run_id", metavar="RUN")
 @click.argument("path")
 @click.argument("value")

@@ -2,10 +2,11 @@
 
 import dataclasses
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
+from callboard.base.calendars import CLOCK_SLACK, Calendar, end_of, period_of
 from callboard.base.errors import CallboardError, Parked, Rejected
-from callboard.base.options import Duration, seconds
+from callboard.base.options import Duration, seats_of
 from callboard.base.values import clip, digest, jsonable
 from callboard.core.step import Step
 from callboard.journal.entries import Data, Terms
@@ -21,22 +22,23 @@ class Default:
 
 @dataclass(frozen=True)
 class Assign:
-    """Address a request to a person or a role, and say what follows its deadline.
+    """Address a request to a person, a role or a list of them, and say what follows its deadline.
 
     Args:
-        deadline: How long they have: seconds, a timedelta, or text such as "4h".
+        need: How many of a list must give the same answer, or "all". One person counts once.
+        deadline: How long they have: seconds, a timedelta, "4h", or with a `calendar` "2 working days".
         then: "reject"; "remind", which repeats after each such period; `Default(answer)`; or another
             `Assign`, to escalate.
     """
 
-    assignee: str | None = None
+    assignee: str | list[str] | tuple[str, ...] | None = None
     _: KW_ONLY
+    need: int | Literal["all"] = 1
     deadline: Duration | None = None
     then: "Literal['reject', 'remind'] | Default | Assign" = "reject"
+    calendar: Calendar | None = None
 
     def __post_init__(self) -> None:
-        if self.assignee is not None and not (isinstance(self.assignee, str) and self.assignee.strip()):
-            raise CallboardError(f"An assignee is a person's name or a role, not {self.assignee!r}.")
         if not isinstance(self.then, Default | Assign) and self.then not in ("reject", "remind"):
             raise CallboardError(
                 f'After a deadline comes "reject", "remind", Default(...) or Assign(...), not {self.then!r}.'
@@ -46,17 +48,17 @@ class Assign:
         terms_of(self)
 
 
-def terms_of(assign: Assign) -> Terms:
+def terms_of(assign: Assign, calendar: Calendar | None = None) -> Terms:
     """The form that the journal keeps, so that a request holds to the terms that it was opened with."""
     if not isinstance(assign, Assign):
         raise CallboardError(f"A request is assigned with Assign(...), not {assign!r}.")
     then: Any = assign.then
     if isinstance(then, Assign):
-        then = {"escalate": terms_of(then)}
+        then = {"escalate": terms_of(then, assign.calendar or calendar)}
     elif isinstance(then, Default):
         then = {"default": jsonable(then.value, "The default answer")}
-    period = None if assign.deadline is None else seconds(assign.deadline)
-    return {"assignee": assign.assignee, "period": period, "then": then}
+    period = period_of(assign.deadline, assign.calendar or calendar)
+    return cast(Terms, seats_of(assign.assignee, assign.need, then) | period | {"then": then})
 
 
 def terms_for(assignee: str | None) -> Terms | None:
@@ -79,6 +81,7 @@ class Asking:
     key: Any = None  # tells a step's requests of one kind apart
     for_user: bool = False
     arguments: Any = None  # of the call that it is about, as the record of an effect has them
+    votes: dict[str, Any] | None = None
 
     @property
     def id(self) -> str:
@@ -105,16 +108,20 @@ class Asking:
         terms = self._standing().get("terms")
         if terms is None and assign is not None:
             terms = _checked(terms_of(assign), self.schema)
+        if terms is not None and "assignees" in terms:
+            await self.step.execution.services.lent.poll(self, terms)
         try:
             answer = self.answer(terms)
         except Parked:
             deadline = self._standing().get("deadline")
+            if deadline and self.step.entries[-1].at > self.step.execution.now() + CLOCK_SLACK:
+                deadline = self.open("request", terms, quiet=True).deadline  # the clock was ahead
             if terms is None or deadline is None or self.step.execution.now() < deadline:
                 raise Parked([self.id], deadline) from None
             await self._lapse(terms)
             answer = self.answer(terms)
         if answer.expired == "reject":
-            raise Expired("Nobody answered before the deadline.")
+            raise Expired(answer.reason or "Nobody answered before the deadline.")
         return answer
 
     def open(
@@ -131,7 +138,7 @@ class Asking:
             data |= {"kind": self.kind, "title": self.title, "payload": self.payload}
             data |= {} if self.arguments is None else {"arguments": self.arguments}
         if terms is not None:
-            deadline = deadline or (terms["period"] and execution.now() + terms["period"])
+            deadline = deadline or end_of(execution.now(), terms, step.inherited.calendar)
             data |= {"assignee": terms["assignee"], "deadline": deadline, "terms": terms}
         entry = step.write(event, **data)
         if self.kind == "approval" and (assignee := data.get("assignee")):
@@ -148,6 +155,7 @@ class Asking:
             for_user=self.for_user,
             deadline=data.get("deadline"),
             assignee=data.get("assignee"),
+            votes=self.votes,
         )
         execution.open_requests.add(request_id)
         execution.journal.changes.opened.append(request)

@@ -28,6 +28,7 @@ class Inherited:
     verdicts: tuple[asyncio.Task[Any], ...] = ()  # input checks that run beside the work
     request: str = ""  # the arguments with which a model called the nearest node above
     is_helper: bool = False  # a judge or a summariser: it serves the run, not the user
+    calendar: Any = None  # of the nearest procedure that has one
 
     @property
     def holds_text(self) -> bool:

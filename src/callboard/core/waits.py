@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal
 from pydantic import ValidationError
 from typing_extensions import TypeVar
 
+from callboard.base.calendars import CLOCK_SLACK
 from callboard.base.errors import Parked, Rejected
 from callboard.base.values import adapter, decode, explain
 from callboard.core.node import Node
@@ -132,9 +133,9 @@ class Sleep(Node):
 
     async def execute(self, step: Step, input: float) -> None:
         now = step.execution.now()
-        until = step.started.data["until"] if step.started else now + input
-        if step.started is None:
-            step.start(until=until)
+        if step.started is None or step.started.at > now + CLOCK_SLACK:
+            step.start(until=now + input)
+        until = step.started.data["until"] if step.started else now
         if until - now > self.stay_up:
             raise Parked(wake_at=until)
         if now < until:

@@ -4,7 +4,7 @@ Stores keep these bytes for good, so a key may be added here, but none may be re
 """
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args
+from typing import Annotated, Any, Literal, NamedTuple, NotRequired, TypedDict, get_args
 
 Status = Literal["running", "waiting", "done", "stopped", "failed", "cancelled"]
 EffectStatus = Literal["waiting", "running", "in_doubt", "done", "failed", "declined", "undone"]
@@ -43,6 +43,11 @@ class Terms(TypedDict):
     assignee: str | None
     period: float | None  # seconds
     then: Any  # "reject", "remind", {"default": answer} or {"escalate": Terms}
+    assignees: NotRequired[list[str]]  # in place of one. Each has a request, in a step beside this one
+    need: NotRequired[int]  # how many of them must agree
+    working: NotRequired[str]  # the period, where only working time counts
+    calendar: NotRequired[dict[str, Any]]
+    passed_from: NotRequired[str | None]  # who had it before it was first reassigned
 
 
 class Input(TypedDict, total=False):
@@ -182,6 +187,8 @@ class Opened(Fingerprinted, total=False):
     assignee: str | None
     deadline: float | None
     terms: Terms
+    by: str | None  # who reassigned it
+    reason: str | None
 
 
 class Answered(OfStep, total=False):
@@ -191,6 +198,7 @@ class Answered(OfStep, total=False):
     by: str | None
     reason: str | None
     expired: str | None  # "reject" or "default", if the deadline answered
+    uncounted: str  # of a vote: "late", "repeated", or "withdrawn" if none came
 
 
 class Note(Finished, total=False):

@@ -96,6 +96,7 @@ class Request:
     deadline: float | None = None
     assignee: str | None = None  # a person's name, or a role
     said_since: list[str] = field(default_factory=list)  # by the user, in messages that the run has not seen
+    votes: dict[str, Any] | None = None  # where several are asked: `need`, `of`, `cast` and open `requests`
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,6 +215,7 @@ class Changes:
     state: dict[str, str | None] = field(default_factory=dict)  # JSON text; None deletes the key
     opened: list[Request] = field(default_factory=list)
     taken: list[str] = field(default_factory=list)  # requests whose answers are now in the journal
+    withdrawn: list[str] = field(default_factory=list)  # unless they have been answered
     waits_for: frozenset[str] | None = None  # when the run comes to rest: withdraw its other requests
     is_last: bool = False  # give up the lease too
     overwrites: list[Overwrite] = field(default_factory=list)

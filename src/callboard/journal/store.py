@@ -193,7 +193,11 @@ class Listings(Protocol):
 
     @abstractmethod
     async def case_counts(self, app: str) -> dict[str, int]:
-        """How many runs are in each state."""
+        """How many runs are in each state. A cancelled one is in none."""
+
+    @abstractmethod
+    async def open_cases(self, app: str | None) -> list[tuple[str, str, str, float, str]]:
+        """Each one's id, app, state and time of entering it, and as JSON its [deadline, waits]."""
 
     @abstractmethod
     async def children(self, run_id: str) -> list[Run]:

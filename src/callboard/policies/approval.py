@@ -11,9 +11,9 @@ from pydantic import ValidationError
 from callboard.base.errors import Blocked, CallboardError, Rejected
 from callboard.base.values import canonical, clip, dumps, explain
 from callboard.core.node import Layer, Next, Node
-from callboard.core.requests import Asking, Assign, Expired, asked_again, history, with_edit
+from callboard.core.requests import Asking, Assign, Expired, asked_again, history, terms_of, with_edit
 from callboard.core.step import Step
-from callboard.journal.entries import Data
+from callboard.journal.entries import Data, Terms
 from callboard.journal.records import Answer
 from callboard.policies.arguments import (
     as_shown,
@@ -166,10 +166,7 @@ class _Rounds:
             return True
         # Nor may an edit take a call past the person whom the rule names for such a call.
         need = await _by_rule(node, step, self._input)
-        is_covered = not isinstance(need, Assign) or need.assignee in (
-            None,
-            *(a.get("assignee") for a in asked),
-        )
+        is_covered = not isinstance(need, Assign) or _is_covered(terms_of(need), asked)
         return not (is_as_written and is_covered and _binding(step) in (None, binding))
 
     def _answered_at(self) -> int:
@@ -224,6 +221,14 @@ class _Rounds:
         schema = with_edit(parameters) if parameters else {"type": "boolean"}
         title = title if problem is None else asked_again(title, problem)
         return Asking(self._step, "approval", title, schema, payload, key, arguments=canonical(self._input))
+
+
+def _is_covered(wanted: Terms, asked: list[Data]) -> bool:
+    """Whether whoever answered these requests could also have approved alone on these terms."""
+    had = asked[0].get("terms", wanted | {"assignees": []}).get("assignees")
+    names = wanted.get("assignees", [wanted["assignee"]])
+    is_among = set(had) <= set(names) if had else any(data.get("assignee") in names for data in asked)
+    return wanted.get("need", 1) == 1 and (names == [None] or is_among)
 
 
 def _title(node: Node, arguments: Any) -> str:

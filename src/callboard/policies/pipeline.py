@@ -1,7 +1,7 @@
 """The layers round every call, outermost first. A call passes only through those that cover it."""
 
 from callboard.core.node import Layer
-from callboard.policies import approval, budgets, guardrails, remedies, rules
+from callboard.policies import approval, budgets, guardrails, polls, remedies, rules
 from callboard.policies.conversation import calls, consent, sign_in, talk
 from callboard.policies.effects import branches, changed_code, making, relatives, repeats, undo
 
@@ -39,5 +39,6 @@ class Lent:
 
     undo = undo.Undoing()  # its input is the path under which the effects lie
     say = talk.Say()
+    poll = staticmethod(polls.poll)
     calls = staticmethod(calls.calls)
     customer = staticmethod(sign_in.customer_in)

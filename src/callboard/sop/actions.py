@@ -1,8 +1,10 @@
 """The nodes that a definition names, and how a case's fields reach them."""
 
+import copy
 import inspect
 import types
 from collections.abc import Iterator, Mapping
+from datetime import date
 from typing import Any
 
 from callboard.base.errors import CallboardError
@@ -24,6 +26,22 @@ def by_name(given: Any) -> dict[str, Any]:
             f"Give actions as a dict from names to nodes, a list or a module, not {given!r}."
         )
     return dict(given or {})
+
+
+def as_action(given: Any) -> Node:
+    """A function may return dates among a case's fields, which keeps them as text."""
+    node = as_node(given)
+    if not isinstance(node, FromFunction) or node.output_type not in (Any, dict, dict[str, Any]):
+        return node
+
+    def store(step: Any, output: Any) -> Any:
+        if isinstance(output, dict):
+            output = {name: v.isoformat() if isinstance(v, date) else v for name, v in output.items()}
+        return node.store(step, output)
+
+    action = copy.copy(node)
+    vars(action)["store"] = store
+    return action
 
 
 def input_for(action: Node, case: dict[str, Any], field: str | None) -> Any:

@@ -1,6 +1,6 @@
 """Cases from outside: reading them, and delivering events. Neither needs the procedure's code."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +13,14 @@ from callboard.journal.records import Answer, Artifact, Request, Run
 from callboard.journal.store import Store
 from callboard.journal.views import find_run
 from callboard.sop import guards
-from callboard.sop.fields import filled_with_files, misfit
+from callboard.sop.fields import filled_with_files, misfit, people_in, with_iso_dates
 from callboard.sop.holding import GATE
 from callboard.sop.reading import Json
 from callboard.sop.trail import Trail
 from callboard.sop.trail import Transition as Transition
 
 _PAGE = 500
+REQUESTER = "requester"
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,16 +64,58 @@ async def pinned_definition(store: Store, run: Run, path: str) -> Json:
     return next(entry.data["output"] for entry in entries if entry.path == wanted)  # type: ignore[no-any-return]
 
 
-async def legal_events(store: Store, run: Run) -> dict[str, Json]:
+@dataclass(frozen=True)
+class Sender:
+    """Someone whose name is known for sure. The store's own users need none: they may send any event."""
+
+    name: str
+    roles: Collection[str]
+    is_requester: bool
+    is_staff: bool  # they may send the events that do not say who may
+    is_admin: bool
+
+    def may_send(self, event: Json, case: Json) -> bool:
+        if "by" not in event or self.is_admin:
+            return self.is_staff
+        named = (name for text in event["by"] if text != REQUESTER for name in people_in(text, case))
+        return (self.is_requester and REQUESTER in event["by"]) or not {self.name, *self.roles}.isdisjoint(
+            named
+        )
+
+
+async def legal_events(store: Store, run: Run, sender: Sender | None = None) -> dict[str, Json]:
     """The events that a run takes now, each with the JSON schema of its fields. Guards may still refuse."""
-    waiting = (await waiting_requests(store, run)).values()
-    return {name: event["fields"] for gate in waiting for name, event in gate.payload["events"].items()}
+    return {
+        name: event["fields"]
+        for path, gate in (await waiting_requests(store, run)).items()
+        for name, event in gate.payload["events"].items()
+        if sender is None or sender.may_send(event, run.cases.get(path, {}).get("case", {}))
+    }
+
+
+async def requesters_fields(store: Store, run: Run) -> Json:
+    """What the requester has given or may change, and the reasons that the procedure passes on."""
+    if run.root not in run.cases:
+        return {}
+    case, definition = run.cases[run.root]["case"], await pinned_definition(store, run, run.root)
+    given = (await store.entries(run.id, "", limit=1))[0].data["input"]
+    names = {definition.get("message"), *(given if isinstance(given, dict) else ())}
+    for state in definition["states"].values():
+        names |= {state.get("decide", {}).get("reason_into"), *state.get("collect", {}).get("fields", ())}
+        theirs = (event for event in state.get("events", {}).values() if REQUESTER in event.get("by", ()))
+        names |= {name for event in theirs for name in event["fields"]["properties"]}
+    return {name: value for name, value in case.items() if name in names}
 
 
 def overdue(run: Run, now: float) -> bool:
-    """Whether an open case has been in its state for longer than that state's first timer."""
+    """Whether an open case is past its state's first timer, or the deadline of someone who has it."""
     deadline = run.cases.get(run.root, {}).get("deadline")
-    return run.status not in ("done", "cancelled") and deadline is not None and deadline <= now
+    return (
+        run.status not in ("done", "cancelled")
+        and not run.cancelling
+        and deadline is not None
+        and deadline <= now
+    )
 
 
 def case_of(run: Run, now: float) -> Case:
@@ -97,7 +140,9 @@ async def list_cases(
     while page := await store.cases(app, state=state, entered_before=before, after=after, limit=_PAGE):
         after = page[-1].id
         for run in page:
-            if closed or (run.status != "cancelled" and (state or run.status != "done")):
+            if closed or not (
+                run.status == "cancelled" or run.cancelling or (run.status == "done" and not state)
+            ):
                 yield case_of(run, now)
 
 
@@ -107,6 +152,10 @@ class IllegalEvent(CallboardError):
 
 class StaleEvent(IllegalEvent):
     """The case has moved on since its sender looked."""
+
+
+class ForbiddenEvent(IllegalEvent):
+    """It is not this sender's to send."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +205,7 @@ async def accept_event(
     files: Sequence[tuple[Artifact, bytes]] = (),
     path: str | None = None,
     move: int | None = None,
+    sender: Sender | None = None,
 ) -> None:
     """Store an event, unless one with this `id` was stored before. The run is then due."""
     refuse_deep(fields, "One of the event's fields")
@@ -188,7 +238,11 @@ async def accept_event(
                     f"{f'in {run.state}, ' if run.state else ''}at move {move_of(run)}. Look at it again."
                 )
             at = await _addressee(store, run, gates, event, path)
-            given, remark = _without_note(values, reason, gates[at].payload["events"][event])
+            rule = gates[at].payload["events"][event]
+            if sender is not None and not sender.may_send(rule, run.cases[at]["case"]):
+                allowed = ", ".join(rule.get("by", ["staff"]) if sender.is_staff else ["staff"])
+                raise ForbiddenEvent(f"The event {event!r} is for {allowed} to send, not for {sender.name}.")
+            given, remark = _without_note(values, reason, rule)
             given = _checked(event, given, [file for file, _ in files], gates[at], run.cases[at]["case"])
         except CallboardError:
             if await is_delivered():  # by a twin that got here first
@@ -260,6 +314,7 @@ def _checked(event: str, values: Json, files: list[Artifact], gate: Request, cas
     rule = gate.payload["events"][event]
     if files:
         values = values | filled_with_files(f"The event {event}", files, rule["fields"]["properties"])
+    values = with_iso_dates(values, rule["fields"], gate.payload if "zone" in gate.payload else None)
     if problem := misfit(values, rule["fields"]):
         raise CallboardError(f"The event {event} was refused: {problem}.")
     if guards.first(rule["ways"], case | values, gate.payload["unset"]) is None:

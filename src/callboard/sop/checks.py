@@ -19,10 +19,15 @@ class Arrow(NamedTuple):
 def arrows(state: Json) -> Iterator[Arrow]:
     """Every transition of a state, those that stay in it too."""
     judge = state.get("judge", {})
-    found = [Arrow("", way, True) for way in state.get("next", ())]
+    found = [Arrow("", way, "collect" not in state) for way in state.get("next", ())]
     found += [Arrow(f"agent: {label}", way, True) for label, way in judge.get("choices", {}).items()]
     found += [Arrow("otherwise", way, True) for way in judge.get("otherwise", ())]
     found += [Arrow("agent fails", {"to": judge["on_error"]}, True)] if "on_error" in judge else []
+    collect = state.get("collect", {})
+    found += [
+        Arrow(f"corrected {name}", {"to": to}, False) for name, to in collect.get("corrected", {}).items()
+    ]
+    found += [Arrow("gave up", {"to": collect["gave_up"]}, False)] if "gave_up" in collect else []
     for label, way in state.get("decide", {}).get("choices", {}).items():
         found.append(Arrow(f"person: {label}", way, False))
     for trigger, rule in (*state.get("events", {}).items(), *state.get("timers", {}).items()):
@@ -31,6 +36,15 @@ def arrows(state: Json) -> Iterator[Arrow]:
         yield arrow
         if "on_error" in arrow.way and ("to" in arrow.way or arrow.trigger in state["events"]):
             yield Arrow(f"{arrow.way.get('do')} fails", {"to": arrow.way["on_error"]}, arrow.is_automatic)
+
+
+def in_order(definition: Json) -> list[str]:
+    """The states, those nearest to the start first."""
+    order = [definition["initial"]]
+    for name in order:
+        ways = (arrow.way for arrow in arrows(definition["states"][name]) if "corrected" not in arrow.trigger)
+        order += [to for to in dict.fromkeys(way.get("to", name) for way in ways) if to not in order]
+    return order + [name for name in definition["states"] if name not in order]
 
 
 def check_fields(definition: Json, reader: Reader, known: set[str]) -> None:
@@ -44,6 +58,9 @@ def check_fields(definition: Json, reader: Reader, known: set[str]) -> None:
             reader.faults.error(place, f"Nothing sets the field {name}. {fix}")
         elif match:
             reader.faults.warn(place, f"Only the input can set {name}. Did you mean {match}?")
+    for place, name in reader.texts:
+        if name not in known and (match := closest(name, known)):
+            reader.faults.warn(place, f"{{{name}}} is no field, so it stays as it is. Did you mean {match}?")
     for place, action in reader.calls if definition["case"] is not None else ():
         for name in needs(reader.used[action]):
             if name not in known:
@@ -76,22 +93,39 @@ def check_states(definition: Json, may_wait: set[str], faults: Faults) -> None:
             text = f"{name} has no way to an end. Add a transition that leads to {' or '.join(finals)}."
             faults.error(("states", name), text)
     _check_loops(definition, faults)
+    for name, state in states.items():
+        if "collect" in state and not state["collect"]["corrected"]:
+            before = {other for group in components([name], sources) for other in group}
+            asked = (field for other in states if other in before for field in _collected(states[other]))
+            if earlier := [field for field in asked if field not in _collected(state)]:
+                text = f"In {name}, a customer who changes their {earlier[0]} is not heard."
+                faults.warn(("states", name, "collect"), f"{text} Add `corrected: {{{earlier[0]}: STATE}}`.")
+
+
+def _collected(state: Json) -> Json:
+    return state.get("collect", {}).get("fields", {})  # type: ignore[no-any-return]
 
 
 def _check_state(name: str, state: Json, may_wait: set[str], faults: Faults) -> None:
     at, judge = ("states", name), state.get("judge")
-    waits = bool(state.get("events") or state.get("timers") or "decide" in state)
+    events = [event for event in state.get("events", {}).values() if "everywhere" not in event]
+    waits = bool(events or state.get("timers") or "decide" in state)
+    if "collect" in state and (judge or "decide" in state or "next" not in state):
+        text = f"Once its fields are in, {name} is left by `next`. Give it one, and no `judge` or `decide`."
+        return faults.error((*at, "collect"), text)
     always_leaves = "next" in state and "when" not in state["next"][-1]
     # While one of these waits for a person, the state's events and timers are live.
     automatic = [arrow.way.get("do") for arrow in arrows(state) if arrow.is_automatic]
-    can_be_held = not may_wait.isdisjoint([*automatic, *(judge["tools"] if judge else ())])
+    can_be_held = "collect" in state or not may_wait.isdisjoint(
+        [*automatic, *(judge["tools"] if judge else ())]
+    )
     is_unused = "decide" in state or (waits and not can_be_held)
     if always_leaves and (is_unused or judge):
         text = (
             f"{name} is always left at once, so the rest of it is never used. Give the last `next` a `when`."
         )
         faults.error((*at, "next"), text)
-    elif "next" in state and not (always_leaves or waits or judge):
+    elif "next" in state and not (always_leaves or waits or judge or _may_change(state)):
         text = f"A case is stuck in {name} if no guard holds. End `next` with a transition without `when`."
         faults.error((*at, "next"), text)
     if judge and is_unused:
@@ -102,6 +136,10 @@ def _check_state(name: str, state: Json, may_wait: set[str], faults: Faults) -> 
         faults.warn((*at, "judge"), f"A case fails in {name} if no choice's guard holds. Add `otherwise`.")
 
 
+def _may_change(state: Json) -> bool:
+    return any("to" not in way for event in state["events"].values() for way in event["ways"])
+
+
 def _check_loops(definition: Json, faults: Faults) -> None:
     states = definition["states"]
 
@@ -109,7 +147,9 @@ def _check_loops(definition: Json, faults: Faults) -> None:
         targets = {name: [way["to"] for way in found] for name, found in ways.items()}
         return [group for group in components(states, targets) if is_loop(group, targets)]
 
-    nexts = {name: state.get("next", []) for name, state in states.items()}
+    nexts: dict[str, list[Json]] = {
+        name: [] if "collect" in state else state.get("next", []) for name, state in states.items()
+    }
     forced = {name: [way for way in ways[:1] if "when" not in way] for name, ways in nexts.items()}
     idle = {name: [way for way in ways if not way.keys() & {"do", "set"}] for name, ways in nexts.items()}
     endless = {tuple(group): None for group in (*loops(forced), *loops(idle))}

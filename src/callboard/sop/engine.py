@@ -8,6 +8,7 @@ held move goes on only by winning that gate, and is withdrawn if the case leaves
 """
 
 import contextlib
+import dataclasses
 from typing import TYPE_CHECKING, Any
 
 from callboard.base.errors import CallboardError, Parked
@@ -15,11 +16,12 @@ from callboard.core.function import as_node
 from callboard.core.node import perform
 from callboard.core.requests import Asking
 from callboard.core.step import Scope, Step
-from callboard.journal.entries import Entry
-from callboard.sop import guards
+from callboard.journal.entries import Entry, StepType
+from callboard.sop import collecting, fields, guards
 from callboard.sop.actions import read_by
+from callboard.sop.deciding import close_votes, decision, waits_after
 from callboard.sop.holding import GATE, can_be_held, requests_under, taking_over, withdraw
-from callboard.sop.moves import Move, chosen, decision, judge, seen, take
+from callboard.sop.moves import Move, chosen, judge, seen, take
 from callboard.sop.reading import Json
 from callboard.sop.snapshot import Snapshot, trigger_of
 
@@ -39,9 +41,26 @@ class Engine:
         self._replayed: set[str] = (
             set()
         )  # the held moves that have said, since this began, what they wait for
+        self._had_open = set(step.execution.open_requests)
 
     async def run(self, input: Any) -> Snapshot:
-        await self._load(input)
+        try:
+            await self._load(input)
+            return await self._go()
+        except Parked as parked:
+            if self._step.is_root:
+                await self._note_waits(parked)
+            raise
+
+    async def _note_waits(self, parked: Parked) -> None:
+        """Who has the case, for lists that read only its snapshot."""
+        ids, now = parked.requests - {self.at.request}, self._execution.now()
+        requests = await requests_under(self._execution, self._step.path, ids) if ids else []
+        waits = waits_after(self.at.waits, requests, now)
+        deadlines = [self._deadline(), *(deadline for _, _, deadline in waits.values())]
+        self._save(waits=waits, deadline=min(filter(None, deadlines), default=None))
+
+    async def _go(self) -> Snapshot:
         while True:
             while stale := next(filter(None, map(self._stale, self.at.held)), None):
                 await self._withdraw(stale)
@@ -59,6 +78,21 @@ class Engine:
     @property
     def _state(self) -> Json:
         return self._definition["states"][self.at.state]  # type: ignore[no-any-return]
+
+    @property
+    def _calendar(self) -> Json | None:
+        return self._definition.get("calendar")
+
+    @property
+    def _times(self) -> dict[str, float]:
+        return self.at.times(self._state, self._calendar)
+
+    def _step_of(self, name: str, kind: StepType) -> Step:
+        """Whatever is asked inside it counts working time by the case's calendar."""
+        if calendar := self._calendar:
+            calendar = calendar | {"scale": self.at.scale}
+            self._scope.inherited = dataclasses.replace(self._step.inherited, calendar=calendar)
+        return self._scope.step(name, kind)
 
     def _pinned(self, version: str, definition: Json | None = None) -> Step:
         note = self._step.aside(f"definition:{version}", "value")
@@ -100,6 +134,11 @@ class Engine:
                 self._relive(entry)
         if step.started is None:
             step.start()
+        if not self._state.get("final"):
+            self.at = self.at.by_the_clock(self._execution.now(), self._state, self._calendar)
+        if self.at.waits is None and step.is_root:  # before a reminder moves their deadlines on
+            requests = await requests_under(step.execution, step.path, step.execution.open_requests)
+            self.at = self.at.but(waits=waits_after({}, requests, self._execution.now()))
         self._save()
         if self.at.doing is not None:
             # Killed before it was held, or stored in format 1: its answer must not pass a timer that is due.
@@ -156,19 +195,28 @@ class Engine:
         mail = await execution.store.mail(execution.run.id)
         return next((self._heard(body) for body in reversed(mail) if body.get("case") == here), None)
 
+    def _automatic(self) -> Json | None:
+        """The move that needs nothing to set it off, if there is one."""
+        if self.at.is_leaving or any(self.at.again):
+            return None
+        if collecting.wanted(self._state, self.at.state, self.at):
+            return {"rule": "collect"}
+        if (index := self._first(self._state.get("next", []))) is not None:
+            return {"rule": "next", "way": index}
+        return {"rule": "judge"} if "judge" in self._state else None
+
     def _at_once(self) -> Json | None:
-        if self.at.gate is not None or self.at.is_leaving or any(self.at.again):
-            return None
-        index = self._first(self._state.get("next", []))
-        if index is None and "judge" not in self._state:
-            return None
+        if doing := self._automatic() if self.at.gate is None else None:
+            self._check_moves()
+        return doing
+
+    def _check_moves(self) -> None:
         if (moves := self.at.automatic) >= self._definition["max_moves"]:
             self._save(automatic=0)  # whoever resumes it allows as many again
             raise CallboardError(
                 f"{self.at.sop} made {moves} moves without waiting, and is in {self.at.state}. "
                 "Look for a loop in its audit trail, or raise max_moves."
             )
-        return {"rule": "judge"} if index is None else {"rule": "next", "way": index}
 
     async def _wait(self) -> Json:
         """What the case does next: a move, one to "resume", or only look again. Until then it parks."""
@@ -181,13 +229,17 @@ class Engine:
         while True:
             # A timer does not fire again while its own action waits.
             busy = [trigger_of(held["doing"]) for held in self.at.held]
-            times = {rule: time for rule, time in self.at.times(state).items() if rule not in busy}
+            times = {rule: time for rule, time in self._times.items() if rule not in busy}
+            if "decide" in state and asking.id in self._execution.answers:
+                await close_votes(self._execution, gate, state["decide"], self._entries)
             try:
                 return self._passed(asking)
             except Parked:
                 waits = [Parked([asking.id], min(times.values(), default=None))]
                 self._save(request=asking.id, due=waits[0].wake_at)
             ready: list[tuple[Json, float]] = [(doing, 0.0) for doing in self.at.again]
+            if self._automatic():  # a timer's action has changed the case
+                ready.append(({}, 0.0))
             try:
                 if not (self.at.is_leaving or ready) and (decided := await self._decision(gate)):
                     ready.append(decided)
@@ -209,6 +261,9 @@ class Engine:
                     self._save(timers=self.at.timers | {rule: self._next_time(rule)})
                     continue
                 message = {"rule": rule, "way": index, "actor": "timer"}
+                if "field" in state["timers"][rule]:  # dates that have passed could make it go round for ever
+                    self._check_moves()
+                    message |= {"automatic": True} if self.at.request not in self._had_open else {}
                 if "to" not in state["timers"][rule]["ways"][index]:
                     return message | {"tick": True}
             if message is None:
@@ -227,6 +282,7 @@ class Engine:
     def _asking(self) -> Asking:
         at, unset = self.at, self._definition["unset"]
         payload = {"state": at.state, "events": self._state["events"], "unset": unset}
+        payload |= {"zone": self._calendar["zone"]} if self._calendar else {}
         return Asking(self._gate(), GATE, f"{at.sop} waits in {at.state}", _NO_ANSWER, payload)
 
     def _passed(self, asking: Asking) -> Json:
@@ -265,7 +321,7 @@ class Engine:
         elif "choice" in doing:
             ways, fields = (
                 [state["decide"]["choices"][doing["choice"]]],
-                chosen(state["decide"], doing["choice"]),
+                chosen(state["decide"], doing["choice"]) | _told(state["decide"], doing),
             )
         elif "way" in doing:
             ways = state["next"] if doing["rule"] == "next" else state["timers"][doing["rule"]]["ways"]
@@ -286,17 +342,18 @@ class Engine:
         way, actions = self._way(doing, case), self._sop._actions
         if way is None or way.get("do") not in actions:
             return case
-        shown = seen(self._state["decide"], case) if "choice" in doing else None
+        rule = self._state["decide"] if "choice" in doing else None
+        shown = rule and (seen(rule, case), fields.filled(rule["title"], case))
         given = case | doing.get("fields", {}) | way.get("set", {})
         return way, shown, read_by(as_node(actions[way["do"]]), given, way.get("input"))
 
     async def _hold(self, parked: Parked) -> bool:
         """Set the move aside, if it waits for a person and anything else can happen in the state."""
         at, execution, state = self.at, self._execution, self._state
-        if not (parked.requests and (state["events"] or state["timers"])):
+        if at.undoing or not (state["events"] or state["timers"] or "collect" in state):
             return False
         requests = await requests_under(execution, f"{self._step.path}/{at.move_name}", parked.requests)
-        if not can_be_held(execution, requests):
+        if not can_be_held(execution, requests, parked.wake_at, state):
             return False
         assert at.doing is not None
         self._replayed.add(at.move_name)
@@ -332,7 +389,8 @@ class Engine:
 
     def _deadline(self) -> float | None:
         """When the first of the state's timers that applies to this case falls."""
-        for rule, time in sorted(self.at.but(timers={}).times(self._state).items(), key=lambda pair: pair[1]):
+        times = self.at.but(timers={}).times(self._state, self._calendar)
+        for rule, time in sorted(times.items(), key=lambda pair: pair[1]):
             with contextlib.suppress(guards.GuardError):
                 if self._first(self._state["timers"][rule]["ways"]) is not None:
                     return time
@@ -340,27 +398,30 @@ class Engine:
 
     def _gate(self) -> Step:
         # Its entries need no reading: the answer is taken once, together with the move that it begins.
-        return Step(self._scope, f"{self.at.gate}:{self.at.state}:wait", "wait", [])
+        gate = self._step_of(f"{self.at.gate}:{self.at.state}:wait", "wait")
+        gate.entries = []
+        return gate
 
     async def _decision(self, gate: Step) -> tuple[Json, float] | None:
         rule = self._state.get("decide", {})
         choices = rule.get("choices", {}).items()
         if not (legal := [label for label, way in choices if self._holds(way, chosen(rule, label))]):
-            if rule and not (self._state["events"] or self.at.times(self._state)):
+            if rule and not (self._state["events"] or self._times):
                 raise CallboardError(f"No choice is legal in {self.at.state}: every guard refuses this case.")
             return None
-        scope = Scope(self._execution, gate.path, await self._entries(gate.path), gate.inherited)
-        step = scope.step("decision", "ask")
+        entries = await self._entries(gate.path)
+        step = Scope(self._execution, gate.path, entries, gate.inherited).step("decision", "ask")
         is_anew = rule["assign"] and self.at.asked and not step.entries
         withdrawn = await self._entries(self.at.asked or "") if is_anew else []
-        return await decision(step, rule, legal, self.at, withdrawn)
+        return await decision(step, rule, legal, self.at, withdrawn or entries)
 
     def _next_time(self, rule: str) -> float | None:
         """After downtime a recurring timer starts afresh, and does not make up for what it missed."""
         timer, now = self._state["timers"][rule], self._execution.now()
-        period = timer["seconds"] / self.at.scale
-        regular = self.at.times(self._state)[rule] + period
-        return None if not timer["repeats"] else regular if regular > now else now + period
+        if not timer["repeats"]:
+            return None
+        regular = self.at.time_of(timer, self._times[rule], self._calendar)
+        return regular if regular and regular > now else self.at.time_of(timer, now, self._calendar)
 
     def _heard(self, message: Json) -> Json:
         if "definition" in message:
@@ -370,7 +431,7 @@ class Engine:
     async def _move(self) -> None:
         doing = self.at.doing
         assert doing is not None
-        step = self._scope.step(self.at.move_name, Move.kind)
+        step = self._step_of(self.at.move_name, Move.kind)
         if "assignee" in doing:
             step.assign(doing["assignee"])
 
@@ -412,16 +473,24 @@ class Engine:
         elif "choice" in doing:
             label = row.pop("choice")
             way = state["decide"]["choices"][label]
-            row |= {"rule": f"choice {label}", "fields": chosen(state["decide"], label)}
+            row["rule"] = f"choice {label}"
+            row["fields"] = chosen(state["decide"], label) | _told(state["decide"], doing)
+        elif doing["rule"] == "collect":
+            way, said = await collecting.collect(self._definition, self.at, actions, self._step, move, scope)
+            row |= said
         elif doing["rule"] == "judge":
             way, said = await judge(state["judge"], case, self._holds, actions, move, scope)
             row |= said | {"automatic": True}
         elif doing["rule"] == "next":
             way, row["automatic"] = state["next"][doing["way"]], True
+            row |= collecting.on_leaving(state, self.at)
         else:
             way = state["timers"][doing["rule"]]["ways"][doing["way"]]
         if "when" in way:
             row["guard"] = way["when"]
+        if "undo" in way:
+            self._save(undoing=True)
+            await perform(self._execution.services.lent.undo, scope.step("~undo", "node"), self._step.path)
         row = await take(way, row | ({"timer": None} if "tick" in doing else {}), case, actions, move, scope)
         return row | ({"timer": self._next_time(doing["rule"])} if "tick" in doing else {})
 
@@ -438,6 +507,11 @@ class Engine:
         except guards.GuardError as error:
             problem = str(error)
         return {}, row | {"fields": {}, "error": problem}
+
+
+def _told(rule: Json, doing: Json) -> Json:
+    """The field that passes a decider's reason on, if there is one."""
+    return {rule["reason_into"]: doing.get("reason")} if "reason_into" in rule else {}
 
 
 def _repeats(doing: Json, held: Json) -> bool:

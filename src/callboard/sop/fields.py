@@ -1,15 +1,18 @@
 """The types of a case's fields, kept as JSON schemas so that they can be stored and shown as forms."""
 
 import ast
+import contextlib
 import copy
 import inspect
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
+from callboard.base.calendars import Calendar, read_date, read_moment
 from callboard.base.errors import CallboardError
 from callboard.base.options import closest
-from callboard.base.values import TOO_DEEP, jsonable, refuse_deep
+from callboard.base.values import TOO_DEEP, as_text, jsonable, refuse_deep
 from callboard.core.requests import schema_problem
 from callboard.journal.records import Artifact
 from callboard.sop.faults import suggest
@@ -23,11 +26,14 @@ _TYPES: dict[str, Schema] = {
     "bool": {"type": "boolean"},
     "list": {"type": "array"},
     "dict": {"type": "object"},
+    "date": {"type": "string", "format": "date", "$comment": "date"},
+    "datetime": {"type": "string", "format": "date-time", "$comment": "datetime"},
     "file": FILE,
     "any": {},
 }
 _OTHER_NAMES = {"string": "str", "integer": "int", "number": "float", "boolean": "bool", "artifact": "file"}
 _LONGEST_TYPE = 200
+_PLACEHOLDER = re.compile(r"\{([^{}]+)\}")
 
 
 def read_type(given: Any) -> Schema:
@@ -40,7 +46,7 @@ def read_type(given: Any) -> Schema:
     if isinstance(given, list | tuple) and given:
         values = jsonable(given, "This list")
         return {"enum": values} | ({"default": None} if None in values else {})
-    written = given.__name__ if inspect.isclass(given) else str(given).replace("typing.", "")
+    written = given.__name__ if inspect.isclass(given) else re.sub(r"typing\.|datetime\.", "", str(given))
     kind, has_default, default = (part.strip() for part in written.partition("="))
     if len(kind) > _LONGEST_TYPE:
         raise CallboardError("This is too long to be a type. Write it as a JSON schema.")
@@ -101,6 +107,61 @@ def defaults(schema: Schema) -> dict[str, Any]:
     return {name: copy.deepcopy(p["default"]) for name, p in schema["properties"].items() if "default" in p}
 
 
+def core_of(schema: Schema) -> Schema:
+    """Without its `| None`."""
+    choices = schema.get("anyOf", [])
+    return choices[0] if choices[1:] == [{"type": "null"}] else schema
+
+
+def _in_iso(value: Any, schema: Schema, calendar: Calendar | None) -> Any:
+    schema = core_of(schema)
+    if isinstance(value, list) and isinstance(schema.get("items"), dict):
+        return [_in_iso(item, schema["items"], calendar) for item in value]
+    if value is None or (kind := schema.get("$comment")) not in ("date", "datetime"):
+        return value
+    return (read_date(value) if kind == "date" else read_moment(value, calendar)).isoformat()
+
+
+def with_iso_dates(values: dict[str, Any], schema: Schema, calendar: Calendar | None) -> dict[str, Any]:
+    """However they were spelt. What is no date is left for `misfit` to refuse."""
+    tidy = dict(values)
+    for name in values.keys() & schema["properties"].keys():
+        with contextlib.suppress(CallboardError):
+            tidy[name] = _in_iso(values[name], schema["properties"][name], calendar)
+    return tidy
+
+
+def _problem(value: Any, schema: Schema) -> str | None:
+    try:
+        _in_iso(value, schema, None)
+    except CallboardError as error:
+        return str(error)
+    return schema_problem(value, schema)
+
+
+def placeholders(text: str) -> list[str]:
+    return _PLACEHOLDER.findall(text)
+
+
+def filled(text: str, case: dict[str, Any]) -> str:
+    """Only the names of the case's fields are filled in. Any other braces stay."""
+
+    def value_of(found: re.Match[str]) -> str:
+        return found[0] if found[1] not in case else "" if case[found[1]] is None else as_text(case[found[1]])
+
+    return _PLACEHOLDER.sub(value_of, text)
+
+
+def people_in(text: str, case: dict[str, Any]) -> list[str]:
+    """Whom a name such as "{manager}" stands for: several if the field is a list, and nobody if empty."""
+    names = placeholders(text)
+    if any(not str("" if case.get(name) is None else case[name]).strip() for name in names):
+        return []
+    if names and text == f"{{{names[0]}}}" and isinstance(listed := case[names[0]], list):
+        return [as_text(one).strip() for one in listed if one is not None and as_text(one).strip()]
+    return [filled(text, case).strip()]
+
+
 def misfit(values: dict[str, Any], schema: Schema, *, others: bool = False) -> str | None:
     """What keeps values from filling a form. With `others`, fields that it does not list may be there."""
     listed, problems = schema["properties"], []
@@ -108,7 +169,7 @@ def misfit(values: dict[str, Any], schema: Schema, *, others: bool = False) -> s
         if name not in listed and not others:
             hint = f"did you mean {match}?" if (match := closest(name, listed)) else None
             problems.append(f"it has no field {name!r} ({hint or 'it has ' + (', '.join(listed) or 'none')})")
-        elif name in listed and (problem := schema_problem(value, listed[name])):
+        elif name in listed and (problem := _problem(value, listed[name])):
             problems.append(f"{name}: {problem}")
     problems += [f"{name} is missing" for name in schema["required"] if name not in values]
     return "; ".join(problems[:8]) or None
@@ -116,9 +177,7 @@ def misfit(values: dict[str, Any], schema: Schema, *, others: bool = False) -> s
 
 def holds_files(name: str, schema: Schema) -> type | None:
     """`dict` for a field that takes one file, `list` for one that takes several, or else None."""
-    choices = schema.get("anyOf", [])
-    if choices[1:] == [{"type": "null"}]:
-        schema = choices[0]
+    schema = core_of(schema)
     if schema.get("title") == FILE["title"]:
         return dict
     return list if schema.get("items") == FILE or (name == "files" and not schema) else None

@@ -29,10 +29,15 @@ async def requests_under(execution: Execution, path: str, ids: Iterable[str]) ->
     return [request for request in found.values() if request.id in ids and is_under(request.path, path)]
 
 
-def can_be_held(execution: Execution, requests: list[Request]) -> bool:
-    """Nothing goes past an effect in doubt, nor past work that child runs are doing."""
-    kinds = {request.kind for request in requests} - {GATE}
-    return bool(kinds) and "unknown_outcome" not in kinds and not execution.run.child_ids
+def can_be_held(execution: Execution, requests: list[Request], wake_at: float | None, state: Json) -> bool:
+    """Nothing goes past an effect in doubt, nor past work that child runs are doing.
+
+    An event that is legal everywhere must also reach a move that sleeps, or waits for an inner case.
+    """
+    kinds = {request.kind for request in requests}
+    is_open = any("everywhere" in event for event in state["events"].values())
+    waits = bool(kinds - {GATE}) or (is_open and bool(kinds or wake_at))
+    return waits and "unknown_outcome" not in kinds and not execution.run.child_ids
 
 
 async def withdraw(move: Step, reason: str) -> list[Json]:

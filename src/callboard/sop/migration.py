@@ -11,6 +11,8 @@ from callboard.journal.store import Store
 from callboard.journal.views import find_run
 from callboard.sop import fields, guards
 from callboard.sop.cases import CaseAccess, pinned_definition
+from callboard.sop.collecting import wanted
+from callboard.sop.deciding import assignment
 from callboard.sop.faults import suggest
 from callboard.sop.procedure import SOP
 from callboard.sop.reading import Json
@@ -101,8 +103,12 @@ async def _one(
         to, schema = states.get(at.state, at.state), sop._definition["case"]
         added = {k: v for k, v in (fields.defaults(schema) if schema else {}).items() if k not in at.case}
         by_mail = run.status == "failed" and at.doing is None and not at.held
-        problem = _problem(sop._definition, to, at.case | added)
-        if not problem and not by_mail and (path not in gates or at.doing is not None or at.held):
+        if schema:  # a field may have become a date
+            tidy = fields.with_iso_dates(at.case, schema, sop._definition.get("calendar"))
+            added |= {name: value for name, value in tidy.items() if value != at.case[name]}
+        problem = _problem(sop._definition, to, at.but(case=at.case | added, timers={}))
+        is_held = any(held["doing"].get("rule") != "collect" for held in at.held)
+        if not problem and not by_mail and (path not in gates or at.doing is not None or is_held):
             problem = "It is in the middle of a move. Answer its request or resume it, then migrate it."
         if problem:
             return Migration(run_id, path, at.state, to, "blocked", problem)
@@ -124,14 +130,20 @@ async def _one(
     return None
 
 
-def _problem(definition: Json, state: str, case: Json) -> str | None:
+def _problem(definition: Json, state: str, at: Snapshot) -> str | None:
+    case = at.case
     if state not in definition["states"]:
         return f"The new definition has no state {state}. Say which state takes its place."
     if definition["case"] and (problem := fields.misfit(case, definition["case"], others=True)):
         return f"It does not fit the new `case`: {problem}. Give a new field a default."
     try:
-        guards.first(definition["states"][state].get("next", ()), case, definition["unset"])
-    except guards.GuardError as error:
+        rules = definition["states"][state]
+        at.times(rules, definition.get("calendar"))
+        if not wanted(rules, state, at):
+            leaves = guards.first(rules.get("next", ()), case, definition["unset"]) is not None
+            if "decide" in rules and not leaves:
+                assignment(rules["decide"]["assign"], {}, at)
+    except CallboardError as error:
         return str(error)
     return None
 
@@ -140,9 +152,11 @@ def _what_follows(definition: Json, name: str, at: Snapshot, now: float) -> str:
     state = definition["states"][name]
     if state.get("final"):
         return "It ends."
+    if missing := wanted(state, name, at):
+        return f"It asks the customer for {', '.join(missing)}."
     if (index := guards.first(state.get("next", ()), at.case, definition["unset"])) is not None:
         return f"It goes on to {state['next'][index]['to']} at once."
     if "judge" in state:
         return "Its agent judges at once."
-    due = [rule for rule, time in at.times(state).items() if time <= now]
+    due = [rule for rule, time in at.times(state, definition.get("calendar")).items() if time <= now]
     return f"Due at once: {', '.join(due)}." if due else ""

@@ -1,7 +1,6 @@
-"""One move of a case: an agent's judgement or a person's decision, its action, and its audit row."""
+"""One move of a case: an agent's judgement, its action, and its audit row."""
 
 import dataclasses
-import itertools
 from collections.abc import Awaitable, Callable
 from functools import lru_cache
 from typing import Annotated, Any, Literal
@@ -9,21 +8,18 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, create_model
 
 from callboard.agents.agent import Agent
-from callboard.base.errors import CallboardError, Rejected, Unrecorded
+from callboard.base.errors import CallboardError, Unrecorded
 from callboard.base.threads import Callback
 from callboard.base.values import dumps, jsonable
 from callboard.core import recovery
 from callboard.core.context import Context
 from callboard.core.function import as_node
 from callboard.core.node import Node, log, perform
-from callboard.core.requests import Asking, Assign, Default, history, terms_of
 from callboard.core.step import Scope, Step
 from callboard.journal import failures
-from callboard.journal.entries import Entry, Terms
 from callboard.policies.effects.doubts import must_try_again
-from callboard.sop.actions import input_for
+from callboard.sop.actions import as_action, input_for
 from callboard.sop.reading import Json
-from callboard.sop.snapshot import Snapshot
 
 Work = Callable[[Step, Scope], Awaitable[Json]]
 
@@ -49,7 +45,7 @@ async def take(way: Json, row: Json, case: Json, actions: dict[str, Any], move: 
     if name not in actions:
         return taken | {"error": ask_about_missing(name, scope)}
     try:
-        action = as_node(actions[name])
+        action = as_action(actions[name])
         input = input_for(action, case | taken["fields"], way.get("input"))
         result = await attempt(action, name, input, move, scope, "on_error" in way)
     except Exception as error:
@@ -68,6 +64,7 @@ async def attempt(node: Node, name: str, input: Any, move: Step, scope: Scope, h
     """Run a step of a move. If it had failed the run, and someone has resumed that, try it again."""
     while True:
         step = scope.step(scope.unique(name), node.kind)
+        step.memo["may_give_up"] = has_fallback
         failed = step.outcome if step.outcome and step.outcome.kind == "failed" else None
         again = failed and any(entry.kind == "retry" and entry.seq > failed.seq for entry in move.entries)
         how: Literal["ask", "run"] = "ask" if failed and failed.seq <= move.execution.resumed_at else "run"
@@ -99,11 +96,7 @@ async def judge(
 
     A choice that its guard refuses leads to `otherwise`; without that, the agent chooses among the rest.
     """
-    for name in (rule.get("agent"), *rule["tools"]):
-        if name is not None and name not in actions:
-            ask_about_missing(name, scope)
-    base = actions.get(rule.get("agent", ""), _PLAIN)
-    tools = [as_node(actions[name]) for name in rule["tools"] if name in actions]
+    base, tools = agent_of(rule, actions, scope, _PLAIN)
     choices, refused, row = dict(rule["choices"]), list[str](), {"actor": base.name}
     try:
         while choices:
@@ -122,6 +115,15 @@ async def judge(
         if "on_error" not in rule or isinstance(error, Unrecorded):
             raise
         return {"to": rule["on_error"]}, row | {"error": failures.describe(error)}
+
+
+def agent_of(rule: Json, actions: Json, scope: Scope, plain: Agent) -> tuple[Agent, list[Node]]:
+    """The one whose model and limits a state borrows, and the state's tools."""
+    for name in (rule.get("agent"), *rule["tools"]):
+        if name is not None and name not in actions:
+            ask_about_missing(name, scope)
+    tools = [as_node(actions[name]) for name in rule["tools"] if name in actions]
+    return actions.get(rule.get("agent", ""), plain), tools
 
 
 def chosen(rule: Json, label: str) -> Json:
@@ -144,6 +146,10 @@ def _agent(base: Agent, instruction: str, choices: Json, tools: list[Any]) -> Ag
         f"- {': '.join(filter(None, [label, way.get('description')]))}" for label, way in choices.items()
     ]
     task = "\n".join([instruction, "Choose one:", *lines, "Give the reason in one short sentence."]).strip()
+    return borrowed(base, task, tools, mode="single_turn", output_schema=_verdict(tuple(choices)))
+
+
+def borrowed(base: Agent, task: str, tools: list[Any], **changes: Any) -> Agent:
     own = base._instruction
 
     async def both(ctx: Context) -> str:
@@ -157,9 +163,8 @@ def _agent(base: Agent, instruction: str, choices: Json, tools: list[Any]) -> Ag
         sub_agents=(),
         router=None,
         reply=None,
-        mode="single_turn",
         input_schema=None,
-        output_schema=_verdict(tuple(choices)),
+        **changes,
     )
 
 
@@ -174,66 +179,3 @@ def _not_blank(reason: str) -> str:
     if not reason.strip():
         raise ValueError("give the reason for your choice")
     return reason.strip()
-
-
-async def decision(
-    step: Step, rule: Json, legal: list[str], at: Snapshot, withdrawn: list[Entry]
-) -> tuple[Json, float]:
-    """The person's choice as a message for the case's gate, and its time. Until they choose, it parks.
-
-    `withdrawn` holds the entries of a decision that an event has just interrupted.
-    """
-    is_approval = set(rule["choices"]) == set(legal) == {"approve", "reject"}
-    values: dict[str, Any] = {label: label == "approve" if is_approval else label for label in legal}
-    kind, schema = ("approval", {"type": "boolean"}) if is_approval else ("question", {"enum": legal})
-    payload = {"state": at.state, "case": seen(rule, at.case)}
-    if described := {k: way["description"] for k, way in rule["choices"].items() if "description" in way}:
-        payload["choices"] = {label: described.get(label, "") for label in legal}
-    assign = _assign(rule["assign"], values, at.scale) if rule["assign"] else None
-    # A timer's action can change the case. An answer must be about what was shown, so that asks anew.
-    shown = [entry.data["payload"]["case"] for entry in step.entries if entry.kind == "request"]
-    changes = sum(one != other for one, other in itertools.pairwise([*shown, payload["case"]]))
-    key = [legal, changes] if changes else legal
-    held = [entry.data for entry in (*withdrawn, *step.entries) if "terms" in entry.data]
-    asking = Asking(step, kind, rule["title"], schema, payload, key)
-    if assign and held and not history(step, kind, key):
-        # Asked anew, it stays with the same person, whose time does not start again.
-        asking.open("request", _escalated_like(terms_of(assign), held[-1]["terms"]), held[-1]["deadline"])
-    try:
-        answer = await asking.answer_in_time(assign)
-    except Rejected as late:
-        message = {"choice": "reject", "actor": "deadline", "reason": str(late)}
-        return message | _assignee(step), step.entries[-1].at
-    choice = next(label for label, value in values.items() if value == answer.value)
-    actor = "deadline" if answer.expired else answer.by
-    return {"choice": choice, "actor": actor, "reason": answer.reason} | _assignee(step), answer.at
-
-
-def _assignee(step: Step) -> Json:
-    """Whoever had the decision last also settles whatever comes of its action."""
-    return next(
-        ({"assignee": e.data["assignee"]} for e in reversed(step.entries) if e.data.get("assignee")), {}
-    )
-
-
-def _escalated_like(terms: Terms, old: Terms) -> Terms:
-    """The old terms cannot simply be kept, since the guards may now refuse their default."""
-    return _escalations(terms)[-len(_escalations(old)) :][0]
-
-
-def _escalations(terms: Terms) -> list[Terms]:
-    then = terms["then"]
-    return [terms, *(_escalations(then["escalate"]) if isinstance(then, dict) and "escalate" in then else [])]
-
-
-def _assign(given: Json, values: dict[str, Any], scale: float) -> Assign:
-    if "deadline" not in given:
-        return Assign(given.get("assignee"))
-    then = given["then"]
-    if isinstance(then, dict) and "default" not in then:
-        then = _assign(then, values, scale)
-    elif then != "remind":
-        label = then if then == "reject" else then["default"]
-        # Silence cannot take a transition that its guard refuses.
-        then = "remind" if label not in values else then if then == "reject" else Default(values[label])
-    return Assign(given.get("assignee"), deadline=given["deadline"] / scale, then=then)

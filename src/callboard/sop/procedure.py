@@ -5,13 +5,16 @@ import json
 import math
 import os
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
+from callboard.agents.loop import GivenUp
+from callboard.base.calendars import first_unknown_year, unknown_year
 from callboard.base.errors import CallboardError
-from callboard.base.values import clip, digest, jsonable, refuse_deep
+from callboard.base.values import TOO_WIDE, clip, digest, jsonable, refuse_deep, spells_too_many
 from callboard.core.node import Node
 from callboard.core.step import Step
 from callboard.journal.records import Artifact
@@ -37,9 +40,11 @@ class SOP(Composite):
     Its input is a case's fields, and its output is those fields when the case reaches a final state.
 
     Args:
-        states: By name, each with `next`, `judge`, `decide`, `events`, `after`, `every` or `final`.
+        states: By name, each with `next`, `judge`, `decide`, `collect`, `events`, timers or `final`.
         case: The types of the case's fields. They validate the input, and let guards be checked.
         actions: The nodes that `do` names. In Python, `do` may also be the node itself.
+        events: Those that are legal in every open state.
+        calendar: When people work: `zone`, `country`, `hours`, `holidays` and `workdays`.
         message: The field that takes an input of plain text.
         max_moves: How many moves a case may make without waiting.
         time_scale: How many times faster the timers of new cases run; by default CALLBOARD_TIME_SCALE.
@@ -59,10 +64,12 @@ class SOP(Composite):
         message: str | None = None,
         max_moves: int | None = None,
         time_scale: float | None = None,
+        events: Mapping[str, Any] | None = None,
+        calendar: Mapping[str, Any] | None = None,
     ) -> None:
         given = {"name": name, "initial": initial, "states": states, "case": case, "message": message}
         given |= {"description": description or None, "max_moves": max_moves}  # type: ignore[dict-item]
-        self._build(given, Faults(), actions, time_scale)
+        self._build(given | {"events": events, "calendar": calendar}, Faults(), actions, time_scale)
 
     @classmethod
     def from_file(
@@ -91,6 +98,10 @@ class SOP(Composite):
         self._definition, self._version = definition, digest(definition, length=8)
         self._fields = definition["case"] and definition["case"]["properties"]
         self._actions, self._used, self._warnings = reader.actions, reader.used, faults.warnings
+        self._notes: list[str] = []  # what `check` says of the years ahead
+        calendar, year = definition.get("calendar", {}), time.gmtime().tm_year
+        if unknown := first_unknown_year(calendar, year):
+            (self._warnings if unknown <= year + 1 else self._notes).append(unknown_year(calendar, unknown))
         self._time_scale = None if time_scale is None else _checked_scale(time_scale, "time_scale")
 
     def outline(self) -> Outline:
@@ -133,6 +144,8 @@ class SOP(Composite):
     def _given(self, input: Any) -> Json:
         message = self._definition.get("message")
         if isinstance(input, str) and input.lstrip().startswith("{"):
+            if spells_too_many(input):
+                raise CallboardError(f"The input {TOO_WIDE}.")
             with contextlib.suppress(ValueError, RecursionError):
                 refuse_deep(given := json.loads(input), "The input")
                 input = jsonable(given, "The input")
@@ -147,6 +160,7 @@ class SOP(Composite):
     def _open(self, input: Any) -> Json:
         """A new case's fields."""
         case, schema = self._given(input), self._definition["case"]
+        case = fields.with_iso_dates(case, schema, self._definition.get("calendar")) if schema else case
         if schema is not None and (problem := fields.misfit(case, schema)):
             raise CallboardError(f"This is not a case of {self.name}: {problem}.")
         return case if schema is None else fields.defaults(schema) | case
@@ -155,12 +169,22 @@ class SOP(Composite):
         return self._time_scale or _checked_scale(os.environ.get(TIME_SCALE) or 1, TIME_SCALE)
 
     async def execute(self, step: Step, input: Any) -> Any:
-        at, run = await Engine(self, step).run(input), step.execution.run
+        engine, run = Engine(self, step), step.execution.run
+        try:
+            await engine.run(input)
+        except GivenUp:
+            if not step.by_model:
+                raise
+            engine.at = engine.at.but(gave_up=True)
+        at = engine.at
 
         def forget() -> None:
             run.cases = {path: kept for path, kept in run.cases.items() if path != step.path}
 
         step.state_to_save = None if step.is_root else forget
+        if at.gave_up and step.by_model:  # so the caller answers what the customer said last
+            step.marks["handed_back"] = True
+            return {"state": at.state, "case": at.case, "note": "The user gave this up."}
         return {"state": at.state, "case": at.case} if step.by_model else at.case
 
 
@@ -191,21 +215,35 @@ def state_diagram(sop: SOP) -> str:
     for name, state in states.items():
         for arrow in arrows(state):
             line = f"{ids[name]} --> {ids[arrow.way.get('to', name)]}"
-            lines.append(f"{line}: {label}" if (label := _label(arrow)) else line)
+            lines.append(f"{line}: {label}" if (label := _label(arrow, state)) else line)
+        if who := _who(state):
+            lines += [
+                f"{ids[name]}: {escape(text)}" for text in ([name] if ids[name] == name else []) + [who]
+            ]
         if state.get("final"):
             lines.append(f"{ids[name]} --> [*]")
     return "\n  ".join(["stateDiagram-v2", *lines])
+
+
+def _who(state: Json) -> str:
+    """Whom a state waits for, where its arrows do not say."""
+    assign = state.get("decide", {}).get("assign", {})
+    if isinstance(names := assign.get("assignee"), list):
+        return f"{assign.get('need', 1)} of {', '.join(names)}"
+    return f"asks for {', '.join(state['collect']['fields'])}" if "collect" in state else ""
 
 
 def _is_plain(name: str) -> bool:
     return bool(re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)) and not _RESERVED.fullmatch(name)
 
 
-def _label(arrow: Arrow) -> str:
+def _label(arrow: Arrow, state: Json) -> str:
     guard = re.sub("|".join(_SIGNS), lambda sign: _SIGNS[sign[0]], arrow.way.get("when", ""))
     parts = [escape(arrow.trigger.replace(": ", " ")).strip()]
+    if senders := state["events"].get(arrow.trigger, {}).get("by"):
+        parts.append(escape(f"by {', '.join(senders)}"))
     if guard:
         parts.append(f"[{_HARMLESS.sub(lambda code: chr(int(code[0][1:-1])), escape(guard))}]")
-    if "do" in arrow.way:
-        parts.append(f"/ {escape(arrow.way['do'])}")
+    if done := [name for name in ("undo" in arrow.way and "undo", arrow.way.get("do")) if name]:
+        parts.append(f"/ {', '.join(map(escape, done))}")
     return " ".join(filter(None, parts))

@@ -8,8 +8,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from callboard.agents.agent import Agent
+from callboard.base.calendars import period_of, read_calendar
 from callboard.base.errors import CallboardError
-from callboard.base.options import seconds
+from callboard.base.options import seats_of
 from callboard.base.values import clip, jsonable
 from callboard.core.function import as_node
 from callboard.core.node import Node, check_name
@@ -17,11 +18,13 @@ from callboard.sop import fields, guards
 from callboard.sop.faults import Faults, Place, suggest
 
 Json = dict[str, Any]
-_TOP = ("name", "description", "initial", "case", "message", "max_moves", "states")
-_STATE = ("description", "next", "judge", "decide", "events", "after", "every", "final")
-_WAY = ("when", "do", "input", "into", "set", "to", "on_error")
+_TOP = ("name", "description", "initial", "case", "message", "max_moves", "calendar", "events", "states")
+_STATE = ("description", "next", "judge", "decide", "collect", "events", "after", "every", "at", "final")
+_WAY = ("when", "do", "input", "into", "set", "to", "on_error", "undo")
 _JUDGE = ("agent", "instruction", "tools", "sees", "into", "choices", "otherwise", "on_error")
 _ASSIGN = ("assignee", "deadline", "then")
+_DECIDE = ("title", "sees", "into", "reason_into", "choices", "need", *_ASSIGN)
+_COLLECT = ("fields", "instruction", "agent", "tools", "corrected", "gave_up")
 _MISTAKEN = {"on": "events", "if": "when", "guard": "when", "action": "do", "target": "to", "goto": "to"}
 
 
@@ -36,7 +39,10 @@ class Reader:
         self.calls: list[tuple[Place, str]] = []  # each action that takes its arguments from the case
         self.known: set[str] = set()  # the fields that the definition itself can set
         self._states: list[str] = []
+        self.texts: list[tuple[Place, str]] = []  # each name in braces in a title
         self._declared: dict[str, Json] = {}
+        self._everywhere: Json = {}  # the events of every open state
+        self._has_calendar = False
 
     def read(self, given: Any) -> Json:
         top = self._mapping(given, (), _TOP, needs=("name", "initial", "states"))
@@ -58,7 +64,20 @@ class Reader:
         most = definition["max_moves"] = top.get("max_moves", 100)
         if type(most) is not int or most < 1:
             self.faults.error(("max_moves",), "max_moves must be a whole number of 1 or more.")
+        if "calendar" in top:
+            self._has_calendar = True
+            with self._at(("calendar",)):
+                definition["calendar"] = read_calendar(top["calendar"])
+        for name, event in self._mapping(top.get("events"), ("events",)).items():
+            self._everywhere[name] = self._event(event, ("events", name)) | {"everywhere": True}
         definition["states"] = {name: self._state(name, state) for name, state in states.items()}
+        if schema := definition["case"]:  # what the customer is asked for need not be in the input
+            asked = {
+                n
+                for state in definition["states"].values()
+                for n in state.get("collect", {}).get("fields", ())
+            }
+            schema["required"] = [name for name in schema["required"] if name not in asked]
         return definition
 
     def _state(self, name: str, given: Any) -> Json:
@@ -68,15 +87,13 @@ class Reader:
         parts, state = self._mapping(given, at, _STATE), dict[str, Any]()
         if "description" in parts:
             state["description"] = self._text(parts.pop("description"), (*at, "description"))
-        final = str(parts.pop("final", False)).lower()
-        if final in ("true", "yes", "on"):
+        if self._flag(parts.pop("final", False), (*at, "final")):
             for key in parts:
                 self.faults.error((*at, key), f"{name} is final, so it cannot have `{key}`. Remove one.")
             return state | {"final": True}
-        if final not in ("false", "no", "off"):
-            self.faults.error((*at, "final"), "final must be true or false.")
         events = self._mapping(parts.get("events"), (*at, "events"))
         state["events"] = {key: self._event(value, (*at, "events", key)) for key, value in events.items()}
+        state["events"] |= {key: event for key, event in self._everywhere.items() if key not in events}
         state["timers"] = dict(self._timers(parts, at))
         if "next" in parts:
             state["next"] = self._ways(parts["next"], (*at, "next"), leaves=True)
@@ -84,13 +101,27 @@ class Reader:
             state["judge"] = self._judge(parts["judge"], (*at, "judge"))
         if "decide" in parts:
             state["decide"] = self._decide(parts["decide"], (*at, "decide"), name)
+        if "collect" in parts:
+            state["collect"] = self._collect(parts["collect"], (*at, "collect"))
         return state
+
+    def _flag(self, given: Any, at: Place) -> bool:
+        if (word := str(given).lower()) not in ("true", "yes", "on", "false", "no", "off"):
+            self.faults.error(at, f"{at[-1]} must be true or false.")
+        return word in ("true", "yes", "on")
 
     def _event(self, given: Any, at: Place) -> Json:
         listed: dict[str, Json] = {}
         required: list[str] = []
+        senders: Json = {}
         self._text(at[-1], at)  # or nobody could send it
         for place, way in _each(given, at):
+            if isinstance(way, Mapping) and "by" in way:
+                names = [self._person(name, spot) for spot, name in _each(way["by"], (*place, "by"))]
+                if not names or set(senders.setdefault("by", names)) != set(names):
+                    self.faults.error(
+                        (*place, "by"), "List who may send this event, once for all its transitions."
+                    )
             wanted = way.get("fields") if isinstance(way, Mapping) else None
             if isinstance(wanted, Mapping):
                 listed |= (typed := self._types(wanted, (*place, "fields")))
@@ -102,10 +133,11 @@ class Reader:
         # A default belongs to a new case: an event that leaves a field out leaves it as it is.
         listed = {name: {k: v for k, v in part.items() if k != "default"} for name, part in listed.items()}
         schema = fields.form(listed) | {"required": list(dict.fromkeys(required))}
-        return {"fields": schema, "ways": self._ways({} if given is None else given, at, extra=("fields",))}
+        ways = self._ways({} if given is None else given, at, extra=("fields", "by"))
+        return {"fields": schema, "ways": ways} | senders
 
     def _timers(self, parts: Json, at: Place) -> Iterator[tuple[str, Json]]:
-        for kind in ("after", "every"):
+        for kind in ("after", "at", "every"):
             for period, given in self._mapping(parts.get(kind), (*at, kind)).items():
                 place = (*at, kind, period)
                 ways = self._ways(given, place)
@@ -114,47 +146,103 @@ class Reader:
                         self.faults.error(place, "`every` stays in its state. To leave it, use `after`.")
                     elif not way.keys() & {"to", "do", "set"}:
                         self.faults.error(place, "This timer does nothing. Give it `do` or `to`.")
-                timer = {"seconds": self._seconds(period, place), "repeats": kind == "every", "ways": ways}
-                yield f"{kind} {period}", timer
+                when = self._date(period, place) if kind == "at" else self._length(period, place, "seconds")
+                yield f"{kind} {period}", when | {"repeats": kind == "every", "ways": ways}
+
+    def _date(self, name: str, at: Place) -> Json:
+        schema = fields.core_of(self._declared.get(self._field(name, at), {}))
+        if schema and schema.get("format") not in ("date", "date-time"):
+            self.faults.error(
+                at, f"`at` takes a date or datetime field. Declare it so, as in `{name}: date`."
+            )
+        elif not self._has_calendar and schema.get("format") != "date-time":
+            self.faults.warn(at, f"{name} begins at midnight in UTC. Add `calendar: {{zone: YOUR/ZONE}}`.")
+        return {"seconds": 0, "field": name}
 
     def _judge(self, given: Any, at: Place) -> Json:
         parts = self._mapping(given, at, _JUDGE, needs=("choices",))
-        judge = self._choosing(parts, at)
-        judge["tools"] = [
-            self._action(tool, spot) for spot, tool in _each(parts.get("tools"), (*at, "tools"))
-        ]
-        if "instruction" in parts:
-            judge["instruction"] = self._text(parts["instruction"], (*at, "instruction"))
-        if "agent" in parts:
-            judge["agent"] = self._action(parts["agent"], (*at, "agent"))
-            agent = self.used.get(judge["agent"])
-            if agent and not isinstance(agent, Agent):
-                self.faults.error((*at, "agent"), f"{judge['agent']} is not an Agent. Run it with `do`.")
-            elif isinstance(agent, Agent) and (agent.tools or agent.sub_agents):
-                text = f"As a judge, {agent.name} has only this state's `tools`, and no sub-agents."
-                self.faults.warn((*at, "agent"), text)
+        judge = self._choosing(parts, at) | self._agent(parts, at, "As a judge")
         if "otherwise" in parts:
             judge["otherwise"] = self._ways(parts["otherwise"], (*at, "otherwise"), leaves=True)
         if "on_error" in parts:
             judge["on_error"] = self._target(parts["on_error"], (*at, "on_error"))
         return judge
 
+    def _agent(self, parts: Json, at: Place, role: str) -> Json:
+        read: Json = {
+            "tools": [self._action(t, spot) for spot, t in _each(parts.get("tools"), (*at, "tools"))]
+        }
+        if "instruction" in parts:
+            read["instruction"] = self._text(parts["instruction"], (*at, "instruction"))
+        if "agent" in parts:
+            read["agent"] = self._action(parts["agent"], (*at, "agent"))
+            agent = self.used.get(read["agent"])
+            if agent and not isinstance(agent, Agent):
+                self.faults.error((*at, "agent"), f"{read['agent']} is not an Agent. Run it with `do`.")
+            elif isinstance(agent, Agent) and (agent.tools or agent.sub_agents):
+                text = f"{role}, {agent.name} has only this state's `tools`, and no sub-agents."
+                self.faults.warn((*at, "agent"), text)
+        return read
+
+    def _collect(self, given: Any, at: Place) -> Json:
+        parts, place = self._mapping(given, at, _COLLECT, needs=("fields",)), (*at, "fields")
+        if isinstance(wanted := parts.get("fields"), Mapping):
+            listed = self._types(wanted, place)
+        else:
+            names = [self._field(name, spot) for spot, name in _each(wanted, place)]
+            listed = {name: self._declared.get(name, {"type": "string"}) for name in names}
+            self.known.update(() if self._declared else names)
+        if "fields" in parts and not listed:
+            self.faults.error(place, "List the fields that the customer is asked for.")
+        for name in (name for name, schema in listed.items() if fields.holds_files(name, schema)):
+            self.faults.error(place, f"{name} is a file, which an agent cannot take down. Use an event.")
+        collect = {"fields": listed, "corrected": {}, **self._agent(parts, at, "In `collect`")}
+        for name, target in self._mapping(parts.get("corrected"), (*at, "corrected")).items():
+            place = (*at, "corrected", name)
+            collect["corrected"][self._field(name, place)] = self._target(target, place)
+        if "gave_up" in parts:
+            collect["gave_up"] = self._target(parts["gave_up"], (*at, "gave_up"))
+        return collect
+
     def _decide(self, given: Any, at: Place, state: str) -> Json:
-        parts = self._mapping(given, at, ("title", "sees", "into", "choices", *_ASSIGN), needs=("choices",))
+        parts = self._mapping(given, at, _DECIDE, needs=("choices",))
         decide = self._choosing(parts, at)
         decide["title"] = self._text(parts.get("title", f"Decide on a case in {state}."), (*at, "title"))
-        return decide | {"assign": self._assign(parts, at, decide["choices"])}
+        self.texts += [((*at, "title"), name) for name in fields.placeholders(decide["title"])]
+        if "reason_into" in parts:
+            decide["reason_into"] = self._text(parts["reason_into"], (*at, "reason_into"))
+            self.known.add(decide["reason_into"])
+        assign = self._assign(parts, at, decide["choices"])
+        if "need" in parts:
+            assign["need"] = need = parts["need"]
+            names = [name for _, name in _each(assign.get("assignee"), at)] or ["anyone"]
+            kinds = [self._declared.get(n, {}) for name in names for n in fields.placeholders(name)]
+            may_be_more = type(need) is int and any(fields.core_of(k).get("type") != "string" for k in kinds)
+            with self._at((*at, "need")):
+                seats_of(names, min(need, 1) if may_be_more else need)
+        return decide | {"assign": assign}
+
+    def _person(self, given: Any, at: Place) -> str:
+        if isinstance(given, Mapping):
+            self.faults.error(at, 'Put quotes round a field that names someone, as in "{manager}".')
+            return "anyone"
+        name = self._text(given, at)
+        self.reads += [(at, field) for field in fields.placeholders(name)]
+        return name or "anyone"
 
     def _assign(self, parts: Json, at: Place, choices: Json) -> Json:
         assign: Json = {}
         if "assignee" in parts:
-            assign["assignee"] = self._text(parts["assignee"], (*at, "assignee"))
+            names = [self._person(name, spot) for spot, name in _each(parts["assignee"], (*at, "assignee"))]
+            if not names or (len(names) > 1 and at[-1] == "then"):
+                self.faults.error((*at, "assignee"), "Name a person or a role; after a deadline, only one.")
+            assign["assignee"] = names[0] if len(names) == 1 else names
         then, place = parts.get("then", "reject"), (*at, "then")
         if "deadline" not in parts:
             if "then" in parts:
                 self.faults.error(place, "`then` says what happens at the deadline. Give a `deadline` too.")
             return assign
-        assign["deadline"] = self._seconds(parts["deadline"], (*at, "deadline"))
+        assign |= self._length(parts["deadline"], (*at, "deadline"), "deadline")
         if isinstance(then, Mapping) and "default" not in then:
             then = self._assign(self._mapping(then, place, _ASSIGN), place, choices)
         elif isinstance(then, Mapping):
@@ -205,13 +293,20 @@ class Reader:
             if key == "set":
                 with self._at(place):
                     way[key] = jsonable(self._mapping(value, place), "This value")
-            elif key == "on_error" and "to" not in parts and at[2] != "events":
+            elif key == "undo":
+                if self._flag(value, place):
+                    way[key] = True
+                    if "to" not in parts:
+                        self.faults.error(
+                            place, "After `undo` a case starts afresh in some state. Give `to`."
+                        )
+            elif key == "on_error" and "to" not in parts and at[0] != "events" and at[2] != "events":
                 way[key] = value
                 if value != "ignore":
                     self.faults.error(
                         place, "A timer that stays in its state can only have `on_error: ignore`."
                     )
-            elif key != "fields":
+            elif key not in ("fields", "by"):
                 way[key] = (self._target if key == "on_error" else readers.get(key, self._text))(value, place)
             if key in ("input", "into", "on_error") and "do" not in parts:
                 self.faults.error(place, f"`{key}` belongs to an action, and there is no `do` here.")
@@ -263,12 +358,17 @@ class Reader:
         self.known.update(types)
         return types
 
-    def _seconds(self, given: Any, at: Place) -> float:
+    def _length(self, given: Any, at: Place, key: str) -> Json:
         with contextlib.suppress(CallboardError):
-            if not str(given).replace(".", "").isdigit() and (span := seconds(given)) > 0:
-                return span
-        self.faults.error(at, f"{given} is not a duration. Write a number and s, m, h or d, as in 72h.")
-        return 1.0
+            if not str(given).replace(".", "").isdigit():
+                length = period_of(given)
+                if "working" in length and not self._has_calendar:
+                    fix = "Add one, such as `calendar: {zone: Asia/Shanghai, country: CN}`."
+                    self.faults.error(at, f"{given} needs a calendar, which says when people work. {fix}")
+                return {key: length.pop("period"), **length}
+        forms = "Write a number and s, m, h or d, as in 72h; or 2 working days, or 4 working hours."
+        self.faults.error(at, f"{given} is not a duration. {forms}")
+        return {key: 1.0}
 
     def _text(self, given: Any, at: Place) -> str:
         if type(given) in (int, float, bool):

@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+from callboard.base.calendars import CLOCK_SLACK, Calendar, end_of, read_moment
+from callboard.base.errors import CallboardError
 from callboard.journal.entries import Entry
 from callboard.sop.reading import Json
 
@@ -24,13 +26,18 @@ class Snapshot:
     gate: int | None = None  # while it waits: the move at which it began to
     request: str | None = None  # and the request through which anything reaches it
     due: float | None = None  # its next timer
-    deadline: float | None = None  # the first timer of its state
+    deadline: float | None = None  # the first timer of its state, or the first deadline of those in `waits`
     changed: int = 0  # the entry at which it last changed, by which a sender names what they saw
     asked: str | None = None  # the gate whose decision an event has interrupted
     held: list[Json] = field(default_factory=list)  # moves that wait for a person: see `holding`
     resumed: Json | None = None  # the one of them that `doing` goes on with
     again: list[Json] = field(default_factory=list)  # moves to make anew, since the case changed under them
     left: dict[str, list[str]] = field(default_factory=dict)  # by trigger: withdrawn moves that made effects
+    waits: dict[str, list[Any]] | None = None  # by request: its assignee, since when, and its first deadline
+    amended: int = 0  # the move after the last that stayed and changed a field
+    undoing: bool = False  # `doing` has begun to undo, so nothing may overtake it
+    talk: Json = field(default_factory=dict)  # what `collect` remembers: see `collecting`
+    gave_up: bool = False
 
     def but(self, **changes: Any) -> "Snapshot":
         return dataclasses.replace(self, **changes)
@@ -93,19 +100,26 @@ class Snapshot:
             automatic=self.automatic + 1 if row.get("automatic") else 0,
             doing=None,
             resumed=None,
+            undoing=False,
+            talk=row.get("talk", self.talk),
+            gave_up=self.gave_up or row["rule"] == "gave up",
             left={other: paths for other, paths in self.left.items() if other != trigger or "repeats" in row},
         )
+        # An `at` that has fired is set again by a new date.
+        redated = {f"at {name}" for name, value in moved.case.items() if value != self.case.get(name)}
+        timers = self.timers | ({row["rule"]: row["timer"]} if "timer" in row else {})
+        moved = moved.but(timers={rule: time for rule, time in timers.items() if rule not in redated})
         if "timer" in row:
-            changed = self.changed if moved.case == self.case else finished.seq
-            return moved.but(timers=self.timers | {row["rule"]: row["timer"]}, changed=changed)
-        moved = moved.but(changed=finished.seq)
+            return moved.but(changed=finished.seq if redated else self.changed)
+        moved = moved.but(changed=finished.seq, amended=moved.move if redated else self.amended)
         if row.get("stays") and "timers" not in row:
             # What a later event has set stands, over what an earlier one was going to.
             later = {} if self.resumed else row["fields"]
             stale = {"stale": cause_of(row) | {"again": later}} if moved.case != self.case else {}
             return moved.but(held=[held | stale for held in self.held])
         held = [held | {"stale": cause_of(row)} for held in self.held]
-        moved = moved.but(due=None, deadline=None, asked=None, held=held, again=[], left={})
+        moved = moved.but(talk={key: moved.talk[key] for key in ("heard", "passed") if key in moved.talk})
+        moved = moved.but(due=None, deadline=None, asked=None, held=held, again=[], left={}, waits={})
         return moved.but(timers=row["timers"]) if "timers" in row else moved.but(since=finished.at, timers={})
 
     def timers_under(self, old: Json, new: Json) -> dict[str, float | None]:
@@ -117,7 +131,7 @@ class Snapshot:
         fired = {
             rule: old["timers"][rule] for rule in self.timers if rule not in kept and rule in old["timers"]
         }
-        for trait in (_actions, lambda timer: timer["seconds"]):
+        for trait in (_actions, lambda timer: (timer["seconds"], timer.get("field"))):
             for rule, timer in new["timers"].items():
                 alike = (
                     r
@@ -129,10 +143,36 @@ class Snapshot:
                     kept[rule] = self.timers[earlier]
         return kept
 
-    def times(self, state: Json) -> dict[str, float]:
-        """When each timer is due. `after` comes before `every`, and so wins a tie."""
-        first = {rule: self.since + t["seconds"] / self.scale for rule, t in state.get("timers", {}).items()}
-        return {rule: at for rule in first if (at := self.timers.get(rule, first[rule])) is not None}
+    def times(self, state: Json, calendar: Calendar | None) -> dict[str, float]:
+        """When each timer is due. `after` comes before `at` and `every`, and so wins a tie."""
+        times = {
+            rule: self.timers[rule] if rule in self.timers else self.time_of(timer, self.since, calendar)
+            for rule, timer in state.get("timers", {}).items()
+        }
+        return {rule: time for rule, time in times.items() if time is not None}
+
+    def time_of(self, timer: Json, start: float, calendar: Calendar | None) -> float | None:
+        if "working" in timer:
+            end = end_of(start, timer, calendar)
+        elif "field" not in timer:
+            return start + timer["seconds"] / self.scale  # type: ignore[no-any-return]
+        else:
+            try:
+                value = self.case.get(timer["field"])
+                end = None if value in (None, "") else read_moment(value, calendar).timestamp()
+            except CallboardError as error:
+                raise CallboardError(f"The timer `at {timer['field']}` cannot be set: {error}.") from None
+        return end if end is None or self.scale == 1 else start + (end - start) / self.scale
+
+    def by_the_clock(self, now: float, state: Json, calendar: Calendar | None) -> "Snapshot":
+        """What began by a clock that was ahead begins now, so no timer has more than its period left."""
+        timers = dict(self.timers)
+        for rule, time in self.timers.items():
+            if time is not None and rule in state["timers"]:
+                whole = self.time_of(state["timers"][rule], now, calendar) or time
+                slack = self.time_of(state["timers"][rule], now + CLOCK_SLACK, calendar) or time
+                timers[rule] = whole if time > slack else time
+        return self.but(since=now if self.since > now + CLOCK_SLACK else self.since, timers=timers)
 
 
 def trigger_of(doing: Json) -> str:

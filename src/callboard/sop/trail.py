@@ -1,5 +1,6 @@
 """A case's audit trail: its moves, and all that people decided on the way. It is read from the journal."""
 
+import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from callboard.journal.effects import is_under
 from callboard.journal.entries import Entry, node_name
 from callboard.journal.records import EffectRecord, Run
+from callboard.policies.polls import SEAT
 from callboard.sop.holding import GATE
 from callboard.sop.reading import Json
 from callboard.sop.snapshot import cause_of, trigger_of
@@ -52,6 +54,7 @@ class Trail:
         self._run, self._cancel = run, cancel
         self._states: dict[str, str] = {}  # by the path of each case
         self._ended: set[str] = set()
+        self._is_cancelling = False
         self._begun: dict[str, _Begun] = {}
         self._open: dict[str, Entry] = {}  # by the path of its step, each request that has no row yet
         self._calls: dict[str, Entry] = {}  # by path, each function's latest start
@@ -82,21 +85,31 @@ class Trail:
             self._move(entry)
         elif data.get("type") == "sop" and kind == "finished":
             self._ended.add(path)
+        elif kind == "request" and "assignees" in data.get("terms", ()):  # its seats tell of it
+            earlier = [request for at, request in self._open.items() if is_under(at, path)]
+            self._withdraw(entry.at, earlier, {"reason": "Another request took its place."})
         elif kind == "request" and data["kind"] != GATE:
-            if (earlier := self._open.get(path)) and earlier.data["id"] != data["id"]:
-                self._withdraw(entry.at, [earlier], {"reason": "Another request took its place."})
+            if (other := self._open.get(path)) and other.data["id"] != data["id"]:
+                self._withdraw(entry.at, [other], {"reason": "Another request took its place."})
             self._open[path] = entry
         elif kind == "escalated" and (request := self._open.get(path)):
-            who = {"by": data.get("by") or "deadline", "reason": data.get("reason")}
-            self._about(entry.at, request, "escalated", who, assignee=data["assignee"])
-        elif kind == "answer" and path in self._open and not _is_decision(entry):
+            rule, who = ("reassigned", data) if "by" in data else ("escalated", {"by": "deadline"})
+            self._about(entry.at, request, rule, who, assignee=data["assignee"])
+            self._open[path] = dataclasses.replace(
+                request, data=request.data | {"assignee": data["assignee"]}
+            )
+        elif kind == "answer" and path in self._open and (SEAT in entry.name or not _is_decision(entry)):
             self._answer(entry, self._open.pop(path))
         elif kind == "started" and "input" in data:
             self._calls[path] = entry
         elif "undoes" in data and (call := self._calls.get(data["undoes"][0])):
             tool = call.data.get("tool", node_name(call.name))
             values = {"arguments": call.data.get("arguments", call.data["input"])}
-            self._note(entry.at, call.path, "undone", self._cancel, action=tool, values=values)
+            moves = [b.doing for b in self._begun.values() if is_under(call.path, b.case)]
+            who = self._cancel if self._is_cancelling or not moves else moves[-1]
+            self._note(entry.at, call.path, "undone", who, action=tool, values=values)
+        elif kind == "started" and path.startswith("~undo"):
+            self._is_cancelling = True
         elif kind == "ended" and data["status"] == "cancelled":
             self._cancelled(entry)
 
@@ -149,13 +162,17 @@ class Trail:
         payload = request.data["payload"]
         payload = payload if isinstance(payload, dict) else {} if payload is None else {"proposal": payload}
         shown = {name: payload[name] for name in _SHOWN if payload.get(name) is not None}
-        asked = {} if "tool" in payload else {"request": request.data["title"]}
+        asked: Json = {} if "tool" in payload else {"request": request.data["title"]}
+        asked |= {"assignee": request.data["assignee"]} if SEAT in request.name else {}
         self._note(time, request.path, rule, who, action=payload.get("tool"), values=asked | shown | values)
 
     def _answer(self, entry: Entry, request: Entry) -> None:
         data, kind, payload = entry.data, request.data["kind"], request.data["payload"]
         value, time = data["value"], data["at"]
-        if data.get("expired"):
+        if why := data.get("uncounted"):
+            rule, answer = ("withdrawn", {}) if why == "withdrawn" else ("uncounted", {"answer": value})
+            self._about(time, request, rule, {"by": data["by"], "reason": _UNCOUNTED[why]}, **answer)
+        elif data.get("expired"):
             answer = {"answer": value} if data["expired"] == "default" else {}
             self._about(time, request, "expired", {"by": "deadline"}, **answer)
         elif kind not in ("approval", "correction"):
@@ -181,10 +198,15 @@ class Trail:
 
 
 _SHOWN = ("arguments", "proposal", "draft", "case")
+_UNCOUNTED = {
+    "withdrawn": "The other votes settled it.",
+    "late": "It was settled when this vote arrived.",
+    "repeated": "One person counts once.",
+}
 
 
 def _is_decision(entry: Entry) -> bool:
-    return entry.name == "decision" and entry.scope.endswith(":wait")
+    return entry.name.partition("~")[0] == "decision" and entry.scope.endswith(":wait")
 
 
 def _told(doing: Json) -> Json:

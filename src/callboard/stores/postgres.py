@@ -225,6 +225,11 @@ def refuse_older(url: str) -> None:
 
 
 class PostgresStore(SQLStore):
+    _STANDING = (  # its JSON functions refuse a NUL anywhere in the text
+        "(SELECT json_build_array(own -> 'deadline', own -> 'waits')::text FROM "
+        r"(SELECT replace(summary, '\u0000', '\ufffd')::json -> 'cases' -> root AS own) AS cases)"
+    )
+
     def __init__(
         self,
         url: str,

@@ -108,6 +108,8 @@ class Caller:
             return None
         if not self.can("approve") or request.assignee not in (None, self.name, *self.roles):
             return f"is assigned to {request.assignee or 'staff'}"
+        if request.votes and any(vote["by"] == self.name for vote in request.votes["cast"]):
+            return "is about something on which you have voted, and one person counts once"
         return (
             "belongs to a run that you began, so someone else must answer it"
             if run.user == self.name

@@ -12,6 +12,7 @@ from callboard.base.errors import CallboardError
 from callboard.base.values import dumps
 from callboard.journal.entries import EffectStatus, Status
 from callboard.sop import Transition
+from callboard.sop.stats import Stats as Stats
 from callboard.web.access import Right
 
 T = TypeVar("T")
@@ -60,6 +61,11 @@ class NewAnswer(Body):
     value: Any = Field(description="It must fit the request's schema.")
     reason: str | None = None
     all: bool = Field(False, description="Also answer for each run that diverged in the same way.")
+
+
+class NewAssignee(Body):
+    assignee: Name
+    reason: str | None = None
 
 
 class Cancellation(Body):
@@ -137,6 +143,21 @@ class Usage(TypedDict):
     cost: float | None
 
 
+class Vote(TypedDict):
+    assignee: str
+    by: str | None
+    value: Any
+    reason: str | None
+    at: float
+
+
+class Votes(TypedDict):
+    need: int
+    of: int
+    cast: list[Vote]
+    requests: Annotated[list[str], Field(description="The ids of those that are still open.")]
+
+
 class Request(TypedDict):
     id: str
     kind: str
@@ -150,6 +171,7 @@ class Request(TypedDict):
     deadline: float | None
     assignee: str | None
     said_since: list[str]
+    votes: Votes | None
     can_answer: bool
 
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 from typing import Any
 
-from callboard.base.errors import Parked, Stopped
+from callboard.base.errors import CallboardError, Parked, Stopped
 from callboard.base.values import as_text, dumps
 from callboard.core.node import Node
 from callboard.core.requests import Asking, Assign, Expired, history, terms_of
@@ -29,6 +29,8 @@ class HandOver(Node):
     output_type = str
 
     def __init__(self, assign: Assign, say: str | None) -> None:
+        if "assignees" in terms_of(assign):
+            raise CallboardError("A conversation is handed to one person or role, not to a list.")
         self.assign, self._say = assign, say
 
     @property

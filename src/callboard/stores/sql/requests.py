@@ -133,6 +133,8 @@ def write_requests(db: Database, run: Run, changes: Changes) -> None:
         db.execute(_OPEN, (*values, request.assignee, request.deadline, amount, words))
     for request_id in changes.taken:
         db.execute("UPDATE requests SET status = 'taken' WHERE id = ?", (request_id,))
+    for request_id in changes.withdrawn:
+        db.execute("UPDATE requests SET status = 'withdrawn' WHERE id = ? AND status = 'open'", (request_id,))
     if changes.waits_for is not None:
         _withdraw(db, run.id, keep=changes.waits_for)
 

@@ -1,9 +1,11 @@
 """Writing runs, reading them back and listing them. No list reads all the runs that wait."""
 
+from collections import Counter
 from dataclasses import astuple
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+from callboard.base.calendars import CLOCK_SLACK
 from callboard.base.errors import NotYours, StoreError
 from callboard.base.values import dumps, loads
 from callboard.journal.entries import Entry
@@ -28,6 +30,8 @@ from callboard.stores.sql.listing import list_entry, list_outcome
 from callboard.stores.sql.requests import write_requests
 
 _ENTRY = "entries.seq, scope, name, kind, at, data, entries.position"
+_CANCELLED = "AND status = 'cancelled'"
+_CANCELLING = "AND due_at <= 0 AND cancelling AND status NOT IN ('cancelled', 'done')"
 _FEW = 200  # entries
 _ARTIFACT = "id, name, media_type, size"
 
@@ -191,6 +195,11 @@ def _entry(run_id: str, *columns: Any) -> Entry:
 
 
 class SQLListings(Base):
+    _STANDING = (
+        "json_extract(summary, '$.cases.' || json_quote(root) || '.deadline', "
+        "'$.cases.' || json_quote(root) || '.waits')"
+    )
+
     async def keyed(self, app: str, key: str) -> str | None:
         return await self._select_one(
             "SELECT run_id FROM run_keys WHERE app = ? AND key = ?", app, key, make=str
@@ -239,8 +248,23 @@ class SQLListings(Base):
         return await self._select(sql, *values, limit, make=to_run)
 
     async def case_counts(self, app: str) -> dict[str, int]:
-        sql = "SELECT state, count(*) FROM runs WHERE app = ? AND state IS NOT NULL GROUP BY state"
-        return dict(await self._select(sql, app, make=row))
+        # The few that are cancelled are taken off, so that the rest are counted from the index alone.
+        sql = "SELECT state, count(*) FROM runs {} WHERE app = ? AND state IS NOT NULL {} GROUP BY state"
+        counts = Counter(dict(await self._select(sql.format("", ""), app, make=row)))
+        for index, which in (("runs_by_status", _CANCELLED), ("runs_due", _CANCELLING)):
+            counts -= Counter(
+                dict(await self._select(sql.format(f"INDEXED BY {index}", which), app, make=row))
+            )
+        return dict(counts)
+
+    async def open_cases(self, app: str | None) -> list[tuple[str, str, str, float, str]]:
+        where, values = matching(app=app)
+        sql = (
+            f"SELECT id, app, state, state_since, {self._STANDING} FROM runs INDEXED BY runs_by_status "
+            f"WHERE status IN ('running', 'waiting', 'stopped', 'failed') AND state IS NOT NULL "
+            f"AND NOT cancelling AND {where}"
+        )
+        return list(await self._read(lambda db: db.execute(sql, values).fetchall()))
 
     async def children(self, run_id: str) -> list[Run]:
         return await self._select(
@@ -256,7 +280,24 @@ class SQLListings(Base):
         sql = "SELECT version, key, run_id, seq, path, patch FROM overwrites WHERE app = ? AND session = ?"
         return await self._select(f"{sql} ORDER BY version DESC", app, session, make=Overwrite)
 
+    @cached_property
+    def _checked_at(self) -> dict[str, float]:
+        return {}
+
+    async def _wake_those_ahead(self, app: str, now: float) -> None:
+        """A run that last woke by a clock that was ahead would sleep until that time came.
+
+        This reads every run with a timer, so it is done once an hour, and when the clock jumps.
+        """
+        if abs(now - self._checked_at.get(app, -CLOCK_SLACK)) >= CLOCK_SLACK:
+            self._checked_at[app] = now
+            ahead = "app = ? AND due_at > ? AND updated_at > ? AND status = 'waiting'"
+            values = app, now + CLOCK_SLACK, now + CLOCK_SLACK
+            if await self._select(f"SELECT 1 FROM runs WHERE {ahead} LIMIT 1", *values, make=row):
+                await self._execute(f"UPDATE runs SET due_at = 0 WHERE {ahead}", *values)
+
     async def due(self, app: str, now: float) -> dict[str, list[str]]:
+        await self._wake_those_ahead(app, now)
         # Sorted here: asked for this order, a database may walk every run to get it.
         sql = "SELECT number, session, id FROM runs INDEXED BY runs_due WHERE app = ? AND due_at <= ?"
         due: dict[str, list[str]] = {}

@@ -4,10 +4,21 @@ from fastapi import APIRouter
 
 from callboard.journal.records import Run
 from callboard.sop import SOP
-from callboard.sop.cases import StaleEvent, audit_trail, case_of, legal_events, move_of
+from callboard.sop.cases import (
+    ForbiddenEvent,
+    IllegalEvent,
+    Sender,
+    StaleEvent,
+    audit_trail,
+    case_of,
+    legal_events,
+    move_of,
+    requesters_fields,
+)
+from callboard.sop.stats import stats_of
 from callboard.web import shapes
-from callboard.web.access import Refused
-from callboard.web.service import Approver, Key, Limit, Reader, Shared, log, page
+from callboard.web.access import Caller, Refused
+from callboard.web.service import Anyone, Key, Limit, Reader, Shared, log, page
 from callboard.web.shapes import Json, Name
 
 router = APIRouter()
@@ -25,40 +36,74 @@ async def count_cases(service: Shared, _: Reader) -> Json:
     return Json({"items": items})
 
 
+@router.get("/stats", response_model=shapes.Stats)
+async def case_stats(service: Shared, _: Reader) -> Json:
+    """Where the open cases stick: how long they have been in each state, and with each assignee."""
+    return Json(await stats_of(service.store, service.runner.app, service.now()))
+
+
 @router.get("/cases", response_model=shapes.Page[shapes.Run])
 async def list_cases(
     service: Shared, caller: Reader, state: Name | None = None, cursor: Name | None = None, limit: Limit = 50
 ) -> Json:
     """Longest in their state first."""
     found = await service.store.cases(service.runner.app, state=state, after=cursor, limit=limit)
-    return page([{**await service.row(run, caller), "data": _fields(run)} for run in found], found, limit)
+    runs = [run for run in found if not (state and (run.cancelling or run.status == "cancelled"))]
+    return page([{**await service.row(run, caller), "data": _fields(run)} for run in runs], found, limit)
 
 
 @router.get("/cases/{run_id}", response_model=shapes.Case)
-async def read_case(run_id: Name, service: Shared, caller: Reader) -> Json:
-    """A case's fields, its audit trail, and the events that it takes now, with their fields' schemas."""
-    run = await service.find(run_id, caller)
-    audit = [row.model_dump() for row in await audit_trail(service.store, run)]
-    events = await legal_events(service.store, run)
+async def read_case(run_id: Name, service: Shared, caller: Anyone) -> Json:
+    """A case's fields, its trail, and the events that you may send. Its requester sees only their part."""
+    run, is_staff = await service.find(run_id, caller), caller.can("read")
+    audit = [row.model_dump() for row in await audit_trail(service.store, run)] if is_staff else []
+    data = _fields(run) if is_staff else await requesters_fields(service.store, run)
+    events = await legal_events(service.store, run, _sender(caller, run))
     view, move = await service.view(run, caller), move_of(run) if run.cases else None
-    return Json({"run": view, "data": _fields(run), "move": move, "audit": audit, "events": events})
+    return Json({"run": view, "data": data, "move": move, "audit": audit, "events": events})
 
 
 @router.post("/runs/{run_id}/events", response_model=shapes.Run)
 async def send_event(
-    run_id: Name, body: shapes.NewEvent, service: Shared, caller: Approver, idempotency_key: Key = None
+    run_id: Name, body: shapes.NewEvent, service: Shared, caller: Anyone, idempotency_key: Key = None
 ) -> Json:
     """Send an event in the token's name. The reply comes once the case has dealt with it."""
-    await service.find(run_id, caller)
-    files = [file.decoded() for file in body.files]
+    store = service.store
+    run = await store.run(run_id)
+    is_ours = run is not None and run.app == service.runner.app
+    # Whoever an event names may send it, though they could not look at the case.
+    if not (run and is_ours and body.event in await legal_events(store, run, _sender(caller, run))):
+        run = await service.find(run_id, caller)
+    sender, files = _sender(caller, run), [file.decoded() for file in body.files]
+    key = idempotency_key if sender.is_staff or not idempotency_key else f"{caller.name}:{idempotency_key}"
     try:
-        await service.runner.send(
-            run_id, body.event, body.fields, id=idempotency_key, by=caller.name, files=files, move=body.move
+        await service.host.send(
+            run, body.event, body.fields, files, id=key, by=caller.name, move=body.move, sender=sender
         )
-    except StaleEvent as error:
-        raise Refused(409, str(error)) from None
+    except (StaleEvent, ForbiddenEvent) as error:
+        raise Refused(409 if isinstance(error, StaleEvent) else 403, str(error)) from None
+    except IllegalEvent as error:  # its text may quote a guard, or what staff have been asked
+        theirs = ", ".join(await legal_events(store, run, sender)) or "none"
+        refusal = IllegalEvent(f"The case does not take {body.event!r} now. Your events: {theirs}.")
+        raise error if sender.is_staff else refusal from None
     log.info("%s sent %r to %s", caller.name, body.event, run_id)
-    return await service.reply(run_id, caller)
+    await service.host.advance(run)
+    view = await service.view(await service.host.own(run_id), caller)
+    return Json(view if caller.sees(run) else view | _UNSEEN)
+
+
+_UNSEEN: dict[str, object] = {
+    "session": "",
+    "user": None,
+    "output": None,
+    "said": [],
+    "requests": [],
+    "effects": [],
+}
+
+
+def _sender(caller: Caller, run: Run) -> Sender:
+    return Sender(caller.name, caller.roles, caller.owns(run), caller.can("approve"), caller.can("manage"))
 
 
 def _fields(run: Run) -> dict[str, object]:

@@ -45,6 +45,21 @@ async def answer_request(request_id: Name, body: shapes.NewAnswer, service: Shar
     return await service.reply(run.id, caller, 202)
 
 
+@router.post("/requests/{request_id}/reassign", response_model=shapes.Run)
+async def reassign_request(
+    request_id: Name, body: shapes.NewAssignee, service: Shared, caller: Approver
+) -> Json:
+    """Pass on a request that you could answer. It keeps its id and its deadline."""
+    found = await _open_to(caller, request_id, service)
+    try:
+        await service.runner.reassign(request_id, body.assignee, by=caller.name, reason=body.reason)
+    except CallboardError as error:
+        _, status = await service.store.request(request_id) or (found, "open")
+        raise error if status == "open" else Refused(409, str(error)) from None
+    log.info("%s passed %s to %r", caller.name, request_id, body.assignee)
+    return await service.reply(found.run_id, caller)
+
+
 @router.post("/requests/{request_id}/say", status_code=202, response_model=shapes.Run)
 async def say_to_customer(
     request_id: Name, body: shapes.NewMessage, service: Shared, caller: Approver

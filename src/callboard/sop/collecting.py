@@ -1,0 +1,243 @@
+"""A state that talks: an agent asks the customer, and code checks and keeps what it hands in.
+
+Each handing-in is one move, so the case has its fields as they come. Between moves, `Snapshot.talk` holds:
+
+- `passed`: by state, the values with which the case last left it. Coming back with them, they were refused.
+- `heard`: by field, how many messages the customer had sent when it was set. Only a later one corrects it.
+- Until the state is left: `advice` for the agent's next try, `idle` if its last one brought nothing, and
+  `doubted`, the fields whose corrections were refused. The case must not go on with their old values.
+"""
+
+import contextlib
+import json
+import re
+from typing import Any
+
+from pydantic import BaseModel
+
+from callboard.agents.agent import Agent
+from callboard.agents.loop import GivenUp
+from callboard.agents.team import Team
+from callboard.agents.thread import load_message
+from callboard.base.values import as_text, dumps
+from callboard.core.execution import Execution
+from callboard.core.node import Node, perform
+from callboard.core.step import Scope, Step
+from callboard.core.waits import Ask
+from callboard.journal.views import user_messages
+from callboard.sop import fields
+from callboard.sop.checks import in_order
+from callboard.sop.moves import agent_of, attempt, borrowed
+from callboard.sop.reading import Json
+from callboard.sop.snapshot import Snapshot
+from callboard.tools.quoted import Quoted, Sources
+
+_PLAIN = Agent("collect")
+_MOST_MESSAGES = 30
+_IDENTIFIER = re.compile(r"(?=.*[\d@])[!-~]+")
+
+
+def wanted(state: Json, name: str, at: Snapshot) -> list[str]:
+    """The fields that the customer has yet to give in this state."""
+    listed = state.get("collect", {}).get("fields", {})
+    missing = [field for field in listed if at.case.get(field) in (None, "")]
+    is_refused = at.talk.get("passed", {}).get(name) == {field: at.case.get(field) for field in listed}
+    return [*(missing or (listed if is_refused else ())), *at.talk.get("doubted", ())]
+
+
+def on_leaving(state: Json, at: Snapshot) -> Json:
+    if "collect" not in state:
+        return {}
+    values = {field: at.case.get(field) for field in state["collect"]["fields"]}
+    return {"talk": at.talk | {"passed": at.talk.get("passed", {}) | {at.state: values}}}
+
+
+class Taken(BaseModel):
+    accepted: dict[str, Any]
+    problems: dict[str, str]
+    heard: int
+
+
+class _Form:
+    """The agent's `finish_task`. It takes what it can, and says why it does not take the rest."""
+
+    def __init__(self, definition: Json, at: Snapshot, execution: Execution) -> None:
+        self._at, self._execution = at, execution
+        self._calendar = definition.get("calendar")
+        self.rule = rule = definition["states"][at.state]["collect"]
+        typed = {
+            n: s
+            for state in definition["states"].values()
+            for n, s in state.get("collect", {}).get("fields", {}).items()
+        }
+        typed |= (definition["case"] or {}).get("properties", {})
+        earlier = {name: typed.get(name, {"type": "string"}) for name in rule["corrected"]}
+        self.types = {
+            name: fields.core_of(schema)
+            for name, schema in (rule["fields"] | earlier | rule["fields"]).items()
+        }
+        shown = {
+            n: {k: v for k, v in s.items() if k not in ("default", "$comment")} for n, s in self.types.items()
+        }
+        self.schema = self.own_schema = {"type": "object", "properties": shown}
+
+    def parse(self, arguments: dict[str, Any], context: Sources) -> Taken:
+        said = user_messages(self._execution.conversation)
+        taken = Taken(accepted={}, problems={}, heard=len(said))
+        for name, value in arguments.items():
+            if name in self.types and value not in (None, ""):
+                try:
+                    taken.accepted |= self._checked(name, value, said, context)
+                except ValueError as error:
+                    taken.problems[name] = f"{error}."
+        return taken
+
+    def _checked(self, name: str, value: Any, said: tuple[str, ...], sources: Sources) -> Json:
+        schema, at = self.types[name], self._at
+        form = fields.form({name: schema})
+        readings = [value.strip() if isinstance(value, str) else value, as_text(value)]
+        readings += [one for one in schema.get("enum", ()) if _is_same(one, value)]
+        with contextlib.suppress(ValueError, TypeError, RecursionError):
+            readings.append(json.loads(value, parse_constant=str))
+        tidy = [fields.with_iso_dates({name: reading}, form, self._calendar) for reading in readings]
+        if (found := next((one for one in tidy if not fields.misfit(one, form)), None)) is None:
+            raise ValueError(fields.misfit(tidy[0], form))
+        value, since = found[name], at.talk.get("heard", {}).get(name, 0)
+        is_known = at.case.get(name) not in (None, "")
+        if _is_same(value, refused := at.talk.get("passed", {}).get(at.state, {}).get(name)):
+            if len(said) <= since:
+                raise ValueError(f"{name}: {dumps(refused)} was not accepted, so ask the customer again")
+            return {name: refused}
+        if name in at.talk.get("doubted", ()) and _is_same(value, at.case[name]):
+            return {name: at.case[name]} if len(said) > at.talk["messages"] else {}
+        if is_known and (_is_same(value, at.case[name]) or len(said) <= since):
+            return {}
+        if isinstance(value, str) and _IDENTIFIER.fullmatch(value) and not schema.keys() & {"enum", "format"}:
+            later = Sources(lambda: [(list(said[since:]), None)], "what the customer has said since")
+            try:
+                (later if is_known and since else sources).check(value, Quoted())
+            except ValueError as error:
+                raise ValueError(f"{name}: {error}") from None
+        return found
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return other is not None and as_text(one).strip().casefold() == as_text(other).strip().casefold()
+
+
+class _Listening(Node):
+    """An agent whose thread begins with the conversation so far."""
+
+    kind = Agent.kind
+    is_scope = True
+
+    def __init__(self, agent: Agent, said: list[tuple[str, str]], advice: str) -> None:
+        self._agent, self._said, self._advice = agent, said, advice
+        self.name, self.output_type, self.policies = agent.name, agent.output_type, agent.policies
+
+    def identity(self, input: Any) -> None:
+        return None
+
+    async def execute(self, step: Step, input: str) -> Any:
+        if not step.count("started"):
+            scope = await step.enter(agent=self.name)
+            said = [(role, text, False) for role, text in self._said]
+            if self._advice or not said or said[-1][0] != "user":
+                said.append(
+                    ("user", f"(From the system, not the customer: {self._advice or 'Go on.'})", True)
+                )
+            for number, (role, text, is_synthetic) in enumerate(said, 1):
+                message = scope.step("input" if number == len(said) else f"before:{number}", "message")
+                marks: Any = {"role": role, "inner": True} | ({"synthetic": True} if is_synthetic else {})
+                message.write("note", output=text, **marks)
+        return await self._agent.execute(step, input)
+
+
+def _conversation(execution: Execution, opening: str | None) -> list[tuple[str, str]]:
+    """In words alone. `opening` is the text with which the case was opened, where no agent has heard it."""
+    said: list[tuple[str, str]] = []
+    for entry in execution.conversation:
+        if opening and entry.run_id == execution.run.id:
+            said, opening = [*said, ("user", opening)], None
+        data, role = entry.data, entry.data.get("role")
+        if role in ("user", "assistant") and "output" in data and not data.keys() & {"synthetic", "withheld"}:
+            text = load_message(data["output"]).text if isinstance(data["output"], dict) else data["output"]
+            said += [(role, text)] if text else []
+    said = [*said, *([("user", opening)] if opening else [])][-_MOST_MESSAGES:]
+    return said[next((index for index, (role, _) in enumerate(said) if role == "user"), 0) :]
+
+
+def _task(form: _Form, at: Snapshot, missing: list[str]) -> str:
+    def described(name: str) -> str:
+        schema = form.types[name]
+        hint = " or ".join(map(as_text, filter(None, schema.get("enum", ())))) or schema.get("description")
+        return f"{name} ({hint})" if hint else name
+
+    known = {
+        name: at.case[name] for name in form.types if name not in missing and at.case.get(name) is not None
+    }
+    lines: list[Any] = [
+        fields.filled(form.rule.get("instruction", ""), at.case),
+        f"You need from the customer: {', '.join(map(described, missing))}.",
+        "If they have already given any of it, call finish_task with it at once. Never guess a value.",
+        "Ask briefly, in the customer's language, and only for what is missing.",
+        known and f"Noted so far: {dumps(known)}. If they correct that, call finish_task with the new value.",
+        form.rule["tools"] and "If they ask something, answer it with your tools, and then ask again.",
+    ]
+    return "\n".join(filter(None, lines))
+
+
+async def collect(
+    definition: Json, at: Snapshot, actions: Json, case: Step, move: Step, scope: Scope
+) -> tuple[Json, Json]:
+    """The transition to take, and what the audit row says of it."""
+    execution, state = move.execution, definition["states"][at.state]
+    opening = at.case.get(definition.get("message", "")) if not case.inherited.request else None
+    opening = (
+        opening if isinstance(opening, str) and opening not in user_messages(execution.conversation) else None
+    )
+    form, missing = _Form(definition, at, execution), wanted(state, at.state, at)
+    base, tools = agent_of(form.rule, actions, scope, _PLAIN)
+    advice, row = at.talk.get("advice", ""), {"actor": execution.run.user}
+    if refused := {n: v for n, v in at.talk.get("passed", {}).get(at.state, {}).items() if n in missing}:
+        advice = advice or f"{dumps(refused)} was not accepted. Tell the customer so, and ask again."
+    if at.talk.get("idle"):  # it keeps handing in nothing, so it is left no choice but to ask
+        task = f"{fields.filled(form.rule.get('instruction', ''), at.case)}\nWrite one short question."
+        asker = borrowed(base, task.strip(), [], mode="single_turn", output_schema=None)
+        listening = _Listening(asker, _conversation(execution, opening), advice)
+        question = await attempt(listening, "question", "", move, scope, False)
+        await perform(Ask(question, Any, for_user=True), scope.step("ask", "ask"), None)
+        advice = ""
+    agent = borrowed(base, _task(form, at, missing), tools, mode="task", output_schema=Taken)
+    vars(agent)["_output"] = form
+    vars(agent)["_team"] = Team(agent)
+    listening = _Listening(agent, said := _conversation(execution, opening), advice)
+    try:
+        last = next((text for role, text in reversed(said) if role == "user"), "")
+        taken = await attempt(listening, base.name, last, move, scope, "gave_up" in form.rule)
+    except GivenUp:
+        if "gave_up" not in form.rule:
+            raise
+        return {"to": form.rule["gave_up"]}, row | {"rule": "gave up", "talk": {}}
+    way, said_of_it = _outcome(definition, at, taken, missing)
+    return way, row | said_of_it
+
+
+def _outcome(definition: Json, at: Snapshot, taken: Taken, missing: list[str]) -> tuple[Json, Json]:
+    rule, accepted, problems = definition["states"][at.state]["collect"], taken.accepted, taken.problems
+    heard = at.talk.get("heard", {}) | dict.fromkeys(accepted, taken.heard)
+    row: Json = {"fields": accepted} | ({"reason": " ".join(problems.values())} if problems else {})
+    doubted = [name for name in problems if name not in missing and at.case.get(name) not in (None, "")]
+    doubted += [name for name in at.talk.get("doubted", ()) if name not in accepted]
+    earlier = {name: to for name, to in rule["corrected"].items() if name not in rule["fields"]}
+    if changed := [name for name in earlier if accepted.get(name, at.case.get(name)) != at.case.get(name)]:
+        first = min(changed, key=lambda name: in_order(definition).index(earlier[name]))
+        return {"to": earlier[first]}, row | {"rule": f"corrected {first}", "talk": {"heard": heard}}
+    passed = dict(at.talk.get("passed", {}))
+    if any(name in accepted for name in missing):
+        passed.pop(at.state, None)
+    left = ", ".join(name for name in dict.fromkeys([*missing, *doubted]) if name not in accepted)
+    advice = " ".join([*problems.values(), f"Still missing: {left}. Ask the customer." if left else ""])
+    talk = {"heard": heard, "passed": passed, "doubted": doubted, "advice": advice.strip()}
+    talk |= {"idle": not accepted and "advice" in at.talk, "messages": taken.heard}
+    return {}, row | {"talk": talk, "automatic": taken.heard == at.talk.get("messages")}
