@@ -1,7 +1,7 @@
-"""What waiting cases cost: a worker's start, memory and idle CPU, and waking one case. Linux only.
+"""What waiting cases cost: a worker's start, memory and idle CPU, waking one, and `--stats`. Linux only.
 
 Run `python benchmarks/cases.py [--cases 100000]`. Every case is opened through the runner, on SQLite with
-full sync, and waits for an event with a timer set.
+full sync. It waits for an event, with a timer in China's working days; each tenth waits for an approver too.
 """
 
 import argparse
@@ -22,11 +22,17 @@ async def notify() -> None:
     pass
 
 
+IS_PLAIN = bool(os.environ.get("PLAIN"))  # the same cases without a calendar, to compare
+SPAN = "14d" if IS_PLAIN else "10 working days"
+WAITING = {"events": {"poke": {"do": notify, "to": "OPEN"}}, "after": {SPAN: "CLOSED"}}
 root_agent = SOP(
     "waiting",
     initial="OPEN",
+    calendar=None if IS_PLAIN else {"zone": "Asia/Shanghai", "country": "CN"},
     states={
-        "OPEN": {"events": {"poke": {"do": notify, "to": "OPEN"}}, "after": {"30d": "CLOSED"}},
+        "OPEN": WAITING | {"next": {"when": "number % 10 == 1", "to": "REVIEW"}},
+        "REVIEW": WAITING
+        | {"decide": {"assignee": "clerk {desk}", "deadline": SPAN, "choices": {"reject": "CLOSED"}}},
         "CLOSED": {"final": True},
     },
 )
@@ -37,8 +43,10 @@ async def fill(store: str, count: int) -> list[str]:
     async with Runner(root_agent, store=store) as runner:
         await runner.inbox()  # creates the store
         for first in range(0, count, 200):
-            opening = (runner.run({"number": n}) for n in range(first, min(first + 200, count)))
-            ids += [result.run_id for result in await asyncio.gather(*opening) if result.state == "OPEN"]
+            opening = (
+                runner.run({"number": n, "desk": n % 7}) for n in range(first, min(first + 200, count))
+            )
+            ids += [result.run_id for result in await asyncio.gather(*opening) if result.status == "waiting"]
     assert len(ids) == count
     size = os.path.getsize(store) / 2**20
     print(f"Opened {count:,} cases in {time.perf_counter() - began:.0f} s; the store has {size:.0f} MB.")
@@ -48,7 +56,7 @@ async def fill(store: str, count: int) -> list[str]:
 async def start_worker(store: str) -> tuple[subprocess.Popen[bytes], float]:
     """A worker, and the time from launching it until it has closed a case that was due."""
     async with Runner(root_agent, store=store, clock=lambda: time.time() - 31 * 86400) as runner:
-        due = (await runner.run()).run_id
+        due = (await runner.run({"number": 0})).run_id
         began = time.perf_counter()
         command = [sys.executable, "-m", "callboard", "worker", __file__, "--store", store]
         worker = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -102,6 +110,16 @@ async def measure_waking(stores: dict[str, list[str]], wakes: int) -> list[float
     return [statistics.median(each) for each in times.values()]
 
 
+def measure_stats(store: str) -> float:
+    """The whole command, with Python's start."""
+    times, command = [], [sys.executable, "-m", "callboard", "cases", "--stats", "--store", store]
+    for _ in range(3):
+        began = time.perf_counter()
+        assert b"clerk 1" in subprocess.run(command, capture_output=True, check=True).stdout
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
 async def main(cases: int, starts: int, idle: float, wakes: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         none, few, many = (f"{folder}/{name}.db" for name in ("none", "few", "many"))
@@ -117,6 +135,9 @@ async def main(cases: int, starts: int, idle: float, wakes: int) -> None:
         small, large = await measure_waking(ids, wakes)
         print(f"Waking one: {small * 1000:.1f} ms among 100, {large * 1000:.1f} ms among {cases:,}", end="")
         print(f" ({large / small:.2f} times)")
+        print(
+            f"`cases --stats`: {measure_stats(few):.2f} s over 100, {measure_stats(many):.2f} s over {cases:,}"
+        )
 
 
 if __name__ == "__main__":

@@ -136,10 +136,20 @@ async def list_cases(
     closed: bool = False,
 ) -> AsyncIterator[Case]:
     """Longest in their state first. Those that have ended come only with `closed`, or by their `state`."""
-    before, after = None if age is None else now - age, None
-    while page := await store.cases(app, state=state, entered_before=before, after=after, limit=_PAGE):
-        after = page[-1].id
-        for run in page:
+    before, listed = None if age is None else now - age, dict[str, float | None]()
+    cursors: list[str] = []
+    while True:
+        after = cursors[-1] if cursors else None
+        page = await store.cases(app, state=state, entered_before=before, after=after, limit=_PAGE)
+        if after and getattr(await store.run(after), "state_since", None) != listed[after]:
+            cursors.pop()  # it has moved meanwhile, so this page began in the wrong place
+            continue
+        if not page:
+            return
+        fresh = [run for run in page if run.id not in listed]
+        listed |= {run.id: run.state_since for run in page}
+        cursors += [run.id for run in page]
+        for run in fresh:
             if closed or not (
                 run.status == "cancelled" or run.cancelling or (run.status == "done" and not state)
             ):
