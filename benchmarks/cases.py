@@ -39,17 +39,19 @@ root_agent = SOP(
 
 
 async def fill(store: str, count: int) -> list[str]:
-    ids, began = [], time.perf_counter()
+    began = time.perf_counter()
     async with Runner(root_agent, store=store) as runner:
-        await runner.inbox()  # creates the store
-        for first in range(0, count, 200):
+        ids = [case.run_id for case in await runner.cases()]  # of a store that was kept
+        for first in range(kept := len(ids), count, 200):
             opening = (
                 runner.run({"number": n, "desk": n % 7}) for n in range(first, min(first + 200, count))
             )
             ids += [result.run_id for result in await asyncio.gather(*opening) if result.status == "waiting"]
-    assert len(ids) == count
+    assert len(ids) >= count
     size = os.path.getsize(store) / 2**20
-    print(f"Opened {count:,} cases in {time.perf_counter() - began:.0f} s; the store has {size:.0f} MB.")
+    print(
+        f"Opened {max(count - kept, 0):,} cases in {time.perf_counter() - began:.0f} s; the store has {size:.0f} MB."
+    )
     return ids
 
 
@@ -120,9 +122,10 @@ def measure_stats(store: str) -> float:
     return statistics.median(times)
 
 
-async def main(cases: int, starts: int, idle: float, wakes: int) -> None:
+async def main(cases: int, starts: int, idle: float, wakes: int, keep: str | None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         none, few, many = (f"{folder}/{name}.db" for name in ("none", "few", "many"))
+        many = keep or many
         ids = {few: await fill(few, 100), many: await fill(many, cases)}
         memories = []
         for store, count in ((none, 0), (many, cases)):
@@ -135,9 +138,7 @@ async def main(cases: int, starts: int, idle: float, wakes: int) -> None:
         small, large = await measure_waking(ids, wakes)
         print(f"Waking one: {small * 1000:.1f} ms among 100, {large * 1000:.1f} ms among {cases:,}", end="")
         print(f" ({large / small:.2f} times)")
-        print(
-            f"`cases --stats`: {measure_stats(few):.2f} s over 100, {measure_stats(many):.2f} s over {cases:,}"
-        )
+        print(f"`cases --stats`: {measure_stats(many):.2f} s over {cases:,}")
 
 
 if __name__ == "__main__":
@@ -146,4 +147,5 @@ if __name__ == "__main__":
     parser.add_argument("--starts", type=int, default=5, help="worker starts to take the median of")
     parser.add_argument("--idle", type=float, default=15, help="seconds over which idle CPU is measured")
     parser.add_argument("--wakes", type=int, default=200)
+    parser.add_argument("--keep", metavar="FILE", help="keep the large store here, and use it again")
     asyncio.run(main(**vars(parser.parse_args())))

@@ -56,6 +56,8 @@ class Engine:
         """Who has the case, for lists that read only its snapshot."""
         ids, now = parked.requests - {self.at.request}, self._execution.now()
         requests = await requests_under(self._execution, self._step.path, ids) if ids else []
+        if not (requests or self.at.waits):
+            return
         waits = waits_after(self.at.waits, requests, now)
         deadlines = [self._deadline(), *(deadline for _, _, deadline in waits.values())]
         self._save(waits=waits, deadline=min(filter(None, deadlines), default=None))

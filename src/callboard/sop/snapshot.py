@@ -1,6 +1,5 @@
 """Where a case stands. It is kept with the run, so that waking a case never reads its past."""
 
-import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,7 +39,9 @@ class Snapshot:
     gave_up: bool = False
 
     def but(self, **changes: Any) -> "Snapshot":
-        return dataclasses.replace(self, **changes)
+        changed = object.__new__(Snapshot)  # each wake makes a dozen, and `replace` is ten times as slow
+        vars(changed).update(vars(self), **changes)
+        return changed
 
     @property
     def move_name(self) -> str:
