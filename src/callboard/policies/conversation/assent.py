@@ -15,17 +15,23 @@ _ASSENT = _phrases("""
     of course, correct, exactly, confirm, confirmed, agree, agreed, accept, approve, approved, affirmative
     proceed, go ahead, go for it, do it, do that, do so, please do, i do, no problem, no objection
     sounds good, sounds great, sounds fine, sounds right, looks good, looks great, looks right, looks correct
-    that is right, that is fine, that works, fine by me, 👍, 👌, ✅
+    looks perfect, sounds perfect, all good, that is right, that is fine, that is acceptable
+    everything looks good, everything looks great, everything looks perfect, everything looks correct
+    everything is correct, that works, will work, fine by me, 👍, 👌, ✅
     好, 好的, 是, 是的, 对, 对的, 行, 可以, 确认, 确定, 同意, 嗯, 要的, 当然, 没问题, 没错, 没有问题, 无误
-    正确, 就这样, 继续, 接受, 好哒, 好滴, 好嘞
+    正确, 都没问题, 就这样, 继续, 接受, 好哒, 好滴, 好嘞
 """)
 # Politeness, and the small words that only hold a sentence together.
 _COURTESY = _phrases("""
     please, pls, thanks, thank you, thx, kindly, much, very, so, great, good, fine, perfect, right, lovely
-    i, we, me, my, our, you, your, it, that, this, these, those, them, the, a, an, all, everything, both
+    i, we, me, my, our, you, your, it, that, this, these, those, them, the, a, an, merci
+    everything looks, everything is, everything sounds, everything seems, all looks, all is, all correct
+    all the details, all details, that is all, that all, it all
+    complete, finalize, process, look, looks, sounds
     am, is, are, be, would, will, want, like, to, with, for, and, of, on, in, as, now, go, let us, do, make
     details, above, listed, mentioned, described, help, appreciate, hi, hello, oh, well, indeed, 🙏, 😊, 🙂
-    请, 谢谢, 多谢, 感谢, 麻烦, 辛苦, 你好, 您好, 你, 您, 我, 帮, 给, 把, 要, 就, 这, 那, 这个, 它, 都
+    请, 谢谢, 多谢, 感谢, 麻烦, 辛苦, 你好, 您好, 你, 您, 我, 帮, 给, 把, 要, 就, 这, 那, 这个, 它
+    都对, 都正确
     的, 了, 吧, 啊, 呀, 哦, 哈, 啦, 一下, 办理, 办, 操作, 执行
 """)
 _REFUSAL = _phrases("""
@@ -39,7 +45,7 @@ _DOUBT = _phrases("""
 """)
 _ASKS_BACK = re.compile(
     r"[?¿吗嘛么呢]|[是对]吧|(?:^|[,.;!] ?)(?:(?:ok|okay|yes|so|and) )?"
-    r"(?:is|are|am|was|will|would|can|could|should|shall|does|do (?=you|i|we))\b"
+    r"(?:is|are|am|was|will|would|can|could|should|shall|does|do (?:you|i|we))\b"
 )
 _ONLY_SEEMS = re.compile(
     r"\b(?:i am|we are|it is) (?:ok|okay|alright|all right|good|fine)\b(?! with)"
@@ -127,6 +133,6 @@ def _stem(token: str) -> str:
     """The same for cancel, cancelled and cancellation. A code must be exact, and a number equal."""
     if re.fullmatch(r"\d{1,3}(?:,\d{3})+(?:\.\d+)?|\d+\.\d+", token, re.ASCII):
         return f"{Decimal(token.replace(',', '')).normalize():f}"
-    if len(token) < 4 or not token.isalpha():
+    if len(token) < 3 or not token.isalpha():
         return token
-    return re.sub(r"(.)\1$", r"\1", _ENDING.sub("", token))
+    return re.sub(r"(.)\1$", r"\1", _ENDING.sub("", token) if len(token) > 3 else token)
