@@ -83,6 +83,7 @@ class LiveView:
 
     def __init__(self, app: str, store: str, label_speakers: bool = False) -> None:
         self.run_id: str | None = None
+        self.user: str | None = None
         self._app = app
         self._store = store
         self._label_speakers = label_speakers
@@ -122,9 +123,8 @@ class LiveView:
             if not request.for_user:
                 describe_request(request, self._app, self._store)
             elif not self._label_speakers:
-                command = command_line(
-                    "run", self._app, "--session", result.session, "-m", "TEXT", store=self._store
-                )
+                whose = "--session", result.session, *(("--user", self.user) if self.user else ())
+                command = command_line("run", self._app, *whose, "-m", "TEXT", store=self._store)
                 say(f"  To reply: {command}", "dim")
         resume = command_line("resume", self._app, result.run_id, store=self._store)
         if result.status == "waiting" and not result.requests:
@@ -212,6 +212,8 @@ def _details(span: Span, earlier: Prompt | None, brief: bool) -> list[tuple[str,
             )
     if "until" in data:
         details.append(("until", f"{datetime.fromtimestamp(data['until']):%Y-%m-%d %H:%M:%S}"))
+    if "rule" in data:
+        details.append(("refused by", data["rule"]))
     if "error" in data:
         where = f" ({data['error']['where']})" if "where" in data["error"] else ""
         details.append(("error", data["error"]["text"] + where))

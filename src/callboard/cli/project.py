@@ -81,7 +81,8 @@ def new(folder: Path, example: str | None) -> None:
 @json_option
 def check(app: str | None, model: str | None, waiting: bool, store: str, as_json: bool) -> None:
     """Find faults in an app without running it, or try a model. Exits with 1 for an error, not a warning."""
-    from callboard.outline.parts import walk
+    from callboard.outline.parts import walk, walk_all
+    from callboard.outline.rules import rules_of
 
     if model is not None and app is None and not waiting:
         from callboard.cli.model_check import check_model
@@ -91,6 +92,7 @@ def check(app: str | None, model: str | None, waiting: bool, store: str, as_json
     if app is None or model is not None:
         raise click.UsageError("Give either an APP, or --model SPEC by itself.")
 
+    ruled: list[tuple[str, list[str]]] = []
     try:
         loaded = load_app(app)
         found = list(walk(as_node(loaded.root)))
@@ -102,6 +104,7 @@ def check(app: str | None, model: str | None, waiting: bool, store: str, as_json
     else:
         warnings = dict.fromkeys((node.name, text) for node, outline in found for text in outline.warnings)
         findings = [_finding("warning", name, text) for name, text in warnings]
+        ruled = [(node.name, rules_of(node)) for node, _ in walk_all(as_node(loaded.root), mentioned=True)]
         checked = count(len(found), "node")
         if waiting:
             with unmigrated(store) as opened:
@@ -112,6 +115,10 @@ def check(app: str | None, model: str | None, waiting: bool, store: str, as_json
     if as_json:
         print_json(findings)
     else:
+        for name, rules in ruled:
+            if rules:
+                say(name, "bold")
+                say("\n".join(f"  {rule}" for rule in rules))
         for finding in findings:
             level = finding["level"]
             say(

@@ -5,6 +5,7 @@ import re
 
 from callboard.core.node import Node
 from callboard.outline.parts import END, ITSELF, START, outline_of
+from callboard.outline.rules import rules_of
 
 _SHAPES = {"agent": '(["{}"])', "tool": '["{}"]'}
 # Mermaid reads HTML, Markdown, icons and formulas even inside quotes, so only harmless signs are kept.
@@ -32,7 +33,7 @@ class _Chart:
         """Draw a node with all that it is made of, and return its id."""
         own_id, outline = next(self._ids), outline_of(node)
         is_framed = node not in inside and any(source == START for source, _, _ in outline.arrows)
-        notes = [escape(text) for text in (outline.caption, note) if text]
+        notes = [escape(text) for text in (outline.caption, note, *rules_of(node)) if text]
         label = (" · " if is_framed else "<br>").join([escape(name or node.name), *notes])
         if is_framed:
             self._write(f'subgraph {own_id}["{label}"]')
