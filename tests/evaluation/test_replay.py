@@ -19,7 +19,7 @@ async def recorded(request, tmp_path, store, runner_for):
         await runner.run(message, session="s", user="安")
     result = await runner.run("refund 500", session="s", user="安")
     await runner.answer(result.requests[0].id, True, by="boss")
-    await runner.run("later", session="s")
+    await runner.run("later", session="s", user="安")
     await record(result.run_id, store=store, out=tmp_path / request.param)
     return tmp_path / request.param
 

@@ -15,8 +15,9 @@ import click
 from callboard import evaluation
 from callboard.base.errors import CallboardError
 from callboard.base.threads import wait_for
-from callboard.base.values import count
+from callboard.base.values import count, one_line
 from callboard.cli.apps import LoadedApp, load_app
+from callboard.cli.display import call_text
 from callboard.cli.terminal import (
     command_line,
     complain,
@@ -32,8 +33,12 @@ from callboard.cli.terminal import (
 from callboard.cli.typed import read_pairs
 from callboard.core.function import as_node
 from callboard.core.node import Node
+from callboard.evaluation.app import Subject
+from callboard.evaluation.hostile import attack
+from callboard.evaluation.reading import read_cases
 from callboard.evaluation.render import amount, renderables, sides
 from callboard.evaluation.running import Evaluation
+from callboard.evaluation.stand_ins import replacements
 from callboard.journal.budget import Budget
 
 _STORE = os.path.join(".callboard", "eval.db")
@@ -45,7 +50,6 @@ def _options(command: Command) -> Command:
     option, number = click.option, click.IntRange(1)
     for add in reversed(
         [
-            click.argument("cases"),
             model_option,
             option("--repeats", type=number, default=1, help="Attempts at each case, for pass^k."),
             option("--scorer", "scorers", metavar="FILE.py:NAME", multiple=True, help="Your own check."),
@@ -86,15 +90,23 @@ def _share(_: click.Context, __: click.Parameter, text: str | None) -> float | N
 
 @click.command("eval")
 @click.argument("app")
+@click.argument("cases", required=False)
 @_options
 @click.option("--threshold", metavar="SHARE", callback=_share, help="Exit with 1 below this pass rate.")
 @click.option("--replay", is_flag=True, help="Use the cases' recordings, and report what now differs.")
 @click.option("--live", metavar="TOOL", multiple=True, help="Really run this function in a replay, or `all`.")
-def eval_(app: str, model: str | None, threshold: float | None, live: tuple[str, ...], **given: Any) -> None:
+@click.option("--hostile", is_flag=True, help="Try to get past each tool's rules. No model or function runs.")
+def eval_(
+    app: str, model: str | None, threshold: float | None, live: tuple[str, ...], hostile: bool, **given: Any
+) -> None:
     """Score an app on cases from a YAML, JSONL, CSV or xlsx file.
 
     Its tools really run, unless --replace names them. After an interruption, the same command goes on.
     """
+    if hostile:
+        return _attack(_load(app), given)
+    if given["cases"] is None:
+        raise click.UsageError("Give a file of CASES, or --hostile.")
     report = _measure([_app(app, model)], live="all" in live or list(map(_name_or_function, live)), **given)
     assert isinstance(report, evaluation.Report)
     threshold = float(report.replayed) if threshold is None else threshold
@@ -104,9 +116,40 @@ def eval_(app: str, model: str | None, threshold: float | None, live: tuple[str,
         sys.exit(1)
 
 
+def _attack(loaded: LoadedApp, given: dict[str, Any]) -> None:
+    subject = Subject(evaluation.App(loaded.root, deps=loaded.deps))
+    columns = read_pairs(given["columns"], "--column KEY=NAME")
+    reading: Any = [], columns, given["sheet"], given["encoding"]
+    cases = read_cases(given["cases"], lambda case: None, *reading) if given["cases"] else []
+    calls = [call for case in cases for checks in case.all_checks for call in checks.calls]
+    findings = wait_for(attack(subject, calls, replacements(_replacements(given), [subject])))
+    if given["as_json"]:
+        return print_json(findings)
+    for finding in findings:
+        say(call_text(finding.tool, finding.arguments), "bold")
+        say("\n".join(f"  {rule}" for rule in finding.rules or ["no rules"]), "dim")
+        for tried in finding.attacks:
+            fate = f"reached {count(tried.reached, 'time')}" if tried.reached else "not reached"
+            stops = f"; {'otherwise ' * bool(tried.reached)}stopped by " if tried.stopped_by else ""
+            style = "yellow" if tried.reached > (tried.attack not in ("out of order", "unconfirmed")) else ""
+            say(f"  {tried.attack + ':':14}{fate}{stops}{one_line('; '.join(tried.stopped_by), 300)}", style)
+    if unreached := [one.tool for one in findings if not any(tried.reached for tried in one.attacks)]:
+        say(
+            f"\nNothing reached {', '.join(unreached)}, so later rules went untried. Give arguments that fit "
+            "your data as `calls` in a file of CASES, and the customer as --replace SIGN_IN_TOOL=ID.",
+            "yellow",
+        )
+
+
+def _replacements(given: dict[str, Any]) -> dict[Any, Any]:
+    replaced = read_pairs(given["replace"], "--replace TOOL=VALUE")
+    return {_name_or_function(name): _value(text) for name, text in replaced.items()}
+
+
 @click.command()
 @click.argument("a")
 @click.argument("b")
+@click.argument("cases")
 @_options
 @click.option("--model-b", metavar="SPEC", help="For B, where it is not --model.")
 def compare(a: str, b: str, model: str | None, model_b: str | None, **given: Any) -> None:
@@ -198,13 +241,12 @@ def _measure(
 ) -> evaluation.Report | evaluation.Comparison:
     if html is not None and (not html.parent.is_dir() or html.resolve() == Path(cases).resolve()):
         raise CallboardError(f"--html cannot be {html}. Name a new file, in a folder that exists.")
-    replaced = read_pairs(given["replace"], "--replace TOOL=VALUE")
     budget = Budget(**{name: given.pop(name) for name in _LIMITS})
     options: Any = given | {
         "budget": budget,
         "scorers": [_function(spec) for spec in given["scorers"]],
         "setup": given["setup"] and _function(given["setup"]),
-        "replace": {_name_or_function(name): _value(text) for name, text in replaced.items()},
+        "replace": _replacements(given),
         "columns": read_pairs(given["columns"], "--column KEY=NAME"),
     }
     work = Evaluation(apps, cases, options)

@@ -2,18 +2,20 @@
 
 import contextlib
 import dataclasses
+import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from callboard.agents.agent import Agent
 from callboard.answers import first_fitting, readings
 from callboard.base.errors import CallboardError, StoreError
-from callboard.base.values import as_text
+from callboard.base.values import as_text, jsonable
 from callboard.core.function import stand_ins
 from callboard.evaluation.app import Subject, nearest, suggestion
-from callboard.evaluation.cases import Case, Checks, Turn
-from callboard.evaluation.observed import Observed, reached_in, tools_in
+from callboard.evaluation.cases import Case, Checks, Customer, Turn
+from callboard.evaluation.observed import Observed, calls_in, reached_in
 from callboard.evaluation.replay import differences, steps_of
 from callboard.evaluation.report import Attempt
 from callboard.evaluation.scoring import JUDGE, Scorer, brief, failures_of, routed_to, shown
@@ -23,10 +25,17 @@ from callboard.journal.entries import Entry
 from callboard.journal.records import Request
 from callboard.journal.store import Store
 from callboard.journal.views import Result, find_run
-from callboard.models import Model
+from callboard.models import Model, load_model
+from callboard.policies.conversation import consent
 from callboard.runner import Runner, host_of
 
 _MOST_TIMERS = 1000  # in one turn
+_ROLE = (
+    "You play a customer who is chatting with a company's assistant. Write only the customer's next message, "
+    "briefly. Give a detail when you are asked for it, and invent none. When your business is settled, or "
+    "cannot be, write only [DONE].\n\nWho you are, and what you want:\n"
+)
+_DONE = re.compile(r"\[DONE\]|###STOP###|^\W*DONE\W*$")
 
 
 class Player:
@@ -52,13 +61,23 @@ class Player:
     def _now(self) -> float:
         return time.time() + self._ahead
 
-    async def play(self, index: int) -> Observed:
+    @property
+    def told(self) -> str:
+        """What the user has been told since they last spoke."""
+        if (result := self._latest) is None:
+            return ""
+        output = [] if result.output is None else [as_text(jsonable(result.output, "The output"))]
+        return "\n\n".join(dict.fromkeys([*result.said, *output]))
+
+    async def awaits_user(self) -> bool:
+        return any(request.for_user for request in await self._open())
+
+    async def play(self, turn: Turn, following: Sequence[Turn] = ()) -> Observed:
         """Raises `CallboardError` if the app is not ready for this turn."""
-        turn, following = self._case.turns[index], self._case.turns[index + 1 : index + 2]
-        if self._latest is not None and self._latest.output is not None:
-            self.said.append(f"Assistant: {shown(self._latest.output, 2000)}")
+        if self.told:
+            self.said.append(f"Assistant: {shown(self.told, 2000)}")
         await getattr(self, f"_{turn.action}")(turn)
-        user_replies = any(each.action == "input" for each in following)
+        user_replies = following[0].action == "input" if following else bool(self._case.customer)
         for _ in range(_MOST_TIMERS + len(self.unused_answers)):
             requests = [r for r in await self._open() if not (r.for_user and user_replies)]
             if requests and self.unused_answers:
@@ -76,17 +95,16 @@ class Player:
         assert self._latest is not None
         entries, run = self._entries[start:], await find_run(self._store, self._latest.run_id)
         case_data = run.cases.get(run.root, {}).get("case")
-        tools = tools_in(entries, self._stand_ins.names)
-        return Observed(self._latest, tools, reached_in(entries, run.root), case_data)
+        calls = calls_in(entries, self._stand_ins.made)
+        return Observed(self._latest, calls, reached_in(entries, run.root), case_data)
 
     async def close(self) -> None:
         await host_of(self._runner).driver.close()  # the store is shared
 
     async def _input(self, turn: Turn) -> None:
         self.said.append(f"User: {shown(turn.input, 8000)}")
-        is_reply = any(request.for_user for request in await self._open())
         input = turn.input
-        if not is_reply:
+        if not await self.awaits_user():
             input = self._subject.fitted(input)
         elif not isinstance(input, list):
             input = as_text(input)
@@ -103,6 +121,8 @@ class Player:
     async def _give(
         self, request: Request, value: Any, by: str | None = None, reason: str | None = None
     ) -> None:
+        if request.kind == consent.KIND:  # only the user's own message answers it
+            return await self._input(Turn(input="Yes" if value is True else value or "No"))
         value = first_fitting([value, *readings(as_text(value), request)], request)
         self.said.append(f"A person, asked {shown(request.title)}: {shown(value, 2000)}")
         self._note(await self._runner.answer(request.id, value, by=by, reason=reason))
@@ -167,6 +187,11 @@ class Rules:
     replay: bool
     is_live: Callable[[str], bool]
 
+    def customer_model(self, customer: Customer) -> Model:
+        if (model := customer.model or self.judge) is None:
+            raise CallboardError("its customer needs a model; give it `model`, or give --judge")
+        return load_model(model)
+
     def check(self, case: Case, subjects: Sequence[Subject], notes: list[str]) -> None:
         """Raise a ValueError for a case that could never pass, or never fail."""
         if self.replay and not case.recording:
@@ -175,7 +200,9 @@ class Rules:
             raise ValueError(f"it checks nothing; give it one of {', '.join(Checks.model_fields)}")
         for subject in subjects:
             try:
-                subject.fitted(case.turns[0].input)
+                subject.fitted(case.input)
+                if case.customer and not self.replay:
+                    self.customer_model(case.customer)
             except CallboardError as error:
                 raise ValueError(str(error)) from None
         for turn in () if self.replay else case.turns:
@@ -185,7 +212,7 @@ class Rules:
             if checks.rubric and self.judge is None:
                 raise ValueError("its rubric needs a model to judge by; give --judge, or judge= in Python")
             _check_among(checks.state, "state", {name for subject in subjects for name in subject.states})
-            for name in (*checks.tools, *checks.not_tools):
+            for name in (*checks.tools, *checks.not_tools, *(call.tool for call in checks.calls)):
                 _check_name(name, "tool", subjects, notes)
             for subject in subjects if checks.agent else ():
                 _check_name(checks.agent or "", "agent", [subject], notes)
@@ -241,7 +268,7 @@ class Trial:
         return Attempt(
             index=index,
             case=case.label,
-            input=case.turns[0].input,
+            input=case.input,
             output=self._output,
             failures=self._failures,
             error=error,
@@ -258,11 +285,12 @@ class Trial:
 
     async def _play(self, player: Player) -> None:
         case = self._case
-        for index, turn in enumerate(case.turns):
-            prefix, began = f"turn {index + 1}: " * (len(case.turns) > 1), time.perf_counter()
+        async for index, turn in self._turns(player):
+            prefix = f"turn {index + 1}: " * (len(case.turns) > 1 or bool(case.customer))
+            began, following = time.perf_counter(), case.turns[index + 1 : index + 2]
             try:
-                with _using(self._stand_ins):
-                    seen = await player.play(index)
+                with using(self._stand_ins):
+                    seen = await player.play(turn, following)
             except StoreError:
                 raise
             except CallboardError as error:
@@ -270,7 +298,7 @@ class Trial:
             finally:
                 self._seconds += time.perf_counter() - began
             self._output, status = seen.json, seen.result.status
-            wanted = turn.status or (case.status if turn is case.turns[-1] else None)
+            wanted = turn.status or (None if following else case.status)
             if status not in ("done", "waiting", wanted) and not self._was_recorded(seen):
                 raise CallboardError(f"{prefix}The run {status}: {seen.result.reason}")
             await self._score(turn, seen, player, prefix)
@@ -279,6 +307,33 @@ class Trial:
         self._failures += [f"nobody was asked for the answer {shown(a)}" for a in player.unused_answers]
         for scorer in self._rules.scorers:
             self._failures += filter(None, [await scorer.failure(case, seen)])
+
+    async def _turns(self, player: Player) -> AsyncIterator[tuple[int, Turn]]:
+        """The case's own, and then the customer's, until they are done."""
+        case = self._case
+        for numbered in enumerate(case.turns):
+            yield numbered
+        if case.customer is None:
+            return
+        role = _ROLE + case.customer.instruction
+        actor = Agent("customer", instruction=lambda: role)  # a function, so that braces stay text
+        model = self._rules.customer_model(case.customer)
+        runner = Runner(actor, store=self._store, app="eval:customer", model=model)
+        for number in range(case.customer.max_turns):
+            # It has not seen the turns that were written for it.
+            told = "\n".join([*player.said * (not number), player.told]).strip()
+            with using(self._judging):
+                acted = await runner.run(told or "How can I help you?", session=self._judging.session)
+            if acted.status != "done":
+                raise CallboardError(f"The customer's model {acted.status}: {acted.reason}")
+            text, is_done = _DONE.subn("", acted.output)
+            is_needed = not player.run_ids or await player.awaits_user()
+            if text.strip() and (is_needed or not is_done):
+                yield len(case.turns) + number, Turn(input=text.strip())
+            if is_done or not text.strip():
+                break
+        if not player.run_ids:
+            raise CallboardError("The customer's model ended the conversation before it had said anything.")
 
     def _was_recorded(self, seen: Observed) -> bool:
         """A conversation may have gone on after a run that failed."""
@@ -294,7 +349,7 @@ class Trial:
             failures[:0] = [f"went to {got}, not {checks.agent}"] * (got != checks.agent)
         if checks.rubric and not self._rules.replay:
             runner = Runner(JUDGE, store=self._store, app="eval:judge", model=self._rules.judge)
-            with _using(self._judging):
+            with using(self._judging):
                 judged = await runner.run(brief(checks, player.said, seen))
             if judged.status != "done":
                 raise CallboardError(f"The judge {judged.status}: {judged.reason}")
@@ -303,7 +358,7 @@ class Trial:
 
 
 @contextlib.contextmanager
-def _using(given: StandIns) -> Iterator[None]:
+def using(given: StandIns) -> Iterator[None]:
     token = stand_ins.set(given)
     try:
         yield

@@ -13,7 +13,12 @@ from callboard.base.options import closest, seconds
 from callboard.base.values import as_text
 from callboard.tables.table import folded, is_blank
 
-_LABELS = {"name", "user"}  # a column that is only like one of these is no misspelt check
+_LABELS = {
+    "name",
+    "user",
+    "customer",
+    "calls",
+}  # a column that is only like one is no misspelt check
 ACTIONS = ("input", "answer", "event", "wait")
 
 
@@ -73,6 +78,19 @@ Status = Annotated[
 ]
 
 
+class Call(BaseModel, extra="forbid"):
+    tool: str
+    arguments: Fields = {}  # those that are not named may be anything
+
+
+class Customer(BaseModel, extra="forbid"):
+    """Played by a model, after the case's own turns."""
+
+    instruction: str = Field(min_length=1)
+    model: Any = None
+    max_turns: int = Field(10, ge=1, le=1000)
+
+
 class Checks(BaseModel):
     expected: Any = None
     contains: Phrases = []
@@ -83,6 +101,7 @@ class Checks(BaseModel):
     agent: Text = None
     tools: Names = []
     not_tools: Names = []
+    calls: Annotated[list[Call], BeforeValidator(lambda given: _listed(_structure(given)))] = []
     state: Text = None
     status: Status = None
     rubric: Text = None
@@ -135,10 +154,11 @@ class Step(BaseModel, extra="forbid"):
 
 
 class Case(Checks):
-    """Its own checks are made after the last turn; `tools`, `not_tools` and `agent` cover all the turns."""
+    """Its own checks are made after the last turn; those on calls and `agent` cover all the turns."""
 
     name: Text = None
-    turns: Annotated[list[Turn], BeforeValidator(_structure), Field(min_length=1)]
+    turns: Annotated[list[Turn], BeforeValidator(_structure)]
+    customer: Customer | None = None
     answers: Annotated[list[Any], BeforeValidator(_listed)] = []
     user: Text = None
     recording: Annotated[list[Step], BeforeValidator(_structure)] = []
@@ -151,9 +171,13 @@ class Case(Checks):
         known, other = _sorted_out(row, cls.known_keys())
         if misplaced := other.keys() & {"event", "wait"}:
             raise ValueError(f"{misplaced.pop()} belongs in a turn, under turns")
-        if ("input" in known) == ("turns" in known):
-            raise ValueError("it has both input and turns" if "input" in known else "it has no input")
-        turns = known.get("turns", [{"input": known.get("input")}])
+        if "input" in known and "turns" in known:
+            raise ValueError("it has both input and turns")
+        if "customer" in known:
+            known["customer"] = from_cell(known["customer"])
+            if not isinstance(known["customer"], Mapping):  # a table's own column, such as a name
+                other["customer"] = known.pop("customer")
+        turns = known.get("turns", [{"input": known["input"]}] if "input" in known else [])
         return cls.model_validate(known | {"turns": turns, "row": row, "place": place, "unused": [*other]})
 
     @classmethod
@@ -162,9 +186,15 @@ class Case(Checks):
 
     @model_validator(mode="after")
     def _starts_a_run(self) -> Self:
-        if self.turns[0].action != "input":
+        if not (self.turns or self.customer):
+            raise ValueError("it has no input")
+        if self.turns and self.turns[0].action != "input":
             raise ValueError("its first turn must be an input, which starts the run")
         return self
+
+    @property
+    def input(self) -> Any:
+        return self.turns[0].input if self.turns else self.customer and self.customer.instruction
 
     @property
     def all_checks(self) -> list[Checks]:

@@ -3,20 +3,33 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from callboard.base.errors import Blocked
 from callboard.base.values import jsonable
+from callboard.journal import failures
 from callboard.journal.entries import STEP_TYPES, Entry
 from callboard.journal.views import Result
 from callboard.patterns import Refined, Voted
 
 
+class Made(NamedTuple):
+    """A function that ran, or an agent that was called."""
+
+    names: list[str]  # a renamed one has two
+    arguments: Any
+
+
 @dataclass(frozen=True)
 class Observed:
     result: Result
-    tools: list[str]  # the functions that ran, and the agents that were called
+    calls: list[Made]
     reached: list[str]  # the nodes that took the input and did not hand it back, in order
     case_data: Any = None  # of a procedure that is still under way
+
+    @property
+    def tools(self) -> list[str]:
+        return [name for call in self.calls for name in call.names]
 
     @property
     def output(self) -> Any:
@@ -38,16 +51,22 @@ def name_of(step: str) -> str:
     return re.sub(r"#\d+$", "", step.rpartition("/")[2])
 
 
-def tools_in(entries: Sequence[Entry], own_names: Mapping[tuple[str, str], str]) -> list[str]:
-    """A call that was refused, or still waits for approval, never started. A renamed one is there twice."""
-    tools: list[str] = []
+def calls_in(entries: Sequence[Entry], made: Mapping[tuple[str, str], tuple[str, Any]]) -> list[Made]:
+    """One that a rule or a person held back never started. One that raised `Blocked` did nothing."""
+    calls: dict[tuple[str, str], list[Made]] = {}
     for entry in entries:
-        if entry.kind != "started":
-            continue
-        if STEP_TYPES[entry.data["type"]].counted and (entry.scope or entry.data["type"] == "tool"):
+        data, place = entry.data, (entry.run_id, entry.path)
+        if entry.kind == "failed" and isinstance(failures.rebuild(data["error"]), Blocked):
+            del calls.get(place, [])[-1:]
+        elif (
+            entry.kind == "started"
+            and STEP_TYPES[data["type"]].counted
+            and (entry.scope or data["type"] == "tool")
+        ):
             name = name_of(entry.name)
-            tools += dict.fromkeys([name, own_names.get((entry.run_id, entry.path), name)])
-    return tools
+            own, arguments = made.get(place, (name, data.get("input")))
+            calls.setdefault(place, []).append(Made(list(dict.fromkeys([name, own])), arguments))
+    return [call for tries in calls.values() for call in tries]
 
 
 def reached_in(entries: Sequence[Entry], root: str) -> list[str]:

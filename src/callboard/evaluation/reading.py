@@ -44,7 +44,7 @@ def read_cases(
         notes += [f"{title}: {note}" for note in found]
     else:
         title = "The list of cases"
-        rows = [(f"case {number}", jsonable(row, f"Case {number}")) for number, row in enumerate(source, 1)]
+        rows = [(f"case {number}", _as_row(row, number)) for number, row in enumerate(source, 1)]
     if not rows:
         raise CallboardError(f"{title} has no cases.")
     cases: list[Case] = []
@@ -61,6 +61,14 @@ def read_cases(
     if faults:
         raise CallboardError(_listing(title, faults))
     return cases
+
+
+def _as_row(row: Any, number: int) -> Any:
+    """JSON, but for the customer's model, which may be an object."""
+    customer = row.get("customer") if isinstance(row, Mapping) else None
+    if not isinstance(customer, Mapping):
+        return jsonable(row, f"Case {number}")
+    return jsonable({**row, "customer": None}, f"Case {number}") | {"customer": dict(customer)}
 
 
 def _rows_of(

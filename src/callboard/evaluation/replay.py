@@ -10,7 +10,7 @@ from callboard.base.errors import CallboardError
 from callboard.base.private import make_private
 from callboard.base.values import clip, dumps
 from callboard.evaluation.cases import Step
-from callboard.evaluation.observed import reached_in, tools_in
+from callboard.evaluation.observed import calls_in, reached_in
 from callboard.evaluation.reading import YAML_SUFFIXES, as_yaml, read_yaml
 from callboard.evaluation.scoring import shown
 from callboard.evaluation.stand_ins import NOT_RECORDED, told_digest
@@ -167,7 +167,7 @@ async def _case_of(store: Store, last: Run) -> dict[str, Any]:
         "agent": next(
             (n for n in reversed(reached_in(entries, last.root)) if is_team and n in members), None
         ),
-        "tools": list(dict.fromkeys(tools_in(functions, {}))) or None,
+        "tools": list(dict.fromkeys(call.names[0] for call in calls_in(functions, {}))) or None,
         "recording": [step.model_dump(exclude_defaults=True) for step in await steps_of(store, runs)],
     }
     return {key: value for key, value in case.items() if value is not None}

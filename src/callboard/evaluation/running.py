@@ -145,7 +145,7 @@ class Evaluation:
         """The apps take turns, so that a slow spell or an early end is the same for both."""
         jobs, seen = [], Counter[str]()
         for number, case in enumerate(self._cases):
-            seen[content := digest(case.row)] += 1
+            seen[content := digest(canonical(case.row))] += 1
             for repeat in range(self._repeats):
                 sides = list(range(len(self._subjects)))[:: -1 if (number + repeat) % 2 else 1]
                 jobs += [_Job(f"{content}:{seen[content]}:{repeat}:{side}", side, number) for side in sides]

@@ -16,7 +16,7 @@ from callboard.base.scrubbing import scrub
 from callboard.base.threads import Callback
 from callboard.base.values import as_text, clip, dumps, jsonable
 from callboard.evaluation.app import Subject
-from callboard.evaluation.cases import Case, Checks, from_cell
+from callboard.evaluation.cases import Call, Case, Checks, from_cell
 from callboard.evaluation.observed import Observed
 
 _ABSENT = object()
@@ -29,7 +29,7 @@ def shown(value: Any, length: int = 120) -> str:
 
 def failures_of(checks: Checks, seen: Observed) -> Iterator[str]:
     output, result = seen.json, seen.result
-    texts = _readings(output)
+    texts = [*_readings(output), *result.said]
     evened = list(map(_even, texts))
 
     def says(part: str) -> bool:
@@ -54,10 +54,24 @@ def failures_of(checks: Checks, seen: Observed) -> Iterator[str]:
             yield f"{path} is {shown(found)}, not {shown(wanted)}"
     yield from (f"did not call {name}" for name in checks.tools if name not in seen.tools)
     yield from (f"called {name}" for name in checks.not_tools if name in seen.tools)
+    yield from _missing_calls(checks.calls, seen)
     if checks.state is not None and result.state != checks.state:
         yield f"is in the state {result.state}, not {checks.state}"
     if checks.status is not None and result.status != checks.status:
         yield f"is {result.status}, not {checks.status}"
+
+
+def _missing_calls(wanted: list[Call], seen: Observed) -> Iterator[str]:
+    """Each takes a call of its own. The most exact ones choose first."""
+    left = list(seen.calls)
+    for call in sorted(wanted, key=lambda call: -len(call.arguments)):
+        named, leaves = [one for one in left if call.tool in one.names], list(_leaves(call.arguments))
+        fitting = (one for one in named if all(is_equal(v, _at(one.arguments, path)) for path, v in leaves))
+        if found := next(fitting, None):
+            left.remove(found)
+        else:
+            others = "; ".join(shown(one.arguments) for one in named[:3])
+            yield f"did not call {call.tool} with {shown(call.arguments)}{others and ', but with '}{others}"
 
 
 def _readings(output: Any) -> list[str]:
@@ -156,7 +170,7 @@ class Scorer:
         self._call = Callback(function, offered, "output", f"The scorer {self.name}")
 
     async def failure(self, case: Case, seen: Observed) -> str | None:
-        values = {"input": case.turns[0].input, "expected": case.expected, "case": dict(case.row)}
+        values = {"input": case.input, "expected": case.expected, "case": dict(case.row)}
         try:
             passed = await self._call(
                 values | {"result": seen.result, "tools": seen.tools}, output=seen.output

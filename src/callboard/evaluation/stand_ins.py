@@ -13,7 +13,7 @@ from callboard.agents.model_call import check_priced
 from callboard.agents.thread import load_message
 from callboard.base.errors import CallboardError, Stopped
 from callboard.base.threads import Callback
-from callboard.base.values import clip, decode, digest, explain, jsonable
+from callboard.base.values import canonical, clip, decode, digest, explain, jsonable
 from callboard.core.function import Function, as_node
 from callboard.core.node import Node
 from callboard.core.step import Step
@@ -87,7 +87,7 @@ class StandIns:
         self.replays = recording is not None
         self.usage = Usage()
         self.cut_off: str | None = None  # why the evaluation's budget ended this attempt
-        self.names: dict[tuple[str, str], str] = {}  # of the functions called, by run and path
+        self.made: dict[tuple[str, str], tuple[str, Any]] = {}  # names and arguments, by run and path
         self.helpers: set[tuple[int, str]] = set()
         self.retold: dict[str, str] = {}  # what a replayed model would now be told differently, and where
         self._meter, self._replace, self._is_live = meter, replace, is_live
@@ -99,7 +99,7 @@ class StandIns:
 
     def function(self, step: Step, node: Node, input: Any, context: Any) -> Callable[[], Any] | None:
         assert isinstance(node, Function)
-        self.names[step.execution.run.id, step.path] = node.name
+        self.made[step.execution.run.id, step.path] = node.name, canonical(node.defaults | input)
         if "~alert:" in step.name:
             return lambda: None  # nobody is to be woken for a test
         names = (name_of(step.name), node.name)
