@@ -18,3 +18,11 @@ def test_a_hostile_world_repeats_no_effect_and_hides_none():
     tally = json.loads(out)
     assert tally["broken"] == []
     assert tally["by kind"]["kills"] and len(tally["by kind"]) >= 12 and tally["effects"]
+
+
+def test_a_hostile_model_makes_no_effect_without_its_sign_in_its_rules_and_its_own_yes():
+    out, err = python("-m", "tests.faults.hostile", 200, "--consent").communicate()
+    assert out, err
+    tally = json.loads(out)
+    assert tally["broken"] == []
+    assert tally["by kind"]["kills"] and tally["by kind"]["a yes sent twice"] and tally["effects"]
