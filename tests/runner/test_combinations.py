@@ -220,7 +220,7 @@ async def test_a_reply_can_carry_a_file(runner_for):
     assert task.model.prompts[-1].messages[-1].files == (photo,)
 
 
-async def test_a_message_sent_just_before_a_question_answers_it(runner_for):
+async def test_a_message_sent_just_before_a_question_does_not_answer_it(runner_for):
     async def slowly(prompt):
         await asyncio.sleep(0.2)
         return "Which order?"
@@ -230,7 +230,8 @@ async def test_a_message_sent_just_before_a_question_answers_it(runner_for):
     run_id = await runner.start("Where is it?", session="s")
     await eventually(lambda: task.model.prompts)
     result = await runner.run("It is A1", session="s")
-    assert (result.run_id, result.output) == (run_id, "It is A1")
+    assert result.run_id != run_id
+    assert [request.title for request in (await runner.get(run_id)).requests] == ["Which order?"]
 
 
 async def test_a_waiting_run_is_cancelled_while_its_session_is_busy(runner_for):

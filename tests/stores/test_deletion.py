@@ -66,7 +66,7 @@ async def test_a_deleted_user_leaves_no_trace_in_the_database_or_its_log(runner_
 async def test_deleting_the_only_user_empties_every_table(runner_for, store):
     runner = runner_for(desk())
     await runner.run("hello", session="s", user="alice", key="k")
-    await runner.run("anonymous", session="s")
+    await runner.run("again", session="s", user="alice")
     await runner.run("pay", session="s", user="alice")
     await runner.delete_user("alice")
     with contextlib.closing(sqlite3.connect(store)) as db:
@@ -144,7 +144,7 @@ async def test_pruning_gives_space_back_and_leaves_waiting_runs_resumable(runner
     waiting = await past.run("pay 9", session="waiting")
     await past.close()
     runner = runner_for(desk())
-    await runner.run("today", session="continuing")
+    await runner.run("today", session="continuing", user="alice")
     size = len(on_disk(store))
     assert "Nothing to prune" in cli("prune", "--store", store, "--older-than", "41d").out
     assert (
@@ -154,7 +154,9 @@ async def test_pruning_gives_space_back_and_leaves_waiting_runs_resumable(runner
     assert cli("prune", "--store", store, "--json").json == {"sessions": 20, "runs": 20, "memories": 0}
     assert len(on_disk(store)) < size / 5
     assert (await runner.answer(waiting.requests[0].id, True)).output == "before / pay 9"
-    assert (await runner.run("again", session="continuing")).output == "long ago / today / again"
+    assert (
+        await runner.run("again", session="continuing", user="alice")
+    ).output == "long ago / today / again"
 
 
 async def test_the_delete_command_and_wrong_calls(runner_for, store, tmp_path):

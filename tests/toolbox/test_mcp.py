@@ -66,7 +66,8 @@ async def test_approval_and_replay_need_no_server(shop, runner_for, log):
     tools = await shop(approval=lambda name, arguments: name == "pay" and arguments["amount"] > 5)
     runner = runner_for(buyer(tools, call("pay", amount=9)))
     first, second = await runner.run("buy"), await runner.run("buy")
-    assert first.requests[0].payload == {"tool": "pay", "arguments": {"amount": 9}} and not payments(log)
+    assert first.requests[0].payload == {"tool": "pay", "arguments": {"amount": 9, "then": "answer"}}
+    assert not payments(log)
     gone = runner_for(buyer(await shop([log.parent / "gone"]), call("pay", amount=9)))
     assert "rejected" in (await gone.answer(first.requests[0].id, False)).output
     assert (await runner.answer(second.requests[0].id, True)).output == "9"
