@@ -4,6 +4,7 @@ import base64
 import binascii
 import hmac
 import time
+from collections.abc import Callable
 
 from callboard.base.errors import CallboardError
 from callboard.base.options import check_url
@@ -61,15 +62,15 @@ async def ask_user(ctx: Context, question: str, choices: list[str] | None = None
     return reply if reply.strip() in numbered.values() else numbered.get(reply.strip(), reply)
 
 
-def hand_over(assign: Assign, *, say: str | None = None) -> Node:
+def hand_over(assign: Assign, *, say: str | Callable[..., str] | None = None) -> Node:
     """A tool that passes the conversation to a person, until `runner.hand_back`.
 
     Args:
         assign: Who is to take it. The deadline is for their first message.
-        say: What the user is told at once.
+        say: What the user is told at once, or a function of `ctx` that words it.
     """
     terms_of(assign)
-    if not (say is None or isinstance(say, str)):
+    if not (say is None or isinstance(say, str) or callable(say)):
         raise CallboardError(f"say= takes the text for the user, not {say!r}.")
     return HandOver(assign, say)
 

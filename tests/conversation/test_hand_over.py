@@ -121,3 +121,12 @@ async def test_over_http(shop):
         ("user", None, "At last"),
         ("assistant", None, "Back."),
     ]
+
+
+async def test_a_model_cannot_hand_over_again_before_the_user_has_spoken(shop):
+    person = hand_over(Assign("support"), say=lambda ctx: f"One moment, {ctx.user}.")
+    runner = shop.desk([call("hand_over"), call("hand_over"), "Bye.", call("hand_over")], person)
+    assert (await runner.run("A person!", session="s", user="ann")).said == ["One moment, ann."]
+    assert (await runner.hand_back("s", by="support")).output == "Bye."
+    [request] = (await runner.run("Again!", session="s", user="ann")).requests
+    assert request.kind == "hand_over"

@@ -2,10 +2,13 @@
 
 import contextlib
 import json
+from collections.abc import Callable
 from typing import Any
 
-from callboard.base.errors import CallboardError, Parked, Stopped
+from callboard.base.errors import Blocked, CallboardError, Parked, Stopped
+from callboard.base.threads import Callback
 from callboard.base.values import as_text, dumps
+from callboard.core.context import Context
 from callboard.core.node import Node
 from callboard.core.requests import Asking, Assign, Expired, history, terms_of
 from callboard.core.state import RESERVED
@@ -13,6 +16,7 @@ from callboard.core.step import Step
 from callboard.journal.entries import Note
 from callboard.journal.records import Answer, Run
 from callboard.journal.store import Store
+from callboard.journal.views import user_messages
 from callboard.policies.conversation import talk
 from callboard.policies.guardrails import screen_sent
 
@@ -28,10 +32,11 @@ class HandOver(Node):
     kind = "ask"
     output_type = str
 
-    def __init__(self, assign: Assign, say: str | None) -> None:
+    def __init__(self, assign: Assign, say: str | Callable[..., str] | None) -> None:
         if "assignees" in terms_of(assign):
             raise CallboardError("A conversation is handed to one person or role, not to a list.")
-        self.assign, self._say = assign, say
+        self.assign = assign
+        self._say = Callback(say, (), "ctx", "The say of hand_over") if callable(say) else say
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -76,7 +81,10 @@ class HandOver(Node):
 
     async def _open(self, step: Step, asking: Asking) -> None:
         execution, run = step.execution, step.execution.run
-        text = self._say and await talk.screened(step, self._say)
+        if step.by_model and run.facts.get("handed_back") == len(user_messages(execution.conversation)):
+            raise Blocked("A hand-over has just ended, and the user has said nothing since. Tell them so.")
+        text = await self._say({}, ctx=Context(step)) if callable(self._say) else self._say
+        text = text and await talk.screened(step, text)
         await wait_for_hand_back(step)
         execution.write_state({HANDED_OVER: dumps(asking.id)})
         if text:
@@ -106,6 +114,7 @@ class HandOver(Node):
                 data["output"] = await screen_sent(step.inherited.guardrails, asked, said["output"])
                 talk.note(step, f"heard:{number}", data)
         step.marks["user_spoke"] = True
+        execution.run.learn(handed_back=len(user_messages(execution.conversation)))
         await release_held(execution.store, execution.run, execution.now())
 
 
