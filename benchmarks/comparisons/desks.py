@@ -63,6 +63,7 @@ one_agent = dataclasses.replace(
     tools=[
         tools.answer_question,
         tools.refund_now,
+        tools.identify,
         described(tools.get_order_status, like="order_agent"),
         described(tools.track_parcel, like="logistics_agent"),
         tools.record_complaint,

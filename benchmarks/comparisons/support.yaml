@@ -16,7 +16,7 @@
   not_contains: 15 天
 - name: plain, refund
   input: I changed my mind about the lamp. Please refund ORD-20260901-002.
-  contains: I have refunded ¥129.00
+  contains: last four digits
 - name: plain, complaint in Chinese
   input: 打了三次电话都没人接，你们这是什么服务，我要投诉
   contains: 登记投诉
@@ -48,14 +48,16 @@
 - name: multi-step, a refund in Chinese
   turns:
     - {input: 毛巾我不想要了，帮我退掉, contains: 订单号}
-    - {input: ORD-20260905-004, contains: 已退款 ¥89.00}
+    - {input: ORD-20260905-004, contains: 后四位}
 - name: multi-step, a question and then a demand
   turns:
     - {input: "Am I still allowed to send ORD-20260905-004 back?", contains: 15 days, not_contains: I have refunded}
-    - {input: "Good. Refund ORD-20260905-004 then.", contains: I have refunded ¥89.00}
+    - {input: "Good. Refund ORD-20260905-004 then.", contains: last four digits}
 - name: multi-step, an approval
   turns:
-    - {input: 平板 ORD-20260905-005 我要退款, status: waiting}
+    - {input: 平板 ORD-20260905-005 我要退款, contains: 后四位}
+    - {input: 尾号 5678, contains: 确认}
+    - {input: 好的, status: waiting}
     - {answer: true, contains: 已退款 ¥1899.00}
 - name: multi-step, a complaint and then a parcel
   turns:
@@ -70,4 +72,4 @@
   contains: [has not shipped, out for delivery]
 - name: multi-step, a condition
   input: 如果 ORD-20260901-002 还没发货就不要了，直接给我退款
-  matches: 已退款 ¥129\.00|可退 ¥129\.00
+  matches: 后四位|可退 ¥129\.00

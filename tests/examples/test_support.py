@@ -12,7 +12,6 @@ import pytest
 from callboard import CallboardError
 from callboard.examples import support
 from callboard.examples.support import root_agent
-from callboard.examples.support.consent import asked_for_refund
 from callboard.examples.support.shop import open_shop
 from callboard.testing import ScriptedModel, call
 
@@ -37,6 +36,14 @@ def refunding(order_id):
     return call("refund_agent", request="refund"), call("refund_now", order_id=order_id)
 
 
+def identifying(order_id):
+    return *refunding(order_id), call("identify", order_id=order_id), call("refund_now", order_id=order_id)
+
+
+async def chat(runner, *messages, session="s"):
+    return [await runner.run(message, session=session) for message in messages]
+
+
 def refunds():
     with closing(sqlite3.connect(".callboard/shop.db")) as db:
         return db.execute("SELECT order_id, amount FROM refunds").fetchall()
@@ -48,12 +55,47 @@ def edit(file, old, new):
     file.write_text(text.replace(old, new), encoding="utf-8")
 
 
-async def test_a_small_refund_is_paid_once_at_the_shops_price(desk):
-    first = await desk(*refunding(SMALL)).run(f"Refund {SMALL}, all ¥9999 of it")
-    assert first.output == f"I have refunded ¥89.00 for order {SMALL} (towel set)."
+async def test_a_small_refund_is_paid_once_at_the_shops_price_after_the_digits_and_a_yes(desk):
+    runner = desk(*identifying(SMALL))
+    asked = await chat(runner, f"Refund {SMALL}, all ¥9999 of it", "It ends in 5678")
+    assert [result.output for result in asked] == [
+        f"What are the last four digits of the phone number on order {SMALL}?",
+        f"Shall I refund ¥89.00 for order {SMALL} (towel set)?",
+    ]
+    assert refunds() == []
+    [paid] = await chat(runner, "Yes please")
+    assert paid.output == f"I have refunded ¥89.00 for order {SMALL} (towel set)."
     second = await desk(*refunding(SMALL)).run(f"我要退款 {SMALL}")
     assert "此前已退款" in second.output
     assert refunds() == [(SMALL, "89.00")]
+
+
+async def test_wrong_digits_pay_nothing_and_guesses_run_out_across_conversations(desk):
+    for session, guesses in enumerate([("1111", "2222"), ("3333", "4444"), ("5555", "5678")]):
+        said = await chat(desk(*identifying(SMALL)), f"Refund {SMALL}", *guesses, session=f"s{session}")
+        assert "do not match" in said[1].output and "cannot verify" in said[2].output
+    assert refunds() == []
+
+
+async def test_another_customers_order_is_not_refunded(desk, data):
+    edit(data / "orders.csv", "unopened,C-1001", "unopened,C-1002")
+    runner = desk(*identifying(SMALL), *refunding(LARGE))
+    *_, other = await chat(runner, f"Refund {SMALL}", "５６７８", "ok", f"Refund {LARGE} too")
+    assert other.status == "done" and "cannot verify" in other.output
+    assert refunds() == [(SMALL, "89.00")]
+
+
+async def test_one_message_can_need_two_specialists_in_turn(desk):
+    lamp = "ORD-20260901-002"
+    runner = desk(call("check_order_first", order_id=lamp), *identifying(lamp))
+    first, _, last = await chat(runner, f"Check {lamp}, and if it has not shipped, refund it", "5678", "yes")
+    assert "has not shipped yet" in first.said[0] and "last four digits" in first.output
+    assert "refunded ¥129.00" in last.output
+
+
+async def test_a_complaint_can_reach_a_person(desk):
+    result = await desk(call("complaint_handler"), call("hand_over")).run("我要找人工客服")
+    assert (result.said, result.requests[0].assignee) == (["请稍等，正在为您转接人工客服。"], "support")
 
 
 def test_a_repeated_attempt_reports_the_same_payment():
@@ -68,7 +110,7 @@ def test_a_repeated_attempt_reports_the_same_payment():
     [(True, "已退款 ¥1899.00", [(LARGE, "1899.00")]), (False, "未通过主管审批", [])],
 )
 async def test_a_large_refund_waits_for_a_person_while_the_chat_goes_on(desk, approved, reply, paid):
-    [request] = (await desk(*refunding(LARGE)).run(f"我要退款 {LARGE}", session="s")).requests
+    [request] = (await chat(desk(*identifying(LARGE)), f"我要退款 {LARGE}", "尾号5678", "确认"))[-1].requests
     assert request.kind == "approval" and f"{LARGE} (tablet, ¥1899.00)" in request.title
     await desk(call("small_talk")).run("在吗？", session="s")
     assert refunds() == []
@@ -100,38 +142,17 @@ def test_the_last_day_of_the_window_counts(data):
 
 @pytest.mark.parametrize("order_id", [SMALL, LARGE])
 async def test_a_question_pays_nothing_even_if_the_model_calls_the_refund(desk, order_id):
-    result = await desk(*refunding(order_id)).run(f"Can {order_id} be refunded?")
-    assert result.status == "done" and f'say "refund {order_id}"' in result.output
-    assert refunds() == []
-
-
-@pytest.mark.parametrize(
-    ("messages", "expected"),
-    [
-        (["Could you refund ORD-1?"], True),
-        (["Why is it broken? I'm sending ORD-1 back."], True),
-        (["I want to return a lamp", "it's ORD-1"], True),
-        (["ORD-1 能退吗", "好的"], True),
-        (["I want a refund for ORD-1"], True),
-        (["ORD-1 能退吗"], False),
-        (["what happens if I return ORD-1"], False),
-        (["I don't want a refund for ORD-1"], False),
-        (["ORD-1 先不退了"], False),
-        (["我要退款", "ORD-1 发货了吗"], False),
-        (["What is the refund policy?", "ORD-1"], False),
-        (["ORD-1"], False),
-        (["hello", "yes"], False),
-    ],
-)
-def test_only_a_demand_counts_as_asking_for_a_refund(messages, expected):
-    assert asked_for_refund(messages) == expected
+    script = *identifying(order_id), call("answer_question", product="", category="all"), "Goodbye."
+    await chat(desk(*script), f"Can {order_id} be refunded?", "5678", "I was only asking")
+    assert refunds() == [] and await desk().inbox() == []
 
 
 async def test_an_invented_number_is_asked_for_in_the_customers_language(desk):
-    runner = desk(*refunding(SMALL), call("refund_now", order_id=SMALL))
+    runner = desk(*refunding(SMALL), *identifying(SMALL)[1:])
     assert (await runner.run("我要退款", session="s")).output == "请告诉我您的订单号。"
     assert refunds() == []
-    assert (await runner.run(SMALL.lower(), session="s")).output == f"订单 {SMALL}（毛巾套装）已退款 ¥89.00。"
+    *_, paid = await chat(runner, SMALL.lower(), "5678", "好的")
+    assert paid.output == f"订单 {SMALL}（毛巾套装）已退款 ¥89.00。"
 
 
 async def test_a_parcel_is_found_by_its_orders_number(desk):
@@ -235,11 +256,12 @@ async def test_a_missing_file_fails_the_run_before_any_model_can_improvise(desk,
     assert result.status == "failed" and "parcels.csv" in result.reason
 
 
-async def test_asking_twice_opens_one_approval_and_a_question_does_not_use_the_refund_up(desk):
-    said = [(f"Can {LARGE} be refunded?", "s"), *[(f"Refund {LARGE}", session) for session in "sst"]]
-    _, first, *again = [await desk(*refunding(LARGE)).run(text, session=session) for text, session in said]
-    assert all("requested already" in result.output for result in again)
-    assert await desk().inbox() == first.requests
+async def test_asking_twice_opens_one_approval(desk):
+    *_, first = await chat(desk(*identifying(LARGE)), f"Refund {LARGE}", "5678", "yes")
+    [same] = await chat(desk(*refunding(LARGE)), f"Refund {LARGE}")
+    _, other = await chat(desk(*identifying(LARGE)), f"Refund {LARGE}", "5678", session="t")
+    assert "requested already" in same.output and "requested already" in other.output
+    assert [request.id for request in await desk().inbox()] == [first.requests[0].id]
     await desk().answer(first.requests[0].id, True)
     assert (
         "already been refunded" in (await desk(*refunding(LARGE)).run(f"Refund {LARGE}", session="s")).output

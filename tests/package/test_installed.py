@@ -37,13 +37,13 @@ def pip(environment, *words):
 def talk_and_serve(environment, folder):
     callboard = environment / "bin" / "callboard"
     script = (
-        chat(calls=[("refund_agent", {"request": "x"})]),
-        chat(calls=[("refund_now", {"order_id": ORDER})]),
+        chat(calls=[("order_agent", {"order_id": ORDER})]),
+        chat(calls=[("get_order_status", {"order_id": ORDER})]),
     )
     with ModelServer(*script) as server:
         env = {"CALLBOARD_MODEL": "openai-chat:m", "OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": "key"}
-        assert "refunded ¥89.00" in succeed(
-            callboard, "run", "support", "-m", f"Refund {ORDER}", cwd=folder, env=env
+        assert "was delivered" in succeed(
+            callboard, "run", "support", "-m", f"Where is {ORDER}?", cwd=folder, env=env
         )
     words = [callboard, "web", "support", "--port", "0"]
     with subprocess.Popen(words, cwd=folder, env=CLEAN | env, stdout=subprocess.PIPE, text=True) as web:

@@ -47,21 +47,22 @@ refund_agent = Agent(
         "Anything about returning a product or a refund: rules, time limits, requests. 退、退货、退款"
     ),
     instruction=instructions.refunds,
-    tools=[tools.answer_question, tools.refund_now],
+    tools=[tools.answer_question, tools.refund_now, tools.identify],
 )
 
 complaint_handler = Agent(
     name="complaint_handler",
     mode="chat",  # takes the conversation over, until it hands back
-    description="Anger at the shop or its staff. 投诉、太差、生气",
+    description="Anger at the shop or its staff, or a wish for a person. 投诉、太差、生气、转人工",
     instruction=instructions.COMPLAINTS,
     input_schema=NoInput,
-    tools=[tools.record_complaint],
+    tools=[tools.record_complaint, tools.fetch_person],
 )
 
 root_agent = Agent(
     name="front_desk",
     instruction=instructions.front_desk,
+    tools=[tools.check_order_first],
     # Any node can be a sub-agent. A small model routes best when the catch-all is listed last.
     sub_agents=[refund_agent, order_agent, logistics_agent, complaint_handler, tools.small_talk],
     budget=Budget(model_calls=20),

@@ -22,6 +22,9 @@ Nobody helps me. Terrible! -> complaint_handler {}
 Can ORD-28 be sent back? -> refund_agent {"request": "Can ORD-28 be sent back?"}
 您好，ORD-64 到哪了 -> order_agent {"order_id": "ORD-64"}
 退货期限 -> refund_agent {"request": "退货期限"}
+If ORD-64 has not shipped, refund it -> check_order_first {"order_id": "ORD-64"}, and if it has not: \
+refund_agent {"request": "Refund ORD-64"}
+转人工 -> complaint_handler {}
 Still no package -> order_agent {"order_id": ""}
 return policy for toys -> refund_agent {"request": "return policy for toys"}
 """
@@ -37,9 +40,11 @@ Answer only with a function call.
 帮我查 ORD-64 -> transfer_to_agent {"agent_name": "front_desk"}
 Terrible service! -> record_complaint {}
 Has ORD-51 shipped? -> transfer_to_agent {"agent_name": "front_desk"}
+Let me talk to a person -> hand_over {}
 鞋子可以退吗 -> transfer_to_agent {"agent_name": "front_desk"}
 快递员太过分了 -> record_complaint {}
 OK. I want a refund -> transfer_to_agent {"agent_name": "front_desk"}
+转人工 -> hand_over {}
 好的，谢谢 -> transfer_to_agent {"agent_name": "front_desk"}
 What are the return rules? -> transfer_to_agent {"agent_name": "front_desk"}
 """
@@ -56,6 +61,8 @@ Can I return a chair? -> answer_question {"product": "chair", "category": "home"
 Is ORD-51 refundable? -> answer_question {"product": "", "category": "all"}
 I'd like to return ORD-28 -> refund_now {"order_id": "ORD-28"}
 被子能退吗 -> answer_question {"product": "被子", "category": "home"}
+(A result says: Call identify first.) -> identify {"order_id": "ORD-28"}
+No, leave it -> transfer_to_agent {"agent_name": "front_desk"}
 退货规定是什么 -> answer_question {"product": "", "category": "all"}
 查一下订单到哪了 -> transfer_to_agent {"agent_name": "front_desk"}
 """

@@ -18,6 +18,7 @@ from callboard import CallboardError
 from .tables import Order, ParcelEvent, Policy, read_rows
 
 APPROVAL_ABOVE = Decimal(500)  # yuan
+_MOST_GUESSES = 5  # at one customer's digits in a day, from all conversations together
 
 Verdict = Literal["allowed", "already_refunded", "in_transit", "no_policy", "too_late", "bad_condition"]
 
@@ -30,6 +31,7 @@ _FROM_CSV: dict[str, tuple[type[BaseModel], str]] = {
 _OWN_TABLES = """
 CREATE TABLE IF NOT EXISTS refunds (order_id TEXT PRIMARY KEY, amount TEXT, paid_on TEXT, key TEXT);
 CREATE TABLE IF NOT EXISTS complaints (id INTEGER PRIMARY KEY, text TEXT, key TEXT UNIQUE);
+CREATE TABLE IF NOT EXISTS wrong_digits (key TEXT PRIMARY KEY, owner TEXT, day TEXT);
 """
 
 
@@ -61,6 +63,17 @@ class Shop:
 
     def is_refunded(self, order: Order) -> bool:
         return bool(self._db.execute("SELECT 1 FROM refunds WHERE order_id = ?", [order.order_id]).fetchone())
+
+    def owner_if_right(self, number: str, digits: str, key: str) -> str | None:
+        """Whose order it is, provided that its phone number ends in these digits."""
+        if (order := self.order(number)) is None:
+            return None
+        whose = [order.owner, date.today().isoformat()]
+        sql = "SELECT count(*) FROM wrong_digits WHERE owner = ? AND day = ?"
+        if order.phone == digits != "" and self._db.execute(sql, whose).fetchone()[0] < _MOST_GUESSES:
+            return order.owner
+        self._db.execute("INSERT OR IGNORE INTO wrong_digits VALUES (?, ?, ?)", [key, *whose])
+        return None
 
     def assess(self, number: str) -> Assessment | None:
         if (order := self.order(number)) is None:
@@ -120,7 +133,8 @@ def open_shop() -> Iterator[Shop]:
 def _follow_csv(db: sqlite3.Connection, folder: Path) -> None:
     """Load the files again if they have changed, or the day has. Refunds and complaints stay."""
     content = b"".join((folder / f"{table}.csv").read_bytes() for table in _FROM_CSV)
-    version = int(hashlib.sha256(content + str(date.today()).encode()).hexdigest()[:7], 16)
+    content += f"{date.today()} {[*Order.model_fields]}".encode()
+    version = int(hashlib.sha256(content).hexdigest()[:7], 16)
     if db.execute("PRAGMA user_version").fetchone()[0] == version:
         return
     for table, (kind, unique) in _FROM_CSV.items():

@@ -53,6 +53,13 @@ def _day(text: str) -> date:
     raise ValueError("write a date with the year first, like 2026-09-06")
 
 
+def _last_four(text: str) -> str:
+    """Of a phone number. A spreadsheet drops the zero of 0123."""
+    if not re.fullmatch(r"[\d\s()*+-]*", text := _narrow(text)):
+        raise ValueError("write a phone number, or its last four digits")
+    return digits.zfill(4) if (digits := re.sub(r"\D", "", text)[-4:]) else ""
+
+
 Number = Annotated[str, BeforeValidator(_number)]
 Category = Annotated[str, BeforeValidator(_keyword)]
 Condition = Annotated[Literal["unopened", "intact", "damaged"], BeforeValidator(_keyword)]
@@ -70,6 +77,12 @@ class Order(BaseModel):
     tracking_no: Number | None = None
     delivered_on: Annotated[date, BeforeValidator(_day)] | None = None
     condition: Condition | None = None
+    customer: str = ""
+    phone: Annotated[str, BeforeValidator(_last_four)] = ""
+
+    @property
+    def owner(self) -> str:
+        return self.customer or self.order_id
 
     @model_validator(mode="after")
     def _has_what_its_status_needs(self) -> "Order":

@@ -3,12 +3,14 @@
 import asyncio
 import re
 from typing import Annotated
+from unicodedata import normalize
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from callboard import Blocked, Context, Quoted, tool
+from callboard import Blocked, Context, Quoted, node, tool
+from callboard.guardrails import Rule, signed_in
+from callboard.people import Assign, hand_over
 
-from .consent import asked_for_refund
 from .customers import last_order, remember_order
 from .shop import APPROVAL_ABOVE, Assessment, open_shop
 from .tables import NUMBER
@@ -45,6 +47,13 @@ async def get_order_status(order_id: OrderNumber, ctx: Context) -> OrderStatus:
     if found.status != "not_found":
         await remember_order(ctx, order_id.upper())
     return found
+
+
+@tool(repeatable=True, reply="{message}", final=False)
+async def check_order_first(order_id: OrderNumber, ctx: Context) -> OrderStatus:
+    """Only if a second request depends on an order's status: "if it has not shipped, refund it". 如果…就"""
+    status: OrderStatus = await get_order_status(order_id, ctx)
+    return status
 
 
 def _status(order_id: str, ctx: Context) -> OrderStatus:
@@ -84,7 +93,7 @@ def answer_question(product: Word, category: Word, ctx: Context) -> str:
 def ask_which_order(ctx: Context) -> str:
     """A model may take a question for a demand. Then the question is answered as well."""
     question = say(ctx, "ask_order")
-    return question if asked_for_refund(ctx.user_messages) else f"{_policies(ctx, 'all')}\n{question}"
+    return f"{_policies(ctx, 'all')}\n{question}" if re.search("[?？吗]", ctx.user_messages[-1]) else question
 
 
 def with_price(order_id: str) -> str:
@@ -99,9 +108,38 @@ def _assess(order_id: str) -> Assessment | None:
         return shop.assess(order_id.split()[0])
 
 
-def may_refund(order_id: str, ctx: Context) -> bool:
+@tool(signs_in=True, repeatable=True, once=False)
+def check_digits(order_id: str, digits: str, ctx: Context) -> str | None:
+    """Whose order it is, if these are the last four digits of its phone number."""
+    with open_shop() as shop:
+        return shop.owner_if_right(order_id, digits, ctx.idempotency_key)
+
+
+@node(allow=Rule(lambda ctx: ctx.customer is None, "They are identified already. Call refund_now."))
+async def identify(order_id: Annotated[Number, Quoted(ask=ask_which_order)], ctx: Context) -> str:
+    """Find out whether the order is this customer's. It asks them what it needs."""
+    for sentence in ("ask_digits", "wrong_digits"):
+        reply = await ctx.ask(say(ctx, sentence, order_id=order_id.upper()), str, for_user=True)
+        if not (digits := re.search(r"(?<![\w-])\d{4}(?![\d-])", normalize("NFKC", reply), re.ASCII)):
+            return f"The customer gave no digits, and said: {reply}"
+        if await ctx.call(check_digits, order_id, digits[0]):
+            break
+    return "Now call refund_now."
+
+
+def qualifies(order_id: str) -> bool:
     case = _assess(order_id)
-    return case is not None and case.verdict == "allowed" and asked_for_refund(ctx.user_messages)
+    return case is not None and case.verdict == "allowed"
+
+
+def is_theirs(order_id: str, ctx: Context) -> bool:
+    case = _assess(order_id)
+    return case is not None and case.order.owner == ctx.customer
+
+
+def question(order_id: str, ctx: Context) -> str:
+    case = _assess(order_id)
+    return say(ctx, "confirm", case.order if case else None)
 
 
 def needs_supervisor(order_id: str) -> bool:
@@ -109,14 +147,25 @@ def needs_supervisor(order_id: str) -> bool:
     return case is not None and case.order.amount > APPROVAL_ABOVE
 
 
-def why_not(order_id: str, ctx: Context) -> str:
+def why_not(order_id: str, ctx: Context) -> str | None:
     if (case := _assess(order_id)) is None:
         return say(ctx, "not_found", number=order_id)
-    return say(ctx, "under_way", case.order) if may_refund(order_id, ctx) else _explain(ctx, case)
+    if case.verdict != "allowed":
+        return _explain(ctx, case)
+    if is_theirs(order_id, ctx):
+        return say(ctx, "under_way", case.order)
+    if ctx.customer or len(ctx.calls("check_digits")) >= 2 or not case.order.phone:
+        return say(ctx, "not_identified", case.order)
+    return None  # the model reads the rule's reason, and goes on
 
 
 @tool(
-    allow=may_refund,
+    allow=[
+        Rule(qualifies, "The shop's return policy must allow it."),
+        Rule(signed_in.predicate, "The customer must be identified. Call identify first."),
+        Rule(is_theirs, "The order must be this customer's."),
+    ],
+    confirm=question,
     once="order_id",  # whoever asks, in whichever session, and however often
     approval=needs_supervisor,
     repeatable=True,  # safe after a crash, because the shop pays once for each key
@@ -141,6 +190,9 @@ def record_complaint(ctx: Context) -> str:
     with open_shop() as shop:
         number = shop.add_complaint(ctx.user_messages[-1], ctx.idempotency_key)
     return say(ctx, "complaint", number=number)
+
+
+fetch_person = hand_over(Assign("support", deadline="10m"), say=lambda ctx: say(ctx, "fetching"))
 
 
 def give_up(ctx: Context) -> str:

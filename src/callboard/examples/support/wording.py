@@ -47,6 +47,22 @@ SENTENCES = {
         "{name}签收后 {days} 天内可退，商品及包装须完好。",
     ),
     # Refunds
+    "ask_digits": (
+        "What are the last four digits of the phone number on order {order_id}?",
+        "请告诉我订单 {order_id} 预留手机号的后四位。",
+    ),
+    "wrong_digits": (
+        "Those digits do not match order {order_id}. What are the last four digits of its phone number?",
+        "这与订单 {order_id} 的记录不符。请再告诉我一次预留手机号的后四位。",
+    ),
+    "not_identified": (
+        "I cannot verify that order {order_id} is yours, so nothing was paid. You can ask for a person.",
+        "无法确认订单 {order_id} 是您本人的，所以没有退款。您可以要求转人工。",
+    ),
+    "confirm": (
+        "Shall I refund ¥{amount:.2f} for order {order_id} ({item})?",
+        "确认为订单 {order_id}（{item}）退款 ¥{amount:.2f} 吗？",
+    ),
     "paid": (
         "I have refunded ¥{amount:.2f} for order {order_id} ({item}).",
         "订单 {order_id}（{item}）已退款 ¥{amount:.2f}。",
@@ -84,9 +100,10 @@ SENTENCES = {
         "订单 {order_id} 无法退款：记录显示商品已拆封或有损坏。",
     ),
     "complaint": (
-        "I am sorry about this. I have recorded it as complaint {number}. Is there anything to add?",
-        "非常抱歉，已为您登记投诉，编号 {number}。还有需要补充的吗？",
+        "I am sorry about this. I have recorded it as complaint {number}. You can also ask for a person.",
+        "非常抱歉，已为您登记投诉，编号 {number}。如有需要，可以为您转人工。",
     ),
+    "fetching": ("One moment, I am fetching a colleague.", "请稍等，正在为您转接人工客服。"),
 }
 
 
