@@ -12,6 +12,7 @@ from callboard.agents.agent import check_models
 from callboard.answers import check_answer, check_voter, find_open, reassign, with_rest
 from callboard.base.errors import CallboardError, Conflict
 from callboard.base.options import require
+from callboard.base.results import check_keepable
 from callboard.base.values import as_text, jsonable, refuse_deep, spells_too_many, zoned
 from callboard.core.execution import Services
 from callboard.core.function import Function
@@ -53,6 +54,7 @@ class Host:
         lease_seconds: float = LEASE_SECONDS,
     ) -> None:
         """Nothing is contacted until it is first needed. A cluster keeps its own `lease_seconds`."""
+        check_keepable(root.output_type, root.name)
         self.root, self.store, self.now = root, store, clock
         self.app = app or root.name
         self.budget = budget or Budget()

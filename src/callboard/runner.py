@@ -9,8 +9,9 @@ from pydantic import PydanticUserError, ValidationError
 
 from callboard.base.errors import CallboardError
 from callboard.base.options import Duration, seconds
+from callboard.base.results import restore
 from callboard.base.threads import wait_for
-from callboard.base.values import decode, jsonable
+from callboard.base.values import jsonable
 from callboard.core import artifacts
 from callboard.core.node import Node
 from callboard.drivers.base import report_failure
@@ -346,7 +347,7 @@ class Runner:
         if run.status == "done" and run.app == self.app:
             # If the type has changed since the run ended, its output is still there as plain JSON.
             with contextlib.suppress(ValidationError, PydanticUserError):
-                run.output = decode(run.output, self._host.root.output_type)
+                run.output = restore(run.output, self._host.root.output_type)
         return await result_of(self._host.store, run)
 
 

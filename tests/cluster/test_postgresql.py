@@ -17,6 +17,7 @@ from callboard.stores.postgres import PostgresStore
 from callboard.stores.sql.leases import check_lease
 from tests.cli.conftest import cli  # noqa: F401
 from tests.helpers import lines
+from tests.runner.test_forked_processes import forked_with
 from tests.stores.test_conformance import alive, entry, leased_run, park
 
 
@@ -199,3 +200,7 @@ def test_the_commands_work_on_a_url_and_never_print_its_password(cli, store, pos
     assert "已退款 9" in command("answer", "app.py", request_id, "true").out
     assert (lines(cli.folder / "paid"), command("show", "--json").json["status"]) == (["9"], "done")
     assert command("prune", "--older-than", "0s", "--json").json["runs"] == 1
+
+
+def test_a_runner_that_was_used_before_a_fork_works_in_the_children(store, tmp_path):
+    assert forked_with(store, tmp_path) == ["done", "420", "420"]

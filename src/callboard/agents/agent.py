@@ -17,7 +17,7 @@ from callboard.agents.toolset import Shape
 from callboard.base.errors import CallboardError
 from callboard.base.options import check_count
 from callboard.base.threads import Callback
-from callboard.base.values import adapter, canonical, digest, explain, jsonable
+from callboard.base.values import adapter, canonical, digest, explain, jsonable, validated
 from callboard.core.function import as_node
 from callboard.core.node import Node, check_name, perform
 from callboard.core.step import Step
@@ -178,7 +178,7 @@ class Agent(Node):
         try:
             if isinstance(value, str) and value.lstrip().startswith("{") and self.input_schema is not str:
                 return shape.validate_json(value)
-            return shape.validate_python(value)
+            return validated(value, shape.validate_python, shape.validate_json)
         except ValidationError as error:
             raise CallboardError(
                 f"The input does not fit the input_schema of {self.name}: {explain(error)}"
@@ -208,8 +208,12 @@ class Agent(Node):
         return [child for child in (*self.sub_agents, *self.tools) if isinstance(child, Agent)]
 
     def store(self, step: Step, output: Any) -> Any:
-        # With chat sub-agents the answer may be anyone's, so it need not have this agent's type.
-        return jsonable(output, "The answer") if self._team.has_chat_members else super().store(step, output)
+        try:
+            return super().store(step, output)
+        except CallboardError:
+            if self._team.has_chat_members:  # the answer may be anyone's, and so of another type
+                return jsonable(output, "The answer")
+            raise
 
     def restore(self, stored: Any, input: Any) -> Any:
         try:

@@ -32,14 +32,14 @@ class Shape:
         except (PydanticUserError, TypeError) as error:
             cause = str(error).splitlines()[0]
             raise CallboardError(f"{what} must be a type, such as a Pydantic model ({cause}).") from None
-        self._key = None if "properties" in self.own_schema else key
+        self.key = None if "properties" in self.own_schema else key
         fields: dict[str, Any] = {key: annotation}
-        self._type = create_model(key, **fields) if self._key else annotation
-        self.schema = schema_of(self._type) if self._key else self.own_schema
+        self._type = create_model(key, **fields) if self.key else annotation
+        self.schema = schema_of(self._type) if self.key else self.own_schema
 
     def parse(self, arguments: dict[str, Any], context: Any = None) -> Any:
         value = adapter(self._type).validate_json(dumps(arguments), context=context)
-        return getattr(value, self._key) if self._key else value
+        return getattr(value, self.key) if self.key else value
 
 
 SPEAKER = RESERVED + "speaker"
@@ -136,7 +136,9 @@ class FinishTask(Control):
         return self._shape.schema
 
     def parse(self, arguments: dict[str, Any], context: Any) -> Any:
-        return self._shape.parse(arguments, context)
+        """As the model wrote it, since the loop converts it, and a validator must not do so twice."""
+        self._shape.parse(arguments, context)
+        return arguments[self._shape.key] if self._shape.key else arguments
 
     async def execute(self, step: Step, input: Any) -> Any:
         return input

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, Validation
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
+from callboard.base.annotations import admit_typed_dicts
 from callboard.base.errors import CallboardError
-from callboard.base.values import adapter, explain
-from callboard.base.zones import revalidate
+from callboard.base.values import adapter, explain, validated
 
 
 class BaseContext:
@@ -41,16 +41,19 @@ class Arguments(dict[str, Any]):
 
 class Signature:
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._target = _underlying(function)
-        self.name: str = getattr(self._target, "__name__", None) or type(self._target).__name__
+        layers = _layers(function)
+        self._target = layers[-1]
+        names = (getattr(one, "__name__", None) for one in layers)
+        self.name: str = next(filter(None, names), type(self._target).__name__)
+        self._own_doc = next((one.__doc__ for one in layers[:-1] if vars(one).get("__doc__")), None)
         self.context_name: str | None = None
         self.takes_extra = False
         self._parameters: dict[str, inspect.Parameter] = {}
         self._positional_only: list[str] = []
         hints = _hints(self._target, self.name)
         self.returns = hints.get("return", Any)
-        fixed = function.keywords if isinstance(function, functools.partial) else {}
-        for name, parameter in _parameters(function).items():
+        fixed = {name for one in layers[:-1] for name in one.keywords}
+        for name, parameter in _parameters(layers).items():
             hint = hints.get(name, Any)
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 self._positional_only.append(name)
@@ -69,7 +72,7 @@ class Signature:
     def _docstring(self) -> Any:
         import docstring_parser
 
-        return docstring_parser.parse(inspect.getdoc(self._target) or "")
+        return docstring_parser.parse(self._own_doc or inspect.getdoc(self._target) or "")
 
     @property
     def description(self) -> str:
@@ -83,6 +86,7 @@ class Signature:
             hint, default = parameter.annotation, parameter.default
             if isinstance(default, FieldInfo):
                 hint, default = Annotated[hint, default], parameter.empty
+            admit_typed_dicts(hint)
             hint = Annotated[hint, Field(alias=name)]
             fields[f"p{index}"] = hint if default is parameter.empty else (hint, default)
         config = ConfigDict(arbitrary_types_allowed=True, extra="allow" if self.takes_extra else "forbid")
@@ -104,21 +108,21 @@ class Signature:
 
     def validate(self, arguments: Mapping[str, Any], context: Any = None) -> dict[str, Any]:
         """The arguments that were given, converted to their types. Raises `ValidationError`."""
-        parse = functools.partial(self._model.model_validate, context=context)
-        try:
-            parsed = parse(arguments)
-        except ValidationError as error:
-            parsed = revalidate(error, dict(arguments), parse)
+        parsed = validated(
+            dict(arguments),
+            functools.partial(self._model.model_validate, context=context),
+            functools.partial(self._model.model_validate_json, context=context),
+        )
         values = {
             name: getattr(parsed, f"p{index}")
             for index, (name, parameter) in enumerate(self._parameters.items())
             if name in arguments or isinstance(parameter.default, FieldInfo)
         }
-        validated = Arguments(values | (parsed.model_extra or {}))
-        validated.given = arguments
+        bound = Arguments(values | (parsed.model_extra or {}))
+        bound.given = arguments
         if self.generated:
-            validated.generated = self.generated.difference(arguments)
-        return validated
+            bound.generated = self.generated.difference(arguments)
+        return bound
 
     @functools.cached_property
     def fields(self) -> dict[str, FieldInfo]:
@@ -160,13 +164,15 @@ class Signature:
         return functools.partial(function, *leading, **values)
 
 
-def _underlying(function: Any) -> Any:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return function
+def _layers(function: Any) -> list[Any]:
+    """Any partials, outermost first, and then the function inside them."""
+    return [function, *(_layers(function.func) if isinstance(function, functools.partial) else ())]
 
 
-def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def _parameters(layers: list[Any]) -> Mapping[str, inspect.Parameter]:
+    function = layers[-1]
+    for one in reversed(layers[:-1]):  # anew, since `update_wrapper` hides the arguments that one has fixed
+        function = functools.partial(function, *one.args, **one.keywords)
     try:
         return inspect.signature(function).parameters
     except ValueError:  # some built-in functions have no signature

@@ -9,6 +9,7 @@ import os
 import queue
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -92,9 +93,47 @@ class _Threads:
                     inbox.get()()
 
 
+class Forkable:
+    """Has threads, locks or connections, which a forked process must not go on using."""
+
+    def mind_forks(self) -> None:
+        """To be called once it is built."""
+        with _forking:
+            _forkables.add(self)
+
+    def before_fork(self) -> None: ...
+    def after_fork_in_parent(self) -> None: ...
+    def after_fork_in_child(self) -> None: ...
+
+
+def _before_fork() -> None:
+    _forking.acquire()
+    _held.extend(_forkables)
+    for each in _held:
+        each.before_fork()
+
+
+def _after_fork(is_child: bool) -> None:
+    global _starting
+    if is_child:
+        _starting = threading.Lock()
+        _threads.forget()
+    while _held:
+        each = _held.pop()
+        each.after_fork_in_child() if is_child else each.after_fork_in_parent()
+    _forking.release()
+
+
 _threads = _Threads()
+_forking = threading.Lock()
+_forkables: weakref.WeakSet[Forkable] = weakref.WeakSet()
+_held: list[Forkable] = []  # during a fork
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_threads.forget)
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _after_fork(False),
+        after_in_child=lambda: _after_fork(True),
+    )
 
 
 class Callback:

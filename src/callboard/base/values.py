@@ -5,24 +5,28 @@ that one of them took could still break a later step, or the replay.
 """
 
 import contextlib
+import copy
 import dataclasses
 import hashlib
 import json
 import math
+import sys
 from collections import deque
-from collections.abc import Collection
-from datetime import datetime, time
+from collections.abc import Callable, Collection
+from datetime import datetime, time, timedelta
 from functools import lru_cache
 from typing import Any
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import from_json, to_jsonable_python
 
+from callboard.base.annotations import admit_typed_dicts
 from callboard.base.errors import CallboardError
 from callboard.base.watched import Watched
 from callboard.base.zones import ZONED, revalidate, same_moment, with_zones
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+EXACT = "$exact"  # see `base.results`
 _SORTING = json.JSONEncoder(sort_keys=True)
 
 
@@ -66,14 +70,62 @@ def adapter(annotation: Any) -> TypeAdapter[Any]:
     try:
         hash(annotation)
     except TypeError:
-        return TypeAdapter(annotation)
+        return _cached_adapter.__wrapped__(annotation, "")
     # The repr is part of the key because `int | str` equals `str | int`.
     return _cached_adapter(annotation, repr(annotation))
 
 
 @lru_cache(maxsize=1024)
 def _cached_adapter(annotation: Any, _spelling: str) -> TypeAdapter[Any]:
+    admit_typed_dicts(annotation)
     return TypeAdapter(annotation)
+
+
+def validated(value: Any, from_python: Callable[[Any], Any], from_json: Callable[[str], Any]) -> Any:
+    """A strict model takes text for a date, or a list for a tuple, only where it knows that it reads JSON."""
+    try:
+        return from_python(value)
+    except ValidationError as error:
+        if any(problem["type"].endswith(("_type", "_instance_of")) for problem in error.errors()):
+            with contextlib.suppress(ValueError, TypeError, RecursionError):
+                return from_json(dumps(value))
+        if not same(plain := native(value), value):
+            return validated(plain, from_python, from_json)
+        return revalidate(error, value, from_python)
+
+
+def native(value: Any) -> Any:
+    """With Python's own values in place of NumPy's and pandas' scalars, and lists in place of arrays."""
+    try:
+        return _native(value) if "numpy" in sys.modules else value
+    except RecursionError:  # it holds itself
+        return value
+
+
+def _native(value: Any) -> Any:
+    if (kind := type(value)) in _SCALARS:
+        return value
+    if (library := kind.__module__.partition(".")[0]) == "numpy" and hasattr(value, "tolist"):
+        unit = {"M": "datetime64[us]", "m": "timedelta64[us]"}.get(value.dtype.kind)  # finer ones give an int
+        return (value.astype(unit) if unit else value).tolist()
+    if library == "pandas" and kind.__name__ in ("NAType", "NaTType"):
+        return None
+    if library == "pandas" and isinstance(value, datetime | timedelta):
+        return getattr(value, "to_pydatetime" if isinstance(value, datetime) else "to_pytimedelta")()
+    if kind is dict or kind is Watched:
+        return {_native(key): _native(item) for key, item in value.items()}
+    if kind in (list, tuple, set, frozenset):
+        return kind(map(_native, value))
+    if isinstance(value, BaseModel):
+        fields = dict(value)
+    elif dataclasses.is_dataclass(kind):
+        fields = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(kind)}
+    else:
+        return value
+    made = copy.copy(value)
+    for name, item in fields.items():
+        object.__setattr__(made, name, _native(item))
+    return made
 
 
 def _is_own_json(value: Any, annotation: Any) -> bool:
@@ -102,13 +154,14 @@ def encode(value: Any, annotation: Any, what: str) -> Any:
         if same(value, restored):
             return stored
         if annotation is not Any:
-            stored = with_zones(
-                stored, adapter(annotation).dump_python(value, round_trip=True, by_alias=True)
-            )
+            dumped = adapter(annotation).dump_python(value, round_trip=True, by_alias=True, warnings=False)
+            stored = with_zones(stored, dumped)
             if same(value, decode(stored, annotation)):
                 return stored
-    except (TypeError, ValueError, RecursionError, PydanticUserError):
+    except Exception:  # a validator may raise anything on a value that it has converted already
         pass
+    if not too_deep(value) and not same(plain := native(value), value):
+        return encode(plain, annotation, what)
     shown = f"it {TOO_DEEP}" if too_deep(value) else clip(repr(value), 120)
     raise CallboardError(
         f"{what} cannot be stored, because it would not come back the same: {shown}. "
@@ -136,10 +189,25 @@ def decode(stored: Any, annotation: Any) -> Any:
 
 def jsonable(value: Any, what: str) -> Any:
     """The JSON form of a value that is only ever read as JSON, by a model or a person."""
+    if _is_own_json(value, Any):
+        return value
     try:
-        return json.loads(json.dumps(to_jsonable_python(value)), parse_constant=str)
+        try:
+            converted = to_jsonable_python(value)
+        except (TypeError, ValueError):
+            converted = to_jsonable_python(native(value))
+        return json.loads(json.dumps(converted), parse_constant=str)
     except (TypeError, ValueError, RecursionError) as error:
         raise CallboardError(f"{what} has no JSON form ({error}). Use JSON values or a model.") from error
+
+
+def is_exact(stored: Any) -> bool:
+    return type(stored) is dict and EXACT in stored and stored.keys() == {EXACT, "json"}
+
+
+def as_json(stored: Any) -> Any:
+    """A stored result as its type writes it, for a reader that does not have the type."""
+    return stored["json"] if is_exact(stored) else stored
 
 
 def zoned(value: Any, what: str) -> Any:
@@ -150,6 +218,8 @@ def zoned(value: Any, what: str) -> Any:
 
 def unzoned(stored: Any, annotation: Any) -> Any:
     """A stored value for another program, whose parser of dates may not take a zone's name."""
+    if is_exact(stored):
+        return as_json(stored)
     with contextlib.suppress(ValueError, PydanticUserError):
         if ZONED.search(dumps(stored)):
             return adapter(annotation).dump_python(decode(stored, annotation), mode="json", by_alias=True)
@@ -162,8 +232,8 @@ def same(a: Any, b: Any) -> bool:
         if Watched in (type(a), type(b)):
             return isinstance(a, dict) and isinstance(b, dict) and same(dict(a), dict(b))
         return type(a) is int and type(b) is float and a == b
-    if type(a) in (str, int):
-        return bool(a == b)
+    if a is b or type(a) in (str, int, float):
+        return bool(a is b or a == b or (a != a and b != b))
     if isinstance(a, dict):
         return same(list(a), list(b)) and all(same(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple | deque):
@@ -185,7 +255,7 @@ def canonical(value: Any) -> Any:
     if value is None or type(value) in (str, int, bool):
         return value
     if isinstance(value, float):
-        return value if math.isfinite(value) else str(value)
+        return float(value) if math.isfinite(value) else str(value)
     if isinstance(value, dict):
         return {str(key): canonical(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -199,6 +269,8 @@ def canonical(value: Any) -> Any:
         return {f.name: canonical(getattr(value, f.name)) for f in dataclasses.fields(value)}
     if hasattr(value, "__next__"):  # reading an iterator would use it up
         return "<iterator>"
+    if (plain := native(value)) is not value:  # by now it is no container, which would be a copy
+        return canonical(plain)
     return to_jsonable_python(value, bytes_mode="hex", fallback=lambda other: f"<{type(other).__name__}>")
 
 

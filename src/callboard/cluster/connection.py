@@ -13,6 +13,7 @@ from temporalio.envconfig import ClientConfig
 from temporalio.service import RPCError, RPCStatusCode
 
 from callboard.base.errors import CallboardError
+from callboard.base.threads import Forkable
 from callboard.cluster.workflow import TASK_TIMEOUT, RunWorkflow
 
 _TIMEOUT = timedelta(seconds=10)
@@ -23,15 +24,24 @@ class Unreachable(CallboardError):
     """Temporal has answered before and does not now, so this will probably pass."""
 
 
-class Connection:
+class Connection(Forkable):
     def __init__(self, target: Any) -> None:
         self._client = target if isinstance(target, Client) else None
         if self._client is None and not (isinstance(target, str) and re.fullmatch(r"[^\s/@]+:\d+", target)):
             raise CallboardError('Give Temporal as "HOST:PORT", such as "localhost:7233", or as its Client.')
         self._address = target.service_client.config.target_host if self._client else target
         self._connecting: asyncio.Task[Client] | None = None
+        self._is_inherited = False
+        self.mind_forks()
+
+    def after_fork_in_child(self) -> None:
+        self._is_inherited = self._client is not None
 
     async def client(self) -> Client:
+        if self._is_inherited:
+            raise CallboardError(
+                "Temporal's client does not survive a fork. Connect to it only in the forked process."
+            )
         if self._client is None:
             task = self._connecting
             if task is None or task.done() or task.get_loop() is not asyncio.get_running_loop():

@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from callboard.base.errors import CallboardError, Interrupted, Stopped
-from callboard.base.values import canonical, clip, decode, digest, dumps, encode, explain, jsonable
+from callboard.base.results import check_keepable, keep, restore
+from callboard.base.values import canonical, clip, digest, dumps, explain, jsonable
 from callboard.core import recovery
 from callboard.core.step import Step
 from callboard.journal import failures
@@ -83,10 +84,10 @@ class Node(ABC):
 
     def store(self, step: Step, output: Any) -> Any:
         what = f"{self.name} ran, but its result"
-        return jsonable(output, what) if step.by_model else encode(output, self.output_type, what)
+        return jsonable(output, what) if step.by_model else keep(output, self.output_type, what)
 
     def restore(self, stored: Any, input: Any) -> Any:
-        return decode(stored, self.output_type)
+        return restore(stored, self.output_type)
 
 
 Next = Callable[[Node, Step, Any], Awaitable[Any]]
@@ -191,6 +192,8 @@ def _reconcile(node: Node, step: Step, input: Any) -> None:
 
 
 async def _stored_output(node: Node, step: Step, input: Any) -> Any:
+    if not step.by_model:
+        check_keepable(node.output_type, node.name)
     return node.store(step, await _through(step.execution.services.layers, node, step, input))
 
 

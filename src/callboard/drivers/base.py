@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from callboard.base.errors import CallboardError, Interrupted, StoreError
+from callboard.base.threads import Forkable
 from callboard.core.advance import advance
 from callboard.core.execution import Execution, Services
 from callboard.core.node import Node
@@ -35,7 +36,7 @@ async def execute_plainly(driver: "Driver", lease: Lease, run: Run) -> None:
     await driver.execute(Execution(driver.services, lease, run), driver.root, lease)
 
 
-class Driver(ABC):
+class Driver(Forkable, ABC):
     inbox_seconds = POLL_SECONDS  # how often a live run looks for what other processes sent it
 
     def __init__(self, services: Services, root: Node | None, execute: Execute, lease_seconds: float) -> None:
@@ -55,6 +56,11 @@ class Driver(ABC):
         self._changing_live = threading.Lock()
         self._tasks: dict[asyncio.Task[Any], str] = {}
         self._queues: weakref.WeakValueDictionary[Any, asyncio.Lock] = weakref.WeakValueDictionary()
+        self.mind_forks()
+
+    def after_fork_in_child(self) -> None:
+        """The runs under way are the parent's."""
+        self.live, self._tasks, self._changing_live = {}, {}, threading.Lock()
 
     @abstractmethod
     def advance(

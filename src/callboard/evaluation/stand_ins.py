@@ -12,6 +12,7 @@ from pydantic import PydanticUserError, ValidationError
 from callboard.agents.model_call import check_priced
 from callboard.agents.thread import load_message
 from callboard.base.errors import CallboardError, Stopped
+from callboard.base.results import restore
 from callboard.base.threads import Callback
 from callboard.base.values import canonical, clip, decode, digest, explain, jsonable
 from callboard.core.function import Function, as_node
@@ -114,7 +115,7 @@ class StandIns:
         async def recorded() -> Any:
             output = self._recorded(step, CallboardError).output
             try:
-                return decode(output, node.output_type)
+                return restore(output, node.output_type)
             except (ValidationError, PydanticUserError):
                 return deepcopy(output)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from callboard.base.values import as_text, clip
+from callboard.base.values import as_json, as_text, clip
 from callboard.journal.entries import EffectStatus, Entry, Failure, node_name
 from callboard.journal.records import LOANS, EffectRecord, Run
 from callboard.journal.store import Store
@@ -29,9 +29,8 @@ class Effect:
 
 
 def effect_of(r: EffectRecord) -> Effect:
-    return Effect(
-        r.tool, r.arguments, r.result, r.time, r.status, r.error["text"] if r.error else None, r.path
-    )
+    error = r.error["text"] if r.error else None
+    return Effect(r.tool, r.arguments, as_json(r.result), r.time, r.status, error, r.path)
 
 
 def absorb(record: EffectRecord, entry: Entry) -> None:
@@ -160,7 +159,7 @@ def in_words(records: Iterable[EffectRecord], show_withheld: bool = False) -> li
     for r in records:
         if r.status == "done":
             is_shown = show_withheld or not r.withheld
-            fate = f"succeeded: {clip(as_text(r.result), 300)}" if is_shown else "succeeded"
+            fate = f"succeeded: {clip(as_text(as_json(r.result)), 300)}" if is_shown else "succeeded"
         elif r.status == "undone":
             fate = "was made, and has since been undone"
         elif r.status in _OPEN and not (r.unmade or r.is_superseded):

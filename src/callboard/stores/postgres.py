@@ -18,6 +18,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from callboard.base.errors import StoreBusy, StoreError
+from callboard.base.threads import Forkable
 from callboard.stores.postgres_schema import MIGRATIONS, TABLES, prepare, version_of
 from callboard.stores.sql import SQLStore
 from callboard.stores.sql.base import Database, column
@@ -142,7 +143,10 @@ class _Job:
     result: Any = None
 
 
-class Pool:
+_inherited: list[list[Connection]] = []
+
+
+class Pool(Forkable):
     def __init__(self, url: str, create: bool, outage_seconds: float, migrations: Sequence[str]) -> None:
         self._outage_seconds, self._migrations = outage_seconds, migrations
         self._address = Address(url)
@@ -150,6 +154,12 @@ class Pool:
         self._threads = ThreadPoolExecutor(self._address.pool_size, "callboard-store")
         self._idle: list[Connection] = []
         self._has_connected = False
+        self.mind_forks()
+
+    def after_fork_in_child(self) -> None:
+        """The connections are the parent's, and closing them here would end them there."""
+        _inherited.append(self._idle)
+        self._threads, self._idle = ThreadPoolExecutor(self._address.pool_size, "callboard-store"), []
 
     async def submit(self, work: Callable[[Database], Any], writes: bool) -> Any:
         job, give_up, pause = _Job(work, writes), None, 0.0

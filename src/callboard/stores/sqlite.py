@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar
 
 from callboard.base.errors import StoreBusy, StoreError
 from callboard.base.private import close_to_others, make_private
+from callboard.base.threads import Forkable
 from callboard.stores import sqlite_schema
 from callboard.stores.sql import SQLStore
 from callboard.stores.sql.base import Database, column
@@ -107,7 +108,7 @@ class _Job:
             self.future.set_exception(self.error)
 
 
-class Worker:
+class Worker(Forkable):
     """The thread that writes to the store. Writes that arrive together share one sync to disk."""
 
     def __init__(
@@ -117,15 +118,37 @@ class Worker:
         self._migrations = migrations
         self._path = path
         self._create = create
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._db: sqlite3.Connection | None = None
         self._reader: sqlite3.Connection | None = None  # for other threads; open whenever a file's `_db` is
         self._files: dict[str, os.stat_result] = {}  # those that the connection writes to
-        self._reading = threading.Lock()
-        self._starting = threading.Lock()
+        self._is_a_copy = False
+        self._begin()
+        self.mind_forks()
+
+    def _begin(self) -> None:
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._working, self._reading, self._starting = threading.RLock(), threading.Lock(), threading.Lock()
         self._thread: threading.Thread | None = None
 
+    def before_fork(self) -> None:
+        """A child would believe that it holds this process's locks on the file, and could corrupt it."""
+        self._working.acquire()
+        if self._path is not None and all(map(self._is_in_place, self._files)):
+            self._disconnect()
+
+    def after_fork_in_parent(self) -> None:
+        self._working.release()
+
+    def after_fork_in_child(self) -> None:
+        self._is_a_copy = self._db is not None
+        self._begin()
+
     async def submit(self, work: Work, mode: Mode) -> Any:
+        if self._is_a_copy and mode != "close":
+            raise StoreError(
+                f"The store {self._path or 'in memory'} belongs to the process that forked this one. "
+                "Make a Runner after the fork, or give the store a path that both can open."
+            )
         with self._starting:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="callboard-store", daemon=True)
@@ -149,13 +172,22 @@ class Worker:
     def _serve(self) -> None:
         while self._serve_batch():
             pass
-        self._disconnect()
+        with self._working:
+            self._disconnect()
 
     def _serve_batch(self) -> bool:
         batch = [self._jobs.get()]
         while not self._jobs.empty():
             batch.append(self._jobs.get())
         jobs = [job for job in batch if job is not None]
+        with self._working:
+            self._do(jobs)
+        for loop in {job.future.get_loop() for job in jobs}:
+            with contextlib.suppress(RuntimeError):  # that loop has closed
+                loop.call_soon_threadsafe(_deliver, [job for job in jobs if job.future.get_loop() is loop])
+        return len(jobs) == len(batch)
+
+    def _do(self, jobs: list[_Job]) -> None:
         # Writes go first, so that a read always sees what was submitted before it.
         for mode, begin in (("write", "BEGIN IMMEDIATE"), ("read", "BEGIN")):
             if group := [job for job in jobs if job.mode == mode]:
@@ -165,10 +197,6 @@ class Worker:
                 self._run_alone(job)
         if self._path is not None and any(job.mode == "close" for job in jobs):
             self._disconnect()
-        for loop in {job.future.get_loop() for job in jobs}:
-            with contextlib.suppress(RuntimeError):  # that loop has closed
-                loop.call_soon_threadsafe(_deliver, [job for job in jobs if job.future.get_loop() is loop])
-        return len(jobs) == len(batch)
 
     def _run(self, jobs: list[_Job], begin: str) -> None:
         """In one transaction. If a job fails, all are rolled back, and the others are done again."""
@@ -242,7 +270,12 @@ class Worker:
             make_private(self._path)
         give_up = time.monotonic() + self._busy_seconds
         while True:
-            db = sqlite3.connect(self._path or ":memory:", timeout=self._busy_seconds, isolation_level=None)
+            db = sqlite3.connect(
+                self._path or ":memory:",
+                timeout=self._busy_seconds,
+                isolation_level=None,
+                check_same_thread=False,
+            )
             try:
                 db.execute("PRAGMA synchronous = FULL")
                 db.execute("PRAGMA fullfsync = ON")  # on macOS a plain sync stops at the drive's cache

@@ -8,8 +8,9 @@ from typing import Any
 
 from pydantic import PydanticUserError
 
-from callboard.base.errors import Blocked
-from callboard.base.values import decode, dumps, jsonable
+from callboard.base.errors import Blocked, CallboardError
+from callboard.base.results import keep, restore
+from callboard.base.values import as_json, dumps, is_exact, jsonable
 from callboard.core.context import Context
 from callboard.core.node import Layer, Next, Node
 from callboard.core.state import CUSTOMER
@@ -36,7 +37,7 @@ def customer_in(step: Step, stored: str | None) -> Any:
     for function in step.execution.services.functions() if stored else ():
         if function.name == tool and SignsIn in function.policies:
             with contextlib.suppress(ValueError, PydanticUserError):
-                return decode(value, function.output_type)
+                return restore(value, function.output_type)
     return value
 
 
@@ -52,9 +53,12 @@ class SignIn(Layer):
         if not output:
             return output
         value, save = jsonable(output, f"The result of {node.name}"), step.state_to_save
+        stored = value
+        with contextlib.suppress(CallboardError):  # its type may not read its own JSON back
+            stored = kept if is_exact(kept := keep(output, node.output_type, "")) else value
 
         def refuse_another() -> None:
-            if CUSTOMER in execution.state and json.loads(execution.state[CUSTOMER])[1] != value:
+            if CUSTOMER in execution.state and as_json(json.loads(execution.state[CUSTOMER])[1]) != value:
                 step.marks.pop("reply", None)
                 step.marks["rule"] = "one customer in a session"
                 raise Blocked("Someone else is already signed in. This conversation can serve only them.")
@@ -64,7 +68,7 @@ class SignIn(Layer):
             if save is not None:
                 save()
             if CUSTOMER not in execution.state:
-                execution.write_state({CUSTOMER: dumps([node.name, value])}, step.path)
+                execution.write_state({CUSTOMER: dumps([node.name, stored])}, step.path)
 
         refuse_another()
         step.state_to_save = sign_in

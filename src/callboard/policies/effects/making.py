@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import PydanticUserError, ValidationError
 
 from callboard.base.errors import Blocked
-from callboard.base.values import canonical, decode
+from callboard.base.results import restore
+from callboard.base.values import canonical
 from callboard.core.context import Context
 from callboard.core.function import Function
 from callboard.core.node import Layer, Next, Node, preview
@@ -221,7 +222,7 @@ async def take_result(node: Function, step: Step, input: Any, record: EffectReco
         known.is_late = record.is_late = False
         Ledger.of(step).put(known)
     try:
-        result = decode(record.result, node.output_type)
+        result = restore(record.result, node.output_type)
     except (ValidationError, PydanticUserError):
         result = record.result
     return result if "earlier" in step.marks else await node.conclude(step, input, result, Context(step))
