@@ -11,22 +11,27 @@ turns of the conversation, which a small model copies far better than it follows
 
 import json
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from callboard.base.values import dumps
 from callboard.models.base import OnText
 from callboard.models.hosted.parts import read_arguments
 from callboard.models.hosted.schemas import inline, open_root
-from callboard.models.messages import Message, Prompt, Reply, ToolCall, ToolSpec
+from callboard.models.messages import REMINDER, Message, Prompt, Reply, ToolCall, ToolSpec
 
 Json = dict[str, Any]
 
 CALLS_ONLY = "Answer only with a function call."
 
 _EXAMPLE = re.compile(r"^(.+?) -> ([\w-]+) (\{.*\})$\n?", re.MULTILINE)
+# An agent that only calls is not shown these. With each new one it would read all its examples again.
+_OLD_RESULTS = re.compile(
+    r"\n\n(?:Already done in this conversation|What has since become of earlier calls):(?:\n- .*)+"
+)
 _REPLY_START = re.compile(r'\s*\{\s*"reply"\s*:\s*')
 # The whole characters of a JSON string that may be unfinished. Half a surrogate pair is not one.
 _STRING_SO_FAR = re.compile(
@@ -34,10 +39,10 @@ _STRING_SO_FAR = re.compile(
 )
 
 
-class _Exchange(NamedTuple):
+class Exchange(NamedTuple):
     """What the user said, and all that followed until they spoke again."""
 
-    said: list[Message]
+    said: list[Message]  # their message, after the application's reminder if there is one
     steps: list[tuple[ToolCall, Message]]  # each call with its result
     replies: list[Message]
 
@@ -45,65 +50,81 @@ class _Exchange(NamedTuple):
 def system_text(prompt: Prompt) -> str:
     """The instruction, followed by one line for each tool and the form of an answer."""
     shape = None if prompt.output_schema is None else _shape(_flat(prompt.output_schema))
-    parts = [_split_examples(prompt)[0]]
+    instruction = split_examples(prompt)[0]
+    parts = [_OLD_RESULTS.sub("", instruction) if _calls_only(prompt) else instruction]
     if prompt.tools:
         parts.append("\n".join(["Functions:", *map(_signature, prompt.tools)]))
         form = 'Answer with one call as JSON: {"function": name, "arguments": {...}}.'
         reply = f' When you have the result, or no function fits: {{"reply": {shape or "text"}}}'
         parts.append(form if _calls_only(prompt) else form + reply)
-    elif shape:
-        parts.append(f"Answer with JSON of this form: {shape}")
+    elif prompt.output_schema is not None:
+        parts.append(answer_form(prompt.output_schema))
     return "\n\n".join(filter(None, parts))
 
 
+def answer_form(schema: Json) -> str:
+    return f"Answer with JSON of this form: {_shape(_flat(schema))}"
+
+
 def chat_messages(prompt: Prompt) -> list[dict[str, str]]:
-    """The history as text that starts and ends with the user and alternates, as strict templates demand."""
-    turns: list[dict[str, str]] = []
-
-    def add(role: str, text: str) -> None:
-        if turns and turns[-1]["role"] == role:
-            turns[-1]["content"] += f"\n\n{text}"
-        else:
-            turns.append({"role": role, "content": text})
-
-    for item in (*_split_examples(prompt)[1], *_history(prompt)):
+    def turn(item: Message | ToolCall) -> tuple[str, str]:
         if isinstance(item, ToolCall):
-            add("assistant", _json({"function": item.name, "arguments": item.arguments}))
-        elif item.role == "assistant":
-            add("assistant", _json({"reply": item.text}) if prompt.tools else item.text)
-        else:
-            add("user", item.text)
-    if not turns or turns[0]["role"] != "user":
-        turns.insert(0, {"role": "user", "content": "Begin."})
-    if turns[-1]["role"] != "user":
-        add("user", "Continue.")
-    return turns
+            return "assistant", spaced_json({"function": item.name, "arguments": item.arguments})
+        if item.role == "assistant":
+            return "assistant", spaced_json({"reply": item.text}) if prompt.tools else item.text
+        return "user", item.text
+
+    return alternating([turn(item) for item in (*split_examples(prompt)[1], *_history(prompt))])
+
+
+def alternating(said: list[tuple[str, str]]) -> list[dict[str, str]]:
+    """Turns that start and end with the user and alternate, as strict templates demand."""
+    if not said or said[0][0] != "user":
+        said = [("user", "Begin."), *said]
+    if said[-1][0] != "user":
+        said = [*said, ("user", "Continue.")]
+    return [
+        {"role": role, "content": "\n\n".join(text for _, text in run)}
+        for role, run in groupby(said, key=lambda turn: turn[0])
+    ]
 
 
 def answer_schema(prompt: Prompt) -> Json | None:
     """What the grammar must allow, or None if the answer is free text."""
     if not prompt.tools:
-        return None if prompt.output_schema is None else _moved(prompt.output_schema, "#")
+        return None if prompt.output_schema is None else closed(prompt.output_schema)
     tools, may_reply = list(prompt.tools), True
     if _calls_only(prompt):
         # A call that has not ended the turn was handed back, and making it again would only loop.
-        steps = _exchanges(prompt)[-1].steps
+        steps = exchanges(prompt)[-1].steps
         done = {call.name for call, result in steps if not result.is_error}
         tools = [tool for tool in tools if tool.name not in done]
-        may_reply = not tools or any(result.is_error for _, result in steps)
-    choices: list[Json] = [
-        {"function": {"const": tool.name}, "arguments": {"type": "object", **tool.parameters}}
-        for tool in tools
-    ]
+        may_reply = not tools or bool(steps and steps[-1][1].is_error)
+        if tools and may_reply:
+            # "Call identify first" shows a way on, which is neither words nor the same call again.
+            refused, error = steps[-1]
+            others = [tool for tool in tools if tool.name != refused.name]
+            if any(re.search(rf"\b[Cc]all {re.escape(tool.name)}\b", error.text) for tool in others):
+                tools, may_reply = others, False
+    choices = [call_fields(tool, "function") for tool in tools]
     if may_reply:
         choices.append(
             {"reply": {"type": "string"} if prompt.output_schema is None else prompt.output_schema}
         )
+    return one_of(choices)
+
+
+def call_fields(tool: ToolSpec, name_field: str) -> Json:
+    return {name_field: {"const": tool.name}, "arguments": {"type": "object", **tool.parameters}}
+
+
+def one_of(choices: list[Json]) -> Json:
+    """The schema of an object that has the fields of one choice."""
     return {
         "anyOf": [
             {
                 "type": "object",
-                "properties": {k: _moved(v, f"#/anyOf/{i}/properties/{k}") for k, v in choice.items()},
+                "properties": {k: closed(v, f"#/anyOf/{i}/properties/{k}") for k, v in choice.items()},
                 "required": list(choice),
                 "additionalProperties": False,
             }
@@ -176,7 +197,7 @@ def _calls_only(prompt: Prompt) -> bool:
     return bool(prompt.tools) and CALLS_ONLY in prompt.system
 
 
-def _split_examples(prompt: Prompt) -> tuple[str, list[Message | ToolCall]]:
+def split_examples(prompt: Prompt) -> tuple[str, list[Message | ToolCall]]:
     """The instruction without its examples, and those as turns."""
     turns: list[Message | ToolCall] = []
 
@@ -191,34 +212,42 @@ def _split_examples(prompt: Prompt) -> tuple[str, list[Message | ToolCall]]:
     return re.sub(r"\n{3,}", "\n\n", rest).strip() if turns else rest, turns
 
 
-def _exchanges(prompt: Prompt) -> list[_Exchange]:
-    exchanges = [_Exchange([], [], [])]
+def exchanges(prompt: Prompt) -> list[Exchange]:
+    found = [Exchange([], [], [])]
     unanswered: list[ToolCall] = []
     for message in prompt.messages:
-        if message.role == "user":
-            exchanges.append(_Exchange([message], [], []))
+        said, steps, replies = found[-1]
+        if message.role == "user" and said and not (typed(said) or steps or replies):
+            said.append(message)
+        elif message.role == "user":
+            found.append(Exchange([message], [], []))
         elif message.role == "tool":
             call = unanswered.pop(0) if unanswered else ToolCall("unknown")
             label = "Error from" if message.is_error else "Result of"
-            exchanges[-1].steps.append((call, replace(message, text=f"{label} {call.name}: {message.text}")))
+            steps.append((call, replace(message, text=f"{label} {call.name}: {message.text}")))
         elif message.calls:
             unanswered = list(message.calls)
         else:
-            exchanges[-1].replies.append(message)
-    return exchanges
+            replies.append(message)
+    return found
+
+
+def typed(messages: Iterable[Message]) -> list[str]:
+    """The user's own words, without what the application recalls in their turn."""
+    return [each.text for each in messages if each.role == "user" and not each.text.startswith(REMINDER)]
 
 
 def _history(prompt: Prompt) -> list[Message | ToolCall]:
     """Each call comes just before its result, since the model itself makes one at a time."""
     history: list[Message | ToolCall] = []
     names = {tool.name for tool in prompt.tools}
-    exchanges = _exchanges(prompt)
-    for exchange in exchanges:
+    everything = exchanges(prompt)
+    for exchange in everything:
         said, steps, replies = exchange
         if _calls_only(prompt) and steps:
             # Such an agent is not shown old results or other agents' calls, which it would echo.
             own = [step for step in steps if step[0].name in names]
-            if exchange is not exchanges[-1]:
+            if exchange is not everything[-1]:
                 history += [*said, own[-1][0]] if own else []
                 continue
             was_handed_over = steps[-1][0].name not in names
@@ -227,17 +256,17 @@ def _history(prompt: Prompt) -> list[Message | ToolCall]:
     return history
 
 
-def _json(value: Any) -> str:
+def spaced_json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)  # with the spaces that models are used to
 
 
-def _moved(schema: Any, place: str) -> Any:
+def closed(schema: Any, place: str = "#") -> Any:
     """`schema` with its references valid at `place`, and no room for fields that it does not name."""
     if isinstance(schema, list):
-        return [_moved(item, place) for item in schema]
+        return [closed(item, place) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    moved = {k: v if k in ("const", "enum") else _moved(v, place) for k, v in schema.items() if k != "$id"}
+    moved = {k: v if k in ("const", "enum") else closed(v, place) for k, v in schema.items() if k != "$id"}
     if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
         moved["$ref"] = place + reference[1:]
     if schema.get("type") == "object" and "properties" in schema:

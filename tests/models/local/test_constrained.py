@@ -127,9 +127,11 @@ def test_example_lines_become_turns():
         ((), ["book", "ask"]),
         ((*calling("book"), *calling("transfer_to_agent")), ["ask"]),
         (calling("book", is_error=True), ["book", "ask", "reply"]),
+        (calling("book", "Refused. Call ask first.", is_error=True), ["ask"]),
+        ((*calling("book", is_error=True), *calling("ask")), ["book"]),
         ((*calling("book"), *calling("ask")), ["reply"]),
     ],
-    ids=["at first", "after a hand-back", "after an error", "with nothing left"],
+    ids=["at first", "after a hand-back", "after an error", "told what to call", "then", "with nothing left"],
 )
 def test_an_agent_told_only_to_call_can_neither_improvise_nor_loop(steps, expected):
     assert choices(Prompt(constrained.CALLS_ONLY, (Message("user", "hi"), *steps), (BOOK, ASK))) == expected

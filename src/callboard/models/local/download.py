@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -16,11 +17,29 @@ from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_ba
 
 from callboard.models.base import ModelError
 from callboard.models.local.convert import Conversion
-from callboard.models.local.source import Source
+from callboard.models.local.source import READY_MADE, SMALLER_MODEL, Source, locate
 
 _QUANTISATIONS = ("Q4_K_M", "Q4_0", "Q4_K_S", "Q5_K_M", "Q6_K", "Q8_0")  # the preferred one first
 _SETTINGS = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja")
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
+
+
+def fetch_or_stand_in(source: Source) -> Source:
+    """The smaller model stands in for the default if the hub refuses that, or it is all that can be had."""
+    try:
+        fetch(source)
+    except ModelError as error:
+        smaller = locate(SMALLER_MODEL)
+        if not source.is_default or not (_is_refusal(error) or smaller.path.exists()):
+            raise
+        _say(
+            f"{error}\nUsing the smaller {smaller.repo}, which makes many more mistakes with tools. "
+            f"Name it as local:{smaller.repo} to skip this attempt."
+        )
+        if not smaller.path.exists():
+            fetch(smaller)
+        return smaller
+    return source
 
 
 def fetch(source: Source) -> None:
@@ -97,6 +116,13 @@ class _Repository:
 
 
 def _build(source: Source, scratch: Path) -> Path:
+    if source.repo in READY_MADE and not source.variant:
+        try:
+            return _build(replace(source, repo=READY_MADE[source.repo]), scratch)
+        except Exception as error:
+            if not _is_refusal(error):
+                raise
+            _say(f"This hub has no ready GGUF file of {source.repo}, so its weights will be converted.")
     disable_progress_bars()  # until the weights: the other files are small
     repository = _Repository(source, scratch)
     scratch.mkdir(exist_ok=True)
@@ -109,7 +135,7 @@ def _build(source: Source, scratch: Path) -> Path:
         raise ModelError(f"{source.repo} holds neither a GGUF file nor a safetensors language model.")
     texts = {f: repository.get(f).read_text(encoding="utf-8") for f in _SETTINGS if f in repository.files}
     config, tokenizer, options = (json.loads(texts.get(file, "{}")) for file in _SETTINGS[:3])
-    options.setdefault("chat_template", texts.get("chat_template.jinja"))
+    options["chat_template"] = texts.get("chat_template.jinja") or options.get("chat_template")
     conversion = Conversion(source, config, tokenizer, options)  # refuses before the large download
     paths = repository.get_weights(weights, room_to_convert=0.55)
     _say(f"Converting {source.repo} to GGUF.")
@@ -123,10 +149,20 @@ def _publish(built: Path, target: Path) -> None:
     built.replace(target)
 
 
+def _status(error: BaseException | None) -> int:
+    """What the hub answered, or 0. Its client reports a refused file as a failed connection."""
+    if isinstance(error, HfHubHTTPError):
+        return error.response.status_code
+    return _status(error.__cause__) if error else 0
+
+
+def _is_refusal(error: Exception) -> bool:
+    return _status(error) in (401, 403, 404, 410, 451)
+
+
 def _explain(error: Exception, source: Source) -> str:
     folder = source.path.parent
-    if isinstance(error, HfHubHTTPError):
-        status = error.response.status_code
+    if status := _status(error):
         advice = "Check the name; a private or gated model needs HF_TOKEN." if status < 429 else "Try later."
         return f"Hugging Face refused {source.repo} (HTTP {status}). {advice}"
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -20,7 +20,7 @@ from typing import Any
 from callboard.base.values import dumps
 from callboard.models.base import ModelError, require_for_model
 from callboard.models.connections import response_to
-from callboard.models.local.source import Source
+from callboard.models.local.source import Source, locate
 
 _ENVIRONMENT = {
     # A tenth of the default, which starves the working thread on a busy machine. Much less, and threads
@@ -57,6 +57,7 @@ class Engine:
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
+        self._stand_in = ""
         self.port: Future[int] = Future()
         self.port.set_running_or_notify_cancel()  # so that one caller's cancellation spares the others
         order = asdict(source) | asdict(settings) | {"key": self.key}
@@ -71,6 +72,8 @@ class Engine:
         except (OSError, ValueError):
             outcome = {"error": self._crash()}
         if "port" in outcome:
+            if outcome["repo"] != self.source.repo:
+                self._stand_in, self.source = outcome["repo"], locate(outcome["repo"])
             self.port.set_result(outcome["port"])
         else:
             self.stop()
@@ -81,6 +84,11 @@ class Engine:
         self.process.kill()
         self.process.wait()
         self.process.stdin.close()
+
+    async def stand_in(self) -> str:
+        """The model that was loaded in place of the default, if any."""
+        await asyncio.wrap_future(self.port)
+        return self._stand_in
 
     async def post(self, route: str, body: Json) -> Json:
         answer: Json = json.loads(b"".join([part async for part in self._exchange(route, body)]))

@@ -24,14 +24,17 @@ def main() -> None:
     parent_watch = threading.Thread(target=_exit_with_parent)
     parent_watch.start()
     report = os.fdopen(os.dup(1), "w", encoding="utf-8")
-    source = Source(Path(settings["path"]), settings["repo"], settings["variant"])
+    source = Source(Path(settings["path"]), settings["repo"], settings["variant"], settings["is_default"])
     try:
         if source.repo and not source.path.exists():
-            from callboard.models.local.download import fetch
+            from callboard.models.local.download import fetch_or_stand_in
 
-            fetch(source)
+            source = fetch_or_stand_in(source)
         server = _start(source, settings)
-        outcome: dict[str, Any] = {"port": int(server.listening_address.rpartition(":")[2])}
+        outcome: dict[str, Any] = {
+            "port": int(server.listening_address.rpartition(":")[2]),
+            "repo": source.repo,
+        }
     except Exception as error:
         outcome = {"error": str(error) if isinstance(error, ModelError) else repr(error)}
     print(json.dumps(outcome), file=report, flush=True)
@@ -55,6 +58,11 @@ def _start(source: Source, settings: dict[str, Any]) -> Any:
     params.ui = params.endpoint_slots = params.warmup = False
     params.n_ctx = settings["context_window"]
     params.cache_ram_mib = _PROMPT_CACHE_MIB
+    params.slot_prompt_similarity = 0  # or an agent's prompt is lost to another's that starts alike
+    # Calls often repeat what came before, and a CPU checks a guessed token in half the time of writing one.
+    # So half the guesses must be right, which takes a match of four tokens.
+    params.speculative.types = [xllamacpp.common_speculative_type.COMMON_SPECULATIVE_TYPE_NGRAM_SIMPLE]
+    params.speculative.ngram_simple.size_n, params.speculative.ngram_simple.size_m = 4, 3
     params.chat_template = settings["chat_template"]
     params.verbosity = _ERRORS_ONLY
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = settings["threads"] or _cores()

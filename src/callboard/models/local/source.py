@@ -3,12 +3,14 @@
 import os
 import re
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from callboard.models.base import ModelError
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
+SMALLER_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"  # for a hub that refuses the default
+READY_MADE = {DEFAULT_MODEL: "ggml-org/SmolLM3-3B-GGUF"}  # a third of the download, and no conversion
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", re.ASCII)
 
@@ -20,9 +22,12 @@ class Source:
     path: Path
     repo: str = ""
     variant: str = ""  # a quantisation, or the name of a file in the repository
+    is_default: bool = False  # nobody named it, so a smaller model may stand in
 
 
 def locate(name: str) -> Source:
+    if not name:
+        return replace(locate(DEFAULT_MODEL), is_default=True)
     path = Path(name).expanduser()
     if path.is_file():
         return Source(path.resolve())
