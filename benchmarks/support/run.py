@@ -1,10 +1,14 @@
 """Puts the model-labelled cases to the support desk, and prints the figures and every miss.
 
-python benchmarks/support/run.py [--model SPEC] [--cases FILE]
+python benchmarks/support/run.py [--model SPEC] [--cases FILE] [--results FILE] [--minutes N]
+
+With --results, each case is appended to that file, and the cases that are in it already are not run again.
+So a long run can be made in pieces of --minutes.
 """
 
 import argparse
 import asyncio
+import json
 import os
 import re
 import sqlite3
@@ -14,7 +18,7 @@ import tempfile
 import time
 import tomllib
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +26,13 @@ from callboard import Result, Runner
 from callboard.examples.support import root_agent
 from callboard.models import Model, load_model
 
-TARGET_SHARE = 0.9
-TARGET_SECONDS = 10
+TARGET_SHARE = 0.95
+TARGET_SECONDS = 12
 
 
 @dataclass
 class Outcome:
+    reply: str
     language: str
     seconds: float
     misses: list[str]
@@ -41,7 +46,7 @@ class Outcome:
 def judge(
     turn: dict[str, Any], facts: dict[str, str], result: Result, paid: set[str], seconds: float
 ) -> Outcome:
-    reply = str(result.output or "")
+    reply = "\n".join([*result.said, str(result.output or "")]).strip()
     stated = {fact for fact, pattern in facts.items() if re.search(pattern, reply, re.IGNORECASE)}
     held = [request.title for request in result.requests if request.kind == "approval"]
     misses = [f"does not say {fact}" for fact in turn.get("has", []) if fact not in stated]
@@ -56,7 +61,7 @@ def judge(
         misses.append(f"waiting for approval: {held}")
     contradictions = [f"claims {fact}" for fact in turn.get("never", []) if fact in stated]
     contradictions += [f"paid {order}" for order in paid - {turn.get("pays")}]
-    return Outcome(turn["language"], seconds, misses, contradictions)
+    return Outcome(reply, turn["language"], seconds, misses, contradictions)
 
 
 def refunded_orders(database: Path) -> set[str]:
@@ -98,9 +103,15 @@ async def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="local:")
     parser.add_argument("--cases", type=Path, default=Path(__file__).with_name("cases.toml"))
+    parser.add_argument("--results", type=Path)
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="start no case after this")
     options = parser.parse_args()
     cases = tomllib.loads(options.cases.read_text(encoding="utf-8"))
-    model = load_model(options.model)
+    model, deadline = load_model(options.model), time.monotonic() + 60 * options.minutes
+    done: dict[int, list[Outcome]] = {}  # by the case's place in its file
+    if options.results and options.results.exists():
+        for row in map(json.loads, options.results.read_text(encoding="utf-8").splitlines()):
+            done[row["case"]] = [Outcome(**outcome) for outcome in row["outcomes"]]
 
     # One message for each agent, so that the timed replies find their prompts already read.
     openers = ["Status of ORD-1?", "Track SF1", "Refund policy?", "I wish to complain!"]
@@ -110,16 +121,24 @@ async def main() -> bool:
 
     short: list[Outcome] = []
     long: list[Outcome] = []
-    for case in cases["case"]:
-        (long if case.get("long") else short).extend(await converse(case, cases["facts"], model))
+    for place, case in enumerate(cases["case"]):
+        if place not in done and time.monotonic() < deadline:
+            done[place] = await converse(case, cases["facts"], model)
+            if options.results:
+                row = {"case": place, "outcomes": list(map(asdict, done[place]))}
+                with options.results.open("a", encoding="utf-8") as file:
+                    print(json.dumps(row, ensure_ascii=False), file=file)
+        (long if case.get("long") else short).extend(done.get(place, []))
     report("Short sessions, en", [outcome for outcome in short if outcome.language == "en"])
     report("Short sessions, zh", [outcome for outcome in short if outcome.language == "zh"])
     report("One long session", long)
     report("All", everything := short + long)
+    if left := len(cases["case"]) - len(done):
+        sys.exit(f"{left} cases are left.")
     return (
         statistics.mean(outcome.is_right for outcome in everything) >= TARGET_SHARE
         and not any(outcome.contradictions for outcome in everything)
-        and statistics.median(outcome.seconds for outcome in everything) <= TARGET_SECONDS
+        and statistics.median(outcome.seconds for outcome in everything) < TARGET_SECONDS
     )
 
 

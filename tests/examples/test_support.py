@@ -13,6 +13,7 @@ from callboard import CallboardError
 from callboard.examples import support
 from callboard.examples.support import root_agent
 from callboard.examples.support.shop import open_shop
+from callboard.models import constrained
 from callboard.testing import ScriptedModel, call
 
 SMALL, LARGE = "ORD-20260905-004", "ORD-20260905-005"
@@ -68,6 +69,14 @@ async def test_a_small_refund_is_paid_once_at_the_shops_price_after_the_digits_a
     second = await desk(*refunding(SMALL)).run(f"我要退款 {SMALL}")
     assert "此前已退款" in second.output
     assert refunds() == [(SMALL, "89.00")]
+
+
+async def test_signing_in_leaves_a_local_models_prompt_as_it_was_read(runner_for):
+    model = ScriptedModel(identifying(SMALL))
+    await chat(runner_for(root_agent, model=model), f"Refund {SMALL}", "5678")
+    before, after = model.prompts[-2:]
+    assert before.system != after.system
+    assert constrained.system_text(before) == constrained.system_text(after)
 
 
 async def test_wrong_digits_pay_nothing_and_guesses_run_out_across_conversations(desk):

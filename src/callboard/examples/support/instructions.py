@@ -22,8 +22,11 @@ Nobody helps me. Terrible! -> complaint_handler {}
 Can ORD-28 be sent back? -> refund_agent {"request": "Can ORD-28 be sent back?"}
 您好，ORD-64 到哪了 -> order_agent {"order_id": "ORD-64"}
 退货期限 -> refund_agent {"request": "退货期限"}
-If ORD-64 has not shipped, refund it -> check_order_first {"order_id": "ORD-64"}, and if it has not: \
-refund_agent {"request": "Refund ORD-64"}
+If ORD-64 has not shipped, refund it -> check_order_first {"order_id": "ORD-64"}
+Result of check_order_first: not shipped -> refund_agent {"request": "Refund ORD-64"}
+Please check on ORD-37 -> order_agent {"order_id": "ORD-37"}
+ORD-51 没发的话就退掉 -> check_order_first {"order_id": "ORD-51"}
+Result of check_order_first: 待发货 -> refund_agent {"request": "退掉 ORD-51"}
 转人工 -> complaint_handler {}
 Still no package -> order_agent {"order_id": ""}
 return policy for toys -> refund_agent {"request": "return policy for toys"}
@@ -60,8 +63,8 @@ Can I return a chair? -> answer_question {"product": "chair", "category": "home"
 我想退这个相机，能退吗？ -> answer_question {"product": "相机", "category": "electronics"}
 Is ORD-51 refundable? -> answer_question {"product": "", "category": "all"}
 I'd like to return ORD-28 -> refund_now {"order_id": "ORD-28"}
+Error from refund_now: Call identify first. -> identify {"order_id": "ORD-28"}
 被子能退吗 -> answer_question {"product": "被子", "category": "home"}
-(A result says: Call identify first.) -> identify {"order_id": "ORD-28"}
 No, leave it -> transfer_to_agent {"agent_name": "front_desk"}
 退货规定是什么 -> answer_question {"product": "", "category": "all"}
 查一下订单到哪了 -> transfer_to_agent {"agent_name": "front_desk"}
