@@ -50,7 +50,7 @@ async def fill(store: str, count: int) -> list[str]:
     assert len(ids) >= count
     size = os.path.getsize(store) / 2**20
     print(
-        f"Opened {max(count - kept, 0):,} cases in {time.perf_counter() - began:.0f} s; the store has {size:.0f} MB."
+        f"Opened {len(ids) - kept:,} in {time.perf_counter() - began:.0f} s; the store has {size:.0f} MB."
     )
     return ids
 

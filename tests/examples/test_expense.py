@@ -44,5 +44,6 @@ async def test_the_commands_pass_a_request_on_and_show_where_claims_stick(runner
     result = await runner.answer((await runner.run(CLAIM)).requests[0].id, True, by="li")
     passed = cli("reassign", "expense", result.requests[1].id, "周", "--by", "wang", "--store", store)
     assert "is now for 周" in passed.out
+    assert "no official dates for CN" in cli("check", "expense").out
     rows = [line.split()[:2] for line in cli("cases", "--stats", "--store", store).out.splitlines()]
     assert all(row in rows for row in (["BOARD", "1"], ["周", "1"], ["finance", "1"]))

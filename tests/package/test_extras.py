@@ -45,6 +45,7 @@ import pydantic_monty
 found = asyncio.run(Documents("docs").search(runner, "refunds"))
 assert sorted(each.source for each in found) == ["a.docx", "a.pdf", "a.pptx"], found
 """,
+    "calendar": "import callboard.examples.expense",
     "cluster": 'load("callboard.cluster"), load("callboard.stores")',
     "embeddings": 'load("callboard.models.embeddings")',
     "local": 'load("callboard.models.local")',

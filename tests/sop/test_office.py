@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from callboard import SOP, CallboardError, Context, node, tool
+from callboard.evaluation import evaluate, record
 from callboard.people import Assign
 from callboard.sop.procedure import state_diagram
 from callboard.sop.stats import stats_of
@@ -286,6 +287,14 @@ async def test_stats_say_where_open_cases_stick(runner_for, expense, clock):
         *[("li", 9, 6), ("finance", 10, 5.5), ("legal", 10, 5.5), ("王", 1, 0)]
     ]
     assert await stored(runner).case_counts("expense") == {"REVIEW": 10, "SCHEDULED": 1}
+    past = await stats_of(stored(runner), None, clock(), "REVIEW", past=True)
+    assert [(row["count"], row["median"] / 3600) for row in past["states"]] == [(12, 4.5)]
+    assert {row["name"]: row["count"] for row in past["assignees"]} == {
+        "li": 12,
+        "finance": 12,
+        "legal": 12,
+        "王": 1,
+    }
 
 
 async def test_a_migration_brings_the_new_keys_and_a_fork_can_change_a_vote(runner_for, expense, clock):
@@ -336,3 +345,16 @@ def test_the_diagram_shows_who_and_what(expense):
         "REVIEW: 2 of",
     ):
         assert line in diagram
+
+
+async def test_votes_and_dates_are_evaluated_recorded_and_replayed(runner_for, expense, clock, store):
+    turns = [{"input": CLAIM}, {"answer": True, "by": "legal"}, {"answer": True, "request": "li"}]
+    turns += [{"wait": "19d", "state": "SCHEDULED"}, {"wait": "1d", "state": "PAID"}]
+    (await evaluate(expense(), [{"starts_at": "2025-09-30 17:00+08:00", "turns": turns}])).check()
+    runner = runner_for(expense(), clock=clock)
+    result = await vote(runner, await runner.run(CLAIM), "legal")
+    clock.advance(days=8)  # which are holidays
+    await vote(runner, await runner.reassign(result.requests[0].id, "wu"), "wu")
+    clock.advance(days=20)
+    await runner.run_due()
+    (await evaluate(expense(), [await record(result.run_id, store=store)], replay=True)).check()

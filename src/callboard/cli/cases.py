@@ -258,9 +258,10 @@ def cases(
     """List cases, longest in their state first. With RUN, show that case's audit trail."""
     now, least = time.time(), None if older_than is None else seconds(older_than)
     if stats:
-        if run_id or older_than or closed or audit or limit:
-            raise click.UsageError("--stats covers the open cases, and takes only --app, --state and --out.")
-        return _show_stats(using(store, lambda opened: stats_of(opened, app, now, state)), out, as_json)
+        if run_id or older_than or audit or limit:
+            raise click.UsageError("--stats goes only with --app, --state, --all, --out and --json.")
+        figures = using(store, lambda opened: stats_of(opened, app, now, state, closed))
+        return _show_stats(figures, out, as_json, closed)
     most = limit or (sys.maxsize if out or as_json else 50)
 
     async def read(opened: Store) -> list[Case]:
@@ -319,7 +320,7 @@ def _list(found: list[Case], now: float, out: Path | None, as_json: bool) -> Non
     console.print(table)
 
 
-def _show_stats(stats: Stats, out: Path | None, as_json: bool) -> None:
+def _show_stats(stats: Stats, out: Path | None, as_json: bool, closed: bool) -> None:
     groups = {"state": stats["states"], "assignee": stats["assignees"]}
     if out:
         rows = [{"by": kind, **row} for kind, group in groups.items() for row in group]
@@ -327,7 +328,7 @@ def _show_stats(stats: Stats, out: Path | None, as_json: bool) -> None:
     if as_json:
         return print_json(stats)
     if not stats["states"]:
-        return say("No open cases.")
+        return say("No cases." if closed else "No open cases. Add --all for the past.")
     table = Table(
         "State", "Cases", "Median", "Slowest tenth", "Overdue", box=None, pad_edge=False, header_style="bold"
     )

@@ -52,6 +52,9 @@ def show_request(request: Request) -> None:
     due = f"due {datetime.fromtimestamp(request.deadline):%Y-%m-%d %H:%M}" if request.deadline else None
     if terms := ", ".join(filter(None, [request.assignee and f"for {request.assignee}", due])):
         say(f"  ({terms})")
+    if votes := request.votes:
+        cast = (f"{vote['by'] or vote['assignee']}: {as_text(vote['value'])}" for vote in votes["cast"])
+        say(f"  {votes['need']} of {votes['of']} must agree. So far: {', '.join(cast) or 'no votes'}.")
 
 
 def _laid_out(value: Any) -> str:
@@ -61,8 +64,12 @@ def _laid_out(value: Any) -> str:
     )
 
 
-def describe_request(request: Request, app: str, store: str) -> None:
-    show_request(request)
+def describe_request(request: Request, app: str, store: str, after: Request | None = None) -> None:
+    """`after` was shown just before. What several approvers are asked is shown once."""
+    if after and after.votes and request.id in after.votes["requests"]:
+        say(f"  (also for {request.assignee})")
+    else:
+        show_request(request)
     example = "true" if request.kind in ("approval", "correction") else "VALUE"
     say(f"  {command_line('answer', app, request.id, example, store=store)}  # {expected(request)}", "dim")
 
@@ -119,9 +126,9 @@ class LiveView:
         output = "" if result.output is None else as_text(jsonable(result.output, "The output"))
         if output.strip() and output.strip() != self._spoken.strip():
             say(output)
-        for request in result.requests:
+        for before, request in zip([None, *result.requests], result.requests, strict=False):
             if not request.for_user:
-                describe_request(request, self._app, self._store)
+                describe_request(request, self._app, self._store, before)
             elif not self._label_speakers:
                 whose = "--session", result.session, *(("--user", self.user) if self.user else ())
                 command = command_line("run", self._app, *whose, "-m", "TEXT", store=self._store)

@@ -104,14 +104,16 @@ def check(app: str | None, model: str | None, waiting: bool, store: str, as_json
     else:
         warnings = dict.fromkeys((node.name, text) for node, outline in found for text in outline.warnings)
         findings = [_finding("warning", name, text) for name, text in warnings]
+        notes = ((node.name, text) for node, _ in found if isinstance(node, SOP) for text in node._notes)
+        findings += [_finding("note", name, text) for name, text in notes]
         ruled = [(node.name, rules_of(node)) for node, _ in walk_all(as_node(loaded.root), mentioned=True)]
         checked = count(len(found), "node")
         if waiting:
             with unmigrated(store) as opened:
                 checked += f" and {count(wait_for(_rehearse(loaded, opened, findings)), 'waiting run')}"
-        errors = sum(finding["level"] == "error" for finding in findings)
+        errors, doubts = (sum(one["level"] == level for one in findings) for level in ("error", "warning"))
         tally = count(errors, "error") if errors else "no errors"
-        summary = f"Checked {checked}: {tally}, {count(len(findings) - errors, 'warning')}."
+        summary = f"Checked {checked}: {tally}, {count(doubts, 'warning')}."
     if as_json:
         print_json(findings)
     else:
@@ -122,7 +124,8 @@ def check(app: str | None, model: str | None, waiting: bool, store: str, as_json
         for finding in findings:
             level = finding["level"]
             say(
-                f"{level} in {finding['node']}: {finding['message']}", "red" if level == "error" else "yellow"
+                f"{level} in {finding['node']}: {finding['message']}",
+                {"error": "red", "note": "dim"}.get(level, "yellow"),
             )
             if runs := finding.get("runs"):
                 say(f"  {count(len(runs), 'run')} would diverge: {', '.join(runs)}")

@@ -10,6 +10,7 @@ from typing import Any
 
 from callboard.agents.agent import Agent
 from callboard.answers import first_fitting, readings
+from callboard.base.calendars import read_moment
 from callboard.base.errors import CallboardError, StoreError
 from callboard.base.values import as_text, jsonable
 from callboard.core.function import stand_ins
@@ -44,7 +45,8 @@ class Player:
         self.said: list[str] = []  # the conversation so far, for a judge
         self.unused_answers = list(case.answers)
         self._subject, self._case, self._store, self._stand_ins = subject, case, store, stand_ins
-        self._ahead = 0.0  # of the real time
+        # Of the real time.
+        self._ahead = read_moment(case.starts_at, None).timestamp() - time.time() if case.starts_at else 0.0
         self._entries: list[Entry] = []
         self._read: dict[str, int] = {}
         self._latest: Result | None = None
@@ -111,9 +113,13 @@ class Player:
         self._note(await self._runner.run(input, session=self._stand_ins.session, user=self._case.user))
 
     async def _answer(self, turn: Turn) -> None:
-        requests = sorted(await self._open(), key=lambda request: request.for_user)
-        if turn.request is not None:
-            requests = [each for each in requests if turn.request == each.path or turn.request in each.title]
+        requests = sorted(
+            await self._open(), key=lambda r: (r.for_user, not (turn.by and r.assignee == turn.by))
+        )
+        if (wanted := turn.request) is not None:
+            requests = [
+                each for each in requests if wanted in (each.path, each.assignee) or wanted in each.title
+            ]
         if not requests:
             raise CallboardError(f"No request is open for the answer {shown(turn.answer)}.")
         await self._give(requests[0], turn.answer, turn.by, turn.reason)

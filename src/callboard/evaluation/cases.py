@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
+from callboard.base.calendars import read_moment
 from callboard.base.errors import CallboardError
 from callboard.base.options import closest, seconds
 from callboard.base.values import as_text
@@ -18,6 +19,7 @@ _LABELS = {
     "user",
     "customer",
     "calls",
+    "starts_at",
 }  # a column that is only like one is no misspelt check
 ACTIONS = ("input", "answer", "event", "wait")
 
@@ -153,6 +155,13 @@ class Step(BaseModel, extra="forbid"):
     told: dict[str, str] = {}  # digests of a model's instruction and tools
 
 
+def _moment(given: Any) -> str:
+    try:
+        return read_moment(given, None).isoformat()
+    except CallboardError as error:
+        raise ValueError(str(error)) from None
+
+
 class Case(Checks):
     """Its own checks are made after the last turn; those on calls and `agent` cover all the turns."""
 
@@ -161,6 +170,7 @@ class Case(Checks):
     customer: Customer | None = None
     answers: Annotated[list[Any], BeforeValidator(_listed)] = []
     user: Text = None
+    starts_at: Annotated[str | None, BeforeValidator(_moment)] = None
     recording: Annotated[list[Step], BeforeValidator(_structure)] = []
     row: dict[str, Any] = Field(exclude=True)  # as it was given, other columns included
     place: str = Field(exclude=True)  # "row 3"

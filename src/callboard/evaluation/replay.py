@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Collection, Iterator, Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -162,6 +163,9 @@ async def _case_of(store: Store, last: Run) -> dict[str, Any]:
     is_team = any(not entry.scope and entry.data.get("type") == "agent" for entry in entries)
     case = {
         "user": last.user,
+        "starts_at": datetime.fromtimestamp(runs[0].created_at, UTC).isoformat()
+        if any(map(_is_dated, entries))
+        else None,
         "turns": _turns(timed),
         **ends,
         "agent": next(
@@ -191,7 +195,8 @@ async def _from_outside(store: Store, run: Run) -> Timed:
         if entry.kind == "input" and not entry.name:
             timed.append((entry.at, {"input": data["input"]}))
         elif entry.kind == "request" and data["kind"] not in RECOVERY:
-            still_open[data["id"]] = entry
+            if "assignees" not in data.get("terms", ()):  # each of those has a request of their own
+                still_open[data["id"]] = entry
         elif entry.kind == "answer" and (asked := still_open.pop(data["id"], None)):
             found = await store.request(data["id"])
             others = any(each.data["kind"] != "event" for each in still_open.values())
@@ -200,6 +205,15 @@ async def _from_outside(store: Store, run: Run) -> Timed:
         if _is_timer(entry):
             timed.append((entry.at, None))
     return timed
+
+
+def _is_dated(entry: Entry) -> bool:
+    """Whether it shows that the run depends on the day on which it began."""
+    if "~definition:" not in entry.name:
+        return "working" in entry.data.get("terms", ())
+    definition = entry.data["output"]
+    timers = (timer for state in definition["states"].values() for timer in state.get("timers", {}).values())
+    return "calendar" in definition or any("field" in timer for timer in timers)
 
 
 def _is_timer(entry: Entry) -> bool:
@@ -212,7 +226,7 @@ def _is_timer(entry: Entry) -> bool:
 def _turn(asked: Entry, answer: Data, for_user: bool, others_open: bool) -> dict[str, Any] | None:
     """None for what the run told itself."""
     value, is_event = answer["value"], asked.data["kind"] == "event"
-    if answer.get("expired") or (is_event and "event" not in value):
+    if answer.get("expired") or "uncounted" in answer or (is_event and "event" not in value):
         return None
     if for_user:
         return {"input": value}
