@@ -14,6 +14,7 @@ from callboard.core.node import Node
 from callboard.core.requests import Assign, Default, terms_of
 from callboard.core.waits import Decision
 from callboard.models.connections import transport_for
+from callboard.notifying import Notify
 from callboard.policies.approval import Approval
 from callboard.policies.conversation.hand_over import HandOver
 from callboard.policies.notices import Notice
@@ -25,6 +26,7 @@ __all__ = [
     "Decision",
     "Default",
     "Notice",
+    "Notify",
     "Webhook",
     "ask_user",
     "hand_over",

@@ -36,6 +36,11 @@ _POSITIVE = click.IntRange(1)
 @click.option(
     "--requests-per-minute", default=1200, type=_POSITIVE, show_default=True, help="For each token."
 )
+@click.option("--guests", is_flag=True, help="Let any visitor chat, each with an identity of their own.")
+@click.option(
+    "--guest-requests-per-minute", default=60, type=_POSITIVE, show_default=True, help="For each guest."
+)
+@click.option("--embed", metavar="SITE", multiple=True, help="A site that may show /chat in a frame.")
 @model_option
 @temporal_option
 @click.option("-v", "--verbose", is_flag=True, help="Log each request.")
@@ -48,17 +53,20 @@ def web(
     hosts: tuple[str, ...],
     max_body_mb: int,
     requests_per_minute: int,
+    guests: bool,
+    guest_requests_per_minute: int,
+    embed: tuple[str, ...],
     model: str | None,
     temporal: str | None,
     verbose: bool,
     store: str,
 ) -> None:
-    """Serve the web console and the HTTP API. It also fires timers and recovers crashed runs."""
+    """Serve the console, the HTTP API and the chat protocols. It also fires timers and recovers runs."""
     require("web", "fastapi", "uvicorn")
     from callboard.web import create_app, load_tokens
     from callboard.web.middleware import is_loopback
 
-    if not (tokens or is_loopback(host)):
+    if not (tokens or guests or is_loopback(host)):
         raise CallboardError(
             f"Other machines could reach {host or 'that address'}, so it needs tokens. Pass --tokens FILE, "
             'where FILE holds [{"name": "owner", "secret": "...", "roles": ["admin"]}].'
@@ -72,6 +80,9 @@ def web(
         max_body_bytes=max_body_mb * 2**20,
         requests_per_minute=requests_per_minute,
         serve=not temporal,
+        guests=guests,
+        guest_requests_per_minute=guest_requests_per_minute,
+        embed=embed,
     )
     for name in ("callboard", "uvicorn.access") if verbose else ():
         logging.getLogger(name).setLevel(logging.INFO)
@@ -104,6 +115,8 @@ async def _serve(runner: Runner, api: Any, listener: socket.socket, host: str) -
         api.openapi()  # FastAPI prepares its routes lazily, and the first visitor should not wait for that
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
         say(f"Serving {runner.app} at {address} (Ctrl-C stops it)")
+        if api.state.service.callers.has_guests:
+            say(f"Guests chat at {address}chat")
         config = uvicorn.Config(api, log_config=None, ws="none", timeout_graceful_shutdown=5)
         await Server(config).serve([listener])
 

@@ -4,6 +4,7 @@ from callboard.toolbox.files import file_tools, folder_search
 from callboard.toolbox.mcp.serving import serve_mcp
 from callboard.toolbox.mcp.tools import mcp_tools
 from callboard.toolbox.pages import artifact_reader
+from callboard.toolbox.remote import remote_agent
 from callboard.toolbox.sandbox import python_sandbox
 from callboard.toolbox.search import paper_search, web_search
 from callboard.toolbox.sql import sql_tools
@@ -16,6 +17,7 @@ __all__ = [
     "mcp_tools",
     "paper_search",
     "python_sandbox",
+    "remote_agent",
     "serve_mcp",
     "sql_tools",
     "url_reader",

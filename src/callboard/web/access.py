@@ -1,16 +1,26 @@
 """Who is calling, and what they may do."""
 
+import functools
 import hashlib
 import json
-from collections.abc import Collection, Iterable
+import logging
+import secrets
+from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from callboard.base.errors import CallboardError
+from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
+
+from callboard.base.errors import CallboardError, StoreError
+from callboard.base.scrubbing import scrub
+from callboard.base.signing import sign, verified
+from callboard.base.threads import call
 from callboard.forking.fork import is_fork
 from callboard.journal.records import Request, Run
 
+log = logging.getLogger("callboard.web")
 Right = Literal["chat", "read", "approve", "manage"]
 RIGHTS: dict[str, tuple[Right, ...]] = {
     "user": ("chat",),
@@ -29,6 +39,32 @@ class Refused(CallboardError):
         self.headers = headers
 
 
+def as_refusal(error: CallboardError) -> Refused:
+    if isinstance(error, StoreError):
+        log.error("%s", error)
+        return Refused(503, "The store is out of reach. The server's log says why.")
+    return error if isinstance(error, Refused) else Refused(400, scrub(str(error)))
+
+
+def openai_error(refusal: Refused) -> dict[str, Any]:
+    status, message = refusal.status, str(refusal)
+    codes = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
+    code = "model_not_found" if message.startswith("The model ") and status == 404 else codes.get(status)
+    kind = (
+        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
+    )
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def _check_identity(name: object, roles: Any) -> None:
+    if not (isinstance(name, str) and name.strip() and name.isprintable()):
+        raise CallboardError(f"A token's or a caller's name must be printable text, not {name!r}.")
+    if not isinstance(roles, list | tuple | set | frozenset) or not all(type(r) is str for r in roles):
+        raise CallboardError(f'The roles of {name} must be a list, such as ["approver", "finance"].')
+    if RIGHTS.keys().isdisjoint(roles):
+        raise CallboardError(f"{name} needs at least one of the roles {', '.join(RIGHTS)}.")
+
+
 @dataclass(frozen=True)
 class Token:
     """A bearer token. Its roles hold "user", "approver" or "admin", and any that requests are assigned to."""
@@ -38,9 +74,8 @@ class Token:
     roles: Collection[str] = ("user",)
 
     def __post_init__(self) -> None:
-        name, secret, roles = self.name, self.secret, self.roles
-        if not (isinstance(name, str) and name.strip() and name.isprintable()):
-            raise CallboardError(f"A token's name must be printable text, not {name!r}.")
+        name, secret = self.name, self.secret
+        _check_identity(name, self.roles)
         if not (isinstance(secret, str) and secret.isascii() and secret.isprintable()) or (
             len(secret) < _SHORTEST_SECRET or " " in secret
         ):
@@ -48,10 +83,6 @@ class Token:
                 f"The secret of {name} must be {_SHORTEST_SECRET} or more ASCII characters without spaces. "
                 'Make one with: python -c "import secrets; print(secrets.token_urlsafe())"'
             )
-        if not isinstance(roles, list | tuple | set | frozenset) or not all(type(r) is str for r in roles):
-            raise CallboardError(f'The roles of {name} must be a list, such as ["approver", "finance"].')
-        if RIGHTS.keys().isdisjoint(roles):
-            raise CallboardError(f"{name} needs at least one of the roles {', '.join(RIGHTS)}.")
 
 
 def load_tokens(path: str | Path) -> list[Token]:
@@ -77,8 +108,14 @@ def _is_token(item: object) -> bool:
 
 @dataclass(frozen=True)
 class Caller:
+    """Who is calling. The name becomes `ctx.user`, and the roles are as a token's."""
+
     name: str
-    roles: tuple[str, ...]
+    roles: Collection[str] = ("user",)
+
+    def __post_init__(self) -> None:
+        _check_identity(self.name, self.roles)
+        vars(self)["roles"] = tuple(self.roles)
 
     @property
     def rights(self) -> list[Right]:
@@ -112,7 +149,7 @@ class Caller:
             return "is about something on which you have voted, and one person counts once"
         return (
             "belongs to a run that you began, so someone else must answer it"
-            if run.user == self.name
+            if f"{run.user or ''}/".startswith(f"{self.name}/")  # or one of the users that they named
             else None
         )
 
@@ -120,10 +157,29 @@ class Caller:
 LOCAL = Caller("local", ("admin",))
 
 
+class Guest(Caller):
+    """A visitor whom nobody vouches for."""
+
+
+Authenticate = Callable[[Any], Caller | Awaitable[Caller | None] | None]
+
+
 class Callers:
     """Secrets are looked up by their hashes, so the time that it takes tells nothing about them."""
 
-    def __init__(self, tokens: Iterable[Token]) -> None:
+    def __init__(
+        self,
+        tokens: Iterable[Token],
+        authenticate: Authenticate | None,
+        has_guests: bool,
+        load_key: Callable[[], Awaitable[bytes]],
+    ) -> None:
+        if not (authenticate is None or callable(authenticate)):
+            raise CallboardError(
+                "authenticate= takes a function of the request, which gives a Caller or None."
+            )
+        self.has_guests = has_guests
+        self._authenticate, self._load_key, self._key = authenticate, load_key, b""
         self._by_hash: dict[bytes, Caller] = {}
         for token in tokens:
             if not isinstance(token, Token):
@@ -131,12 +187,52 @@ class Callers:
             if earlier := self.find(token.secret):
                 raise CallboardError(f"{earlier.name} and {token.name} have the same secret. Change one.")
             self._by_hash[_hash(token.secret)] = Caller(token.name, tuple(token.roles))
+        self.names = {caller.name for caller in self._by_hash.values()}
 
     def __bool__(self) -> bool:
-        return bool(self._by_hash)
+        """If not, whoever is on this machine is an admin."""
+        return bool(self._by_hash or self._authenticate or self.has_guests)
+
+    def is_role(self, name: str) -> bool:
+        return name not in self.names and any(name in caller.roles for caller in self._by_hash.values())
+
+    async def signing_key(self) -> bytes:
+        self._key = self._key or await self._load_key()
+        return self._key
+
+    async def new_guest(self) -> tuple[str, str]:
+        """A name, and the token that proves it."""
+        name = f"guest-{secrets.token_hex(8)}"
+        return name, sign(await self.signing_key(), "guest", [name])
+
+    async def identify(self, request: HTTPConnection) -> Caller | None:
+        if not self:
+            return LOCAL
+        scheme, _, secret = request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            if found := self.find(secret.strip()):
+                return found
+            if self.has_guests and (claims := verified(await self.signing_key(), "guest", secret.strip())):
+                return Guest(claims[0])
+        try:
+            return self._authenticate and await _signed_in(self._authenticate, request)
+        except HTTPException as error:
+            raise Refused(error.status_code, str(error.detail), dict(error.headers or {})) from None
+        except Exception:
+            log.exception("authenticate= failed, so the request was refused.")
+            raise Refused(500, "Signing in failed. The server's log says why.") from None
 
     def find(self, secret: str) -> Caller | None:
         return self._by_hash.get(_hash(secret))
+
+
+async def _signed_in(authenticate: Authenticate, request: HTTPConnection) -> Caller | None:
+    found: Any = await call(functools.partial(authenticate, request))
+    if not (found is None or isinstance(found, Caller)):
+        raise CallboardError(f"It must give a Caller or None, and gave a {type(found).__name__}.")
+    if found and "/" in found.name:
+        raise CallboardError('A name cannot hold "/", which joins a caller to the users that it names.')
+    return found
 
 
 def _hash(secret: str) -> bytes:

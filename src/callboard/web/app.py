@@ -14,19 +14,22 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.staticfiles import StaticFiles
 
-from callboard.base.errors import CallboardError, StoreError
+from callboard.base.errors import CallboardError
 from callboard.base.options import check_count
 from callboard.base.scrubbing import scrub
-from callboard.runner import Runner
-from callboard.web.access import Callers, Refused, Token
-from callboard.web.middleware import Admission
+from callboard.runner import Runner, host_of
+from callboard.stores.signing_key import signing_key
+from callboard.web.access import Authenticate, Callers, Refused, Token, as_refusal
+from callboard.web.doors import routes as doors
+from callboard.web.middleware import Admission, refusing
 from callboard.web.problems import Coded, problem
 from callboard.web.routes import about, chat, inspecting, people
-from callboard.web.service import Service, log
+from callboard.web.service import Service
 from callboard.web.shapes import Json, Problem
 
 MAX_BODY_BYTES = 16 * 2**20
 REQUESTS_PER_MINUTE = 1200
+GUEST_REQUESTS_PER_MINUTE = 60
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _PROBLEMS = {
     400: "The app refuses this.",
@@ -51,8 +54,12 @@ def create_app(
     requests_per_minute: int = REQUESTS_PER_MINUTE,
     serve: bool = True,
     public: Collection[str] = (),
+    authenticate: Authenticate | None = None,
+    guests: bool = False,
+    guest_requests_per_minute: int = GUEST_REQUESTS_PER_MINUTE,
+    embed: Collection[str] = (),
 ) -> FastAPI:
-    """The API and the console for one runner, which stays the caller's to close.
+    """The API, the doors and the console for one runner, which stays the caller's to close.
 
     Args:
         tokens: Who may call. Without any, only this machine is served, and as an admin.
@@ -61,10 +68,20 @@ def create_app(
         requests_per_minute: For each token.
         serve: Also fire timers and recover crashed runs.
         public: Paths of routes that you add and that need no token, such as "/ping" or "/hooks/*".
+        authenticate: Your own sign-in. It takes a request that has no token of ours, and gives a `Caller`, or
+            None to refuse it.
+        guests: Give any visitor an identity of their own, as a user.
+        embed: The sites that may show the page /chat in a frame, such as "https://shop.example".
     """
     if not isinstance(runner, Runner):
         raise CallboardError("create_app takes a Runner, as in create_app(Runner(root_agent)).")
-    for name, given in {"tokens": tokens, "hosts": hosts, "origins": origins, "public": public}.items():
+    for name, given in {
+        "tokens": tokens,
+        "hosts": hosts,
+        "origins": origins,
+        "public": public,
+        "embed": embed,
+    }.items():
         if isinstance(given, str) or not isinstance(given, Iterable):
             raise CallboardError(f"create_app takes its {name} as a list.")
     for path in (public := list(public)):
@@ -74,8 +91,13 @@ def create_app(
             )
     check_count(max_body_bytes, "max_body_bytes")
     check_count(requests_per_minute, "requests_per_minute")
-    callers, origins = Callers(tokens), [origin.lower().rstrip("/") for origin in origins]
-    service = Service(runner, serve, bool(callers), max_body_bytes)
+    check_count(guest_requests_per_minute, "guest_requests_per_minute")
+    origins, embed = ([str(site).lower().rstrip("/") for site in sites] for sites in (origins, embed))
+    for site in embed:
+        if not re.fullmatch(r"https?://(\*\.)?[a-z0-9.-]+(:\d+)?", site):
+            raise CallboardError(f'{site!r} is not a site. Write it as "https://shop.example", with no path.')
+    callers = Callers(tokens, authenticate, guests, lambda: signing_key(host_of(runner).store, runner.app))
+    service = Service(runner, serve, callers, max_body_bytes)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: Any) -> AsyncIterator[None]:
@@ -95,12 +117,13 @@ def create_app(
         generate_unique_id_function=lambda route: route.name,
         exception_handlers=dict.fromkeys([CallboardError, RequestValidationError, HTTPException], _explain),
     )
-    app.state.service = service
+    app.state.service, app.state.embed = service, embed
     problems: dict[int | str, dict[str, Any]] = {
         status: {"model": Problem, "description": text} for status, text in _PROBLEMS.items()
     }
     for routes in (about, chat, people, inspecting):
         app.include_router(routes.router, prefix="/api", responses=problems)
+    app.include_router(doors.router)
     console = _Console(directory=Path(__file__).with_name("static"))
     app.add_route("/", console.page, include_in_schema=False)
     app.mount("/static", console)
@@ -112,6 +135,7 @@ def create_app(
         public=public,
         max_body_bytes=max_body_bytes,
         requests_per_minute=requests_per_minute,
+        guest_requests_per_minute=guest_requests_per_minute,
     )
     if origins:
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
@@ -133,16 +157,12 @@ class _Console(StaticFiles):
 async def _explain(request: Request, error: Exception) -> Json:
     if isinstance(error, Coded):
         return Json(problem(error.status, scrub(str(error)), error.code, scrub(error.detail)), error.status)
-    if isinstance(error, Refused):
-        return Json(problem(error.status, str(error)), error.status, error.headers)
     if isinstance(error, HTTPException):
-        return Json(problem(error.status_code, error.detail), error.status_code, error.headers)
-    if isinstance(error, RequestValidationError):
+        error = Refused(error.status_code, error.detail, dict(error.headers or {}))
+    elif isinstance(error, RequestValidationError):
         problems = [f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:8]]
         is_json = "json" in request.headers.get("content-type", "") or request.method == "GET"
         hint = "" if is_json else " Send JSON, with the header Content-Type: application/json."
-        return Json(problem(422, f"{'; '.join(problems)}.{hint}"), 422)
-    if isinstance(error, StoreError):
-        log.error("%s", error)
-        return Json(problem(503, "The store is out of reach. The server's log says why."), 503)
-    return Json(problem(400, scrub(str(error))), 400)
+        error = Refused(422, f"{'; '.join(problems)}.{hint}")
+    assert isinstance(error, CallboardError)
+    return refusing(request.scope, as_refusal(error))

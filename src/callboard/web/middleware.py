@@ -8,26 +8,30 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import HTTPConnection, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from callboard.base.errors import CallboardError
 from callboard.base.values import TOO_WIDE, spells_too_many
-from callboard.web.access import LOCAL, Caller, Callers, Refused
+from callboard.web.access import Caller, Callers, Guest, Refused, as_refusal, openai_error
 from callboard.web.problems import problem
 from callboard.web.shapes import Json
 
 log = logging.getLogger("callboard.web")
+POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; font-src 'self'; "
+    "img-src 'self' data: blob:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'"
+)
 _HEADERS = {
-    "content-security-policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; font-src 'self'; "
-        "img-src 'self' data: blob:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'"
-    ),
+    "content-security-policy": POLICY,
     "x-content-type-options": "nosniff",
     "referrer-policy": "no-referrer",
     "cross-origin-resource-policy": "same-origin",
 }
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 _MOST_BUCKETS = 10_000
-_CONSOLE = ("", "/", "/static/*", "/openapi.json")
+_NEW_GUESTS_PER_MINUTE = 20  # from one address, or a visitor would escape their limit by becoming another
+_CONSOLE = ("", "/", "/chat", "/static/*", "/openapi.json")
 _READ_BY_ANYONE = (*_CONSOLE, "/api/health")
 
 
@@ -48,6 +52,7 @@ class Admission:
     public: Collection[str]
     max_body_bytes: int
     requests_per_minute: int
+    guest_requests_per_minute: int
     _buckets: dict[Caller | str, tuple[float, float]] = field(default_factory=dict)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -69,18 +74,22 @@ class Admission:
             headers, address = Headers(scope=scope), (scope.get("client") or ("",))[0]
             self._check_host(headers, address)
             is_open = is_read and _is_among(path, _READ_BY_ANYONE)
-            if not is_console and not _is_among(path, self.public):
+            if path.startswith("/answer/"):  # the link is the credential, and a mail reader is another site
+                self._count(address, self.requests_per_minute)
+            elif not is_console and not _is_among(path, self.public):
                 self._check_origin(headers)
-                if not is_open:
-                    scope["callboard.caller"] = self._identify(headers, address)
+                if path == "/chat/guests":
+                    self._count(f"guests of {address}", _NEW_GUESTS_PER_MINUTE)
+                elif not is_open:
+                    scope["callboard.caller"] = await self._identify(scope, address)
             if not is_open and scope["type"] == "http":
                 receive = await self._read_body(headers, receive)
-        except Refused as refusal:
+        except CallboardError as error:
+            refusal = as_refusal(error)
             log.info("Refused %s %r: %s", method, path, refusal)
             if scope["type"] != "http":
                 return await send({"type": "websocket.close", "code": 1008})
-            reply = Json(problem(refusal.status, str(refusal)), refusal.status, refusal.headers)
-            return await reply(scope, receive, send_with_headers)
+            return await refusing(scope, refusal)(scope, receive, send_with_headers)
         await self.app(scope, receive, send_with_headers)
 
     def _check_host(self, headers: Headers, address: str) -> None:
@@ -103,19 +112,18 @@ class Admission:
         if not is_allowed:
             raise Refused(403, "Pages of other sites may not call this API. List yours in origins=.")
 
-    def _identify(self, headers: Headers, address: str) -> Caller:
-        scheme, _, secret = headers.get("authorization", "").partition(" ")
-        found = self.callers.find(secret.strip()) if scheme.lower() == "bearer" else None
-        caller = found if self.callers else LOCAL
-        self._count(caller or address)
+    async def _identify(self, scope: Scope, address: str) -> Caller:
+        caller = await self.callers.identify((Request if scope["type"] == "http" else HTTPConnection)(scope))
+        limits = [self.requests_per_minute, *[self.guest_requests_per_minute] * isinstance(caller, Guest)]
+        self._count(caller or address, min(limits))
         if caller is None:
             message = "Send a valid token, as the header Authorization: Bearer SECRET."
             raise Refused(401, message, {"www-authenticate": "Bearer"})
         return caller
 
-    def _count(self, who: Caller | str) -> None:
+    def _count(self, who: Caller | str, size: int) -> None:
         """A bucket that holds a minute's requests, and fills again at that rate."""
-        now, size = time.monotonic(), self.requests_per_minute
+        now = time.monotonic()
         left, then = self._buckets.pop(who, (size, now))
         left = min(size, left + (now - then) * size / 60)
         self._buckets[who] = (left - (left >= 1), now)
@@ -149,6 +157,13 @@ class Admission:
             return pending.pop() if pending else await receive()
 
         return replay
+
+
+def refusing(scope: Scope, refusal: Refused) -> Json:
+    """In the shape that the caller's protocol has for errors."""
+    status, is_openai = refusal.status, _own_path(scope).startswith("/v1/")
+    body = openai_error(refusal) if is_openai else problem(status, str(refusal))
+    return Json(body, 400 if is_openai and status == 422 else status, refusal.headers)
 
 
 def _own_path(scope: Scope) -> str:

@@ -21,7 +21,7 @@ from callboard.journal.views import output_of
 from callboard.runner import Runner, host_of
 from callboard.sop.cases import overdue
 from callboard.web import shapes
-from callboard.web.access import Caller, Refused, Right
+from callboard.web.access import Caller, Callers, Refused, Right
 from callboard.web.transcript import shortened
 
 T = TypeVar("T")
@@ -31,11 +31,11 @@ _RETRY_SECONDS = 5.0
 
 
 class Service:
-    def __init__(self, runner: Runner, serves: bool, has_tokens: bool, max_body_bytes: int) -> None:
+    def __init__(self, runner: Runner, serves: bool, callers: Callers, max_body_bytes: int) -> None:
         self.runner = runner
         self.host = host = host_of(runner)
         self.store, self.root, self.now = host.store, host.root, host.now
-        self.has_tokens = has_tokens
+        self.callers, self.has_tokens = callers, bool(callers)
         self.max_body_bytes = max_body_bytes
         self.closing = False  # streams end, and their clients reconnect to the next server
         self._serves = serves

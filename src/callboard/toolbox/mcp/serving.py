@@ -24,6 +24,7 @@ from callboard.journal.views import Result
 from callboard.runner import Runner, host_of
 
 _MOST_READ_AHEAD = 16 * 2**20  # the SDK refuses far less than this by its size
+_PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-real-ip")
 _TEXT = {"type": "string"}
 _SESSION = {**_TEXT, "description": "From an earlier result, to go on with that conversation."}
 
@@ -211,10 +212,14 @@ async def _over_stdio(server: Any) -> None:
 
 
 def _counting(app: Any) -> Any:
-    """Refuse a body with too many values before the SDK parses it."""
+    """Refuse a body with too many values before the SDK parses it, and whatever a proxy has passed on."""
     from starlette.responses import JSONResponse
 
     async def counted(scope: Any, receive: Any, send: Any) -> None:
+        if any(name in _PROXY_HEADERS for name, _ in scope.get("headers", ())):
+            why = "MCP takes no token, so it serves only this machine. Serve others with `callboard web`."
+            refusal = {"jsonrpc": "2.0", "id": None, "error": {"code": -32600, "message": why}}
+            return await JSONResponse(refusal, 403)(scope, receive, send)
         messages, size, more = deque[Any](), 0, scope["type"] == "http"
         while more and size <= _MOST_READ_AHEAD:
             messages.append(message := await receive())

@@ -1,0 +1,145 @@
+"""AG-UI. A thread is a session, and a question to the user is an interrupt."""
+
+from collections.abc import AsyncIterator
+from datetime import UTC, datetime
+
+from ag_ui import core
+from ag_ui.encoder import EventEncoder
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from callboard.base.errors import CallboardError
+from callboard.base.values import as_text, digest
+from callboard.intake import Message
+from callboard.journal.records import Request
+from callboard.policies.conversation import consent
+from callboard.web.access import Caller, Refused, as_refusal
+from callboard.web.doors.turns import Line, Piece, Turn, event_stream, file_of, news_of, user_of
+from callboard.web.service import Service
+
+_encode = EventEncoder().encode
+
+
+async def answer(service: Service, caller: Caller, request: HttpRequest) -> Response:
+    try:
+        body = core.RunAgentInput.model_validate_json(await request.body())
+    except ValidationError as error:
+        raise RequestValidationError(error.errors()) from None
+    props = body.forwarded_props
+    user = user_of(service, caller, props.get("user") if isinstance(props, dict) else None)
+    session = f"thread_{digest(caller.name, user, body.thread_id, length=24)}"
+    news = await news_of(service, session)
+    last = body.messages[-1] if body.messages else None
+    if body.resume:
+        turn = await _resume(service, body.resume, session, user)
+    elif isinstance(last, core.UserMessage):
+        turn = await Turn.send(service, _message(last, session, user))
+    else:  # nothing new is said, so the client is told where the thread stands
+        runs = await service.store.runs(app=service.runner.app, session=session, limit=1)
+        if not runs:
+            raise Refused(400, "A new thread must end with a message of the user.")
+        turn = await Turn.latest(service, await service.host.own(runs[0].parent or runs[0].id))
+    return event_stream(
+        _encode(event) if event else ": ping\n\n" async for event in _events(body, turn, news)
+    )
+
+
+def _message(message: core.UserMessage, session: str, user: str) -> Message:
+    parts = [core.TextPart(text=message.content)] if isinstance(message.content, str) else message.content
+    text = "\n".join(part.text for part in parts if isinstance(part, core.TextPart))
+    sources = [part.source for part in parts if not isinstance(part, core.TextPart)]
+    files = [
+        file_of(s.value, s.mime_type) if isinstance(s, core.DataSource) else file_of(None) for s in sources
+    ]
+    if not (text.strip() or files):
+        raise Refused(400, "The user's message is empty.")
+    return Message(text, session, user, digest(session, message.id, text, length=32), files)
+
+
+async def _resume(service: Service, entries: list[core.ResumeEntry], session: str, user: str) -> Turn:
+    if len(entries) > 1:
+        raise Refused(400, "A thread has one interrupt at a time, so resume takes one entry.")
+    [entry] = entries
+    found = await service.store.request(entry.interrupt_id) if entry.interrupt_id.isprintable() else None
+    run = found and await service.store.run(found[0].run_id)
+    if not (found and run and (run.app, run.session) == (service.runner.app, session)):
+        raise Refused(404, f"This thread has no interrupt {entry.interrupt_id!r}.")
+    request, status = found
+    if not request.for_user:
+        raise Refused(
+            403, "A person on the staff must decide this. Run the thread again later for the outcome."
+        )
+    if entry.status == "cancelled" and request.kind != consent.KIND:
+        if status == "open":
+            await service.host.cancel(await service.host.own(run.parent or run.id))
+        return Turn(service, run, run.seq)
+    match False if entry.status == "cancelled" else entry.payload:
+        case bool(agrees) | {"approved": bool(agrees)}:
+            text = "yes" if agrees else "no"
+        case None | "":
+            raise Refused(400, "Give the user's answer as the payload: their text, true or false.")
+        case other:
+            text = as_text(other)
+    return await Turn.send(service, Message(text, session, user, digest(request.id, text), (), request.id))
+
+
+async def _events(
+    body: core.RunAgentInput, turn: Turn, news: list[Line]
+) -> AsyncIterator[core.BaseEvent | None]:
+    thread, run, known = body.thread_id, body.run_id, {message.id for message in body.messages}
+    yield core.RunStartedEvent(thread_id=thread, run_id=run, protocol_version=core.PROTOCOL_VERSION)
+    writing, failure = "", None
+    try:
+        async for piece in _pieces(turn, news):
+            if not piece.text or piece.id in known:
+                yield None
+                continue
+            if piece.id != writing:
+                if writing:
+                    known.add(writing)
+                    yield core.TextMessageEndEvent(message_id=writing)
+                yield core.TextMessageStartEvent(message_id=(writing := piece.id), role="assistant")
+            yield core.TextMessageContentEvent(message_id=writing, delta=piece.text)
+        question = next((request for request in await turn.requests() if request.for_user), None)
+    except CallboardError as error:
+        failure = as_refusal(error)
+    if writing:
+        yield core.TextMessageEndEvent(message_id=writing)
+    if failure is not None:
+        yield core.RunErrorEvent(message=str(failure), code=str(failure.status))
+        return
+    outcome: core.RunFinishedOutcome = core.RunFinishedSuccessOutcome()
+    if question is not None:
+        outcome = core.RunFinishedInterruptOutcome(interrupts=[_interrupt(question)])
+    elif turn.run.cancelling or turn.run.status == "cancelled":
+        outcome = core.RunFinishedCancelledOutcome()
+    result = turn.run.output if turn.run.status == "done" else None
+    metadata = {"run": turn.run.id, "status": turn.run.status}
+    yield core.RunFinishedEvent(
+        thread_id=thread, run_id=run, outcome=outcome, result=result, metadata=metadata
+    )
+
+
+async def _pieces(turn: Turn, news: list[Line]) -> AsyncIterator[Piece]:
+    for line in news:
+        if line.entry.run_id != turn.run.id or line.entry.seq <= turn.after:
+            yield Piece(line.id, line.text)
+    async for piece in turn.pieces(drafts=True):
+        yield piece
+    remark = await turn.remark()
+    if turn.has_failed:
+        raise Refused(500, remark)
+    yield Piece(f"{turn.run.id}.remark{turn.run.seq}", remark)
+
+
+def _interrupt(question: Request) -> core.Interrupt:
+    is_confirmation, deadline = question.kind == consent.KIND, question.deadline
+    return core.Interrupt(
+        id=question.id,
+        reason="confirmation" if is_confirmation else "input_required",
+        message=question.title,
+        response_schema={"type": ["boolean", "string"] if is_confirmation else "string"},
+        expires_at=None if deadline is None else datetime.fromtimestamp(deadline, UTC).isoformat(),
+    )
