@@ -1,6 +1,5 @@
 """The app behind the doors, and a server that can be killed."""
 
-import contextlib
 import json
 import re
 import socket

@@ -132,7 +132,7 @@ async def test_clients_and_a_second_app_go_on_through_kills(tmp_path):
                 while not (await delegated.outcome()).endswith("Result: 已退款 B2"):
                     await asyncio.sleep(0.2)
             assert lines(back.folder / "paid") == ["B2"] * 3
-            assert await delegated.say("refund A1") == QUESTION
+            assert await delegated.say("refund A1") == f"Result: 已退款 B2\n\n{QUESTION}"
     finally:
         for server in servers:
             server.kill()

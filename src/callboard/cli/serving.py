@@ -38,7 +38,7 @@ _POSITIVE = click.IntRange(1)
 )
 @click.option("--guests", is_flag=True, help="Let any visitor chat, each with an identity of their own.")
 @click.option(
-    "--guest-requests-per-minute", default=60, type=_POSITIVE, show_default=True, help="For each guest."
+    "--guest-messages-per-minute", default=30, type=_POSITIVE, show_default=True, help="For each guest."
 )
 @click.option("--embed", metavar="SITE", multiple=True, help="A site that may show /chat in a frame.")
 @model_option
@@ -54,7 +54,7 @@ def web(
     max_body_mb: int,
     requests_per_minute: int,
     guests: bool,
-    guest_requests_per_minute: int,
+    guest_messages_per_minute: int,
     embed: tuple[str, ...],
     model: str | None,
     temporal: str | None,
@@ -81,7 +81,7 @@ def web(
         requests_per_minute=requests_per_minute,
         serve=not temporal,
         guests=guests,
-        guest_requests_per_minute=guest_requests_per_minute,
+        guest_messages_per_minute=guest_messages_per_minute,
         embed=embed,
     )
     for name in ("callboard", "uvicorn.access") if verbose else ():

@@ -29,7 +29,7 @@ from callboard.web.shapes import Json, Problem
 
 MAX_BODY_BYTES = 16 * 2**20
 REQUESTS_PER_MINUTE = 1200
-GUEST_REQUESTS_PER_MINUTE = 60
+GUEST_MESSAGES_PER_MINUTE = 30
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _PROBLEMS = {
     400: "The app refuses this.",
@@ -56,7 +56,7 @@ def create_app(
     public: Collection[str] = (),
     authenticate: Authenticate | None = None,
     guests: bool = False,
-    guest_requests_per_minute: int = GUEST_REQUESTS_PER_MINUTE,
+    guest_messages_per_minute: int = GUEST_MESSAGES_PER_MINUTE,
     embed: Collection[str] = (),
 ) -> FastAPI:
     """The API, the doors and the console for one runner, which stays the caller's to close.
@@ -91,7 +91,7 @@ def create_app(
             )
     check_count(max_body_bytes, "max_body_bytes")
     check_count(requests_per_minute, "requests_per_minute")
-    check_count(guest_requests_per_minute, "guest_requests_per_minute")
+    check_count(guest_messages_per_minute, "guest_messages_per_minute")
     origins, embed = ([str(site).lower().rstrip("/") for site in sites] for sites in (origins, embed))
     for site in embed:
         if not re.fullmatch(r"https?://(\*\.)?[a-z0-9.-]+(:\d+)?", site):
@@ -135,7 +135,7 @@ def create_app(
         public=public,
         max_body_bytes=max_body_bytes,
         requests_per_minute=requests_per_minute,
-        guest_requests_per_minute=guest_requests_per_minute,
+        guest_messages_per_minute=guest_messages_per_minute,
     )
     if origins:
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])

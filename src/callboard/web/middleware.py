@@ -52,7 +52,7 @@ class Admission:
     public: Collection[str]
     max_body_bytes: int
     requests_per_minute: int
-    guest_requests_per_minute: int
+    guest_messages_per_minute: int
     _buckets: dict[Caller | str, tuple[float, float]] = field(default_factory=dict)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -114,8 +114,9 @@ class Admission:
 
     async def _identify(self, scope: Scope, address: str) -> Caller:
         caller = await self.callers.identify((Request if scope["type"] == "http" else HTTPConnection)(scope))
-        limits = [self.requests_per_minute, *[self.guest_requests_per_minute] * isinstance(caller, Guest)]
-        self._count(caller or address, min(limits))
+        self._count(caller or address, self.requests_per_minute)
+        if isinstance(caller, Guest) and scope.get("method") not in ("GET", "HEAD"):
+            self._count(f"messages of {caller.name}", self.guest_messages_per_minute)
         if caller is None:
             message = "Send a valid token, as the header Authorization: Bearer SECRET."
             raise Refused(401, message, {"www-authenticate": "Bearer"})
