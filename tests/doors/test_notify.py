@@ -101,6 +101,19 @@ async def test_a_link_ends_with_its_time_its_assignee_and_its_request(serve, mai
     assert "已无需答复" in mail.text() and paid == []
 
 
+async def test_a_request_that_is_passed_on_needs_the_new_link(serve, mail, paid):
+    api = await serve(Assign(["kim", "lee"], need=2))
+    run = await api.runner.run("refund A1")
+    kims = next(number for number in (0, 1) if "kim" in mail[number]["to"])
+    [request] = [one for one in run.requests if one.assignee == "kim"]
+    for name in ("max", "kim"):
+        await api.runner.reassign(request.id, name, by="root")
+    await eventually(lambda: len(mail) == 3)
+    for link, status in [(mail.link(api, n), 410 if n == kims else 200) for n in range(3)]:
+        assert (await api.http.post(link, data={"choice": "0"})).status_code == status
+    await eventually(lambda: paid)
+
+
 async def test_a_group_gets_no_authority(serve, mail):
     two = mail.url("a@shop.test,b@shop.test")
     for options in (

@@ -171,3 +171,9 @@ async def test_a_body_with_too_many_values_is_refused(runner_for, app):
     async with served(runner_for(load_app(app).root)) as url, httpx2.AsyncClient() as http:
         reply = await http.post(url, content=b'{"params":[' + b"[]," * 500_000 + b"[]]}")
     assert reply.status_code == 413 and "500,000 values" in reply.json()["error"]["message"]
+
+
+async def test_only_this_machine_is_served(runner_for, app):
+    async with served(runner_for(load_app(app).root)) as url, httpx2.AsyncClient() as http:
+        for header, status in (("x-forwarded-for", 403), ("host", 421), ("origin", 403)):
+            assert (await http.post(url, json={}, headers={header: "other.test"})).status_code == status

@@ -22,7 +22,7 @@ def runner(runner_for):
 @pytest.fixture
 def app(runner):
     app = create_app(runner, tokens=[Token("guest", "g" * 20, roles=["user"])], serve=False, public=["/in/*"])
-    for path in ("/v1/models", "/in/pay", "/inside", "/staticky", "/", "/api/health"):
+    for path in ("/v2/models", "/in/pay", "/inside", "/staticky", "/", "/api/health"):
         app.add_api_route(path, lambda: "mine", methods=["GET", "POST"], include_in_schema=False)
     return app
 
@@ -34,10 +34,10 @@ async def http(app):
 
 
 async def test_a_route_is_closed_unless_it_is_public(http):
-    for path in ("/v1/models", "/inside", "/staticky", "/", "/api/health"):
+    for path in ("/v2/models", "/inside", "/staticky", "/", "/api/health"):
         assert (await http.post(path)).status_code == 401
         assert (await http.post(path, headers=AS_GUEST)).json() == "mine"
-    assert (await http.get("/v1/models", headers=AS_GUEST | {"Origin": "http://x.test"})).status_code == 403
+    assert (await http.get("/v2/models", headers=AS_GUEST | {"Origin": "http://x.test"})).status_code == 403
     assert (await http.get("/unknown")).status_code == 401
     for path in ("/", "/static/index.html", "/openapi.json", "/api/health", "/in/pay"):
         assert (await http.get(path)).status_code == 200
@@ -69,11 +69,11 @@ def test_what_cannot_be_public(path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 async def test_a_body_with_too_many_values_is_refused_on_every_route(http, encoding):
     body = ('{"input":["丢",' + "[]," * 500_000 + "[]]}").encode(encoding)
-    for path in ("/api/runs", "/v1/models", "/in/pay"):
+    for path in ("/api/runs", "/v2/models", "/in/pay"):
         reply = await http.post(path, content=body, headers=AS_GUEST)
         assert reply.status_code == 413 and "500,000 values" in reply.text
     text = json.dumps({"input": '[],\\"' * 500_001})
-    assert (await http.post("/v1/models", content=text, headers=AS_GUEST)).status_code == 200
+    assert (await http.post("/v2/models", content=text, headers=AS_GUEST)).status_code == 200
 
 
 async def test_python_inputs_have_the_same_limit(runner):

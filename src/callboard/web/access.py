@@ -19,14 +19,11 @@ from callboard.base.signing import sign, verified
 from callboard.base.threads import call
 from callboard.forking.fork import is_fork
 from callboard.journal.records import Request, Run
+import callboard.web.identity as identity
+from callboard.web.identity import RIGHTS
+from callboard.web.identity import Right as Right
 
 log = logging.getLogger("callboard.web")
-Right = Literal["chat", "read", "approve", "manage"]
-RIGHTS: dict[str, tuple[Right, ...]] = {
-    "user": ("chat",),
-    "approver": ("read", "approve"),
-    "admin": ("chat", "read", "approve", "manage"),
-}
 _SHORTEST_SECRET = 16
 
 
@@ -56,15 +53,6 @@ def openai_error(refusal: Refused) -> dict[str, Any]:
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
-def _check_identity(name: object, roles: Any) -> None:
-    if not (isinstance(name, str) and name.strip() and name.isprintable()):
-        raise CallboardError(f"A token's or a caller's name must be printable text, not {name!r}.")
-    if not isinstance(roles, list | tuple | set | frozenset) or not all(type(r) is str for r in roles):
-        raise CallboardError(f'The roles of {name} must be a list, such as ["approver", "finance"].')
-    if RIGHTS.keys().isdisjoint(roles):
-        raise CallboardError(f"{name} needs at least one of the roles {', '.join(RIGHTS)}.")
-
-
 @dataclass(frozen=True)
 class Token:
     """A bearer token. Its roles hold "user", "approver" or "admin", and any that requests are assigned to."""
@@ -75,7 +63,7 @@ class Token:
 
     def __post_init__(self) -> None:
         name, secret = self.name, self.secret
-        _check_identity(name, self.roles)
+        identity.check_identity(name, self.roles)
         if not (isinstance(secret, str) and secret.isascii() and secret.isprintable()) or (
             len(secret) < _SHORTEST_SECRET or " " in secret
         ):
@@ -106,17 +94,7 @@ def _is_token(item: object) -> bool:
     return isinstance(item, dict) and item.keys() - {"roles"} == {"name", "secret"}
 
 
-@dataclass(frozen=True)
-class Caller:
-    """Who is calling. The name becomes `ctx.user`, and the roles are as a token's."""
-
-    name: str
-    roles: Collection[str] = ("user",)
-
-    def __post_init__(self) -> None:
-        _check_identity(self.name, self.roles)
-        vars(self)["roles"] = tuple(self.roles)
-
+class Caller(identity.Caller):
     @property
     def rights(self) -> list[Right]:
         return [right for right in RIGHTS["admin"] if self.can(right)]
@@ -161,7 +139,7 @@ class Guest(Caller):
     """A visitor whom nobody vouches for."""
 
 
-Authenticate = Callable[[Any], Caller | Awaitable[Caller | None] | None]
+Authenticate = Callable[[Any], identity.Caller | Awaitable[identity.Caller | None] | None]
 
 
 class Callers:
@@ -228,11 +206,11 @@ class Callers:
 
 async def _signed_in(authenticate: Authenticate, request: HTTPConnection) -> Caller | None:
     found: Any = await call(functools.partial(authenticate, request))
-    if not (found is None or isinstance(found, Caller)):
+    if not (found is None or isinstance(found, identity.Caller)):
         raise CallboardError(f"It must give a Caller or None, and gave a {type(found).__name__}.")
     if found and "/" in found.name:
         raise CallboardError('A name cannot hold "/", which joins a caller to the users that it names.')
-    return found
+    return None if found is None else Caller(found.name, found.roles)
 
 
 def _hash(secret: str) -> bytes:

@@ -2,7 +2,6 @@
 
 import { conversation } from "../js/chat/conversation.js";
 import { get, keepToken } from "../js/net/api.js";
-import { errorOf } from "../js/net/errors.js";
 import { fill, h } from "../js/ui/dom.js";
 import { language, t } from "../js/ui/language.js";
 import { load, save } from "../js/ui/settings.js";
@@ -26,7 +25,7 @@ async function identify() {
 async function newGuest() {
   const response = await fetch("chat/guests", { method: "POST" });
   const body = await response.json();
-  if (!response.ok) throw errorOf(response, body);
+  if (!response.ok) throw new Error(body.error);
   save("guest", body.token);
   keepToken(body.token);
 }
