@@ -82,8 +82,11 @@ class Wording:
 def details_of(request: Request, words: Wording) -> list[tuple[str, str]]:
     """All that the answer depends on, uncut."""
     shown = request.payload
-    for key in ("arguments", "proposal", "draft"):
-        shown = shown[key] if isinstance(shown, dict) and key in shown else shown
+    match shown:
+        case {"tool": str(), "arguments": dict(arguments)}:
+            shown = arguments
+        case {"proposal": inner} | {"draft": inner} if len(shown) == 1:
+            shown = inner
     pairs = shown.items() if isinstance(shown, dict) else [] if shown is None else [(words("Request"), shown)]
     details = [(str(key), as_text(value)) for key, value in pairs if value is not None]
     details += [(words("The customer has since said"), text) for text in request.said_since]

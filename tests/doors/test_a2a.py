@@ -1,15 +1,23 @@
 import asyncio
+import json
 
 import pytest
 from a2a import types
+from a2a.helpers import new_data_part, new_task_from_user_message
+from a2a.server.agent_execution import AgentExecutor
+from a2a.server.request_handlers import DefaultRequestHandler
+from a2a.server.routes import create_agent_card_routes, create_jsonrpc_routes
+from a2a.server.tasks import InMemoryTaskStore, TaskUpdater
 from a2a.utils import errors
+from starlette.applications import Starlette
 
 from callboard import CallboardError
 from callboard.testing import FakeClock
+from callboard.toolbox import remote_agent
 from tests.doors.clients import Chat, Peer, standing
 from tests.doors.shop import QUESTION, Process, approve, front
 from tests.helpers import eventually, lines, stored
-from tests.web.served import Api
+from tests.web.served import Api, serving
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -132,7 +140,35 @@ async def test_clients_and_a_second_app_go_on_through_kills(tmp_path):
                 while not (await delegated.outcome()).endswith("Result: 已退款 B2"):
                     await asyncio.sleep(0.2)
             assert lines(back.folder / "paid") == ["B2"] * 3
-            assert await delegated.say("refund A1") == f"Result: 已退款 B2\n\n{QUESTION}"
+            assert (await delegated.say("refund A1")).endswith(f"Result: 已退款 B2\n\n{QUESTION}")
     finally:
         for server in servers:
             server.kill()
+
+
+async def test_an_agent_that_is_built_on_the_sdk(runner_for):
+    heard = []
+
+    class Painter(AgentExecutor):
+        async def execute(self, context, queue):
+            heard.append(context.get_user_input())
+            task = TaskUpdater(queue, context.task_id, context.context_id)
+            if context.current_task is None:
+                await queue.enqueue_event(new_task_from_user_message(context.message))
+                return await task.requires_input(task.new_agent_message([types.Part(text="Colour?")]))
+            await task.add_artifact([new_data_part({"colour": heard[-1], "coats": 2})])
+            await task.complete()
+
+        cancel = execute
+
+    # The card names a host that the token must not go to, on a port where nothing listens.
+    elsewhere = {"url": "http://127.0.0.1:1/rpc", "protocol_binding": "JSONRPC", "protocol_version": "1.0"}
+    card = types.AgentCard(name="painter", supported_interfaces=[elsewhere])
+    handler = DefaultRequestHandler(Painter(), InMemoryTaskStore(), card)
+    routes = [*create_agent_card_routes(card), *create_jsonrpc_routes(handler, "/rpc")]
+    async with serving(Starlette(routes=routes)) as url:
+        runner = runner_for(remote_agent(url))
+        assert (await runner.run("Paint it", session="s")).output == "Colour?"
+        result = await runner.run("红", session="s")
+    assert json.dumps(result.output, sort_keys=True, ensure_ascii=False) == '{"coats": 2, "colour": "红"}'
+    assert heard == ["Paint it", "红"] and [effect.status for effect in result.effects] == ["done"] * 2

@@ -73,7 +73,6 @@ async def test_a_mail_leads_to_an_approval_on_a_phone(serve, mail, paid):
         await page.goto(link)
         await expect(page.locator("dd")).to_have_text("<b>A1</b>")
         assert len(await api.runner.inbox()) == 1
-        await page.screenshot(path="/tmp/doors_link.png")
         await page.get_by_label("Reason").fill("收据无误")
         await page.get_by_role("button", name="Approve").click()
         await expect(page.locator("h1")).to_have_text("Your answer is recorded.")

@@ -6,9 +6,11 @@ import pytest
 from pydantic import BaseModel
 
 from callboard import Agent, Context, node, tool
+from callboard.guardrails import redact
 from callboard.testing import ScriptedModel
 from tests.doors.clients import Chat
 from tests.doors.shop import QUESTION, approve, shop
+from tests.web.served import tickets
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -180,3 +182,19 @@ async def test_errors_have_the_shape_of_openais(api):
             await chat.say(text)
         assert (getattr(caught.value, "status_code", None), caught.value.code) == (status, code)
         assert caught.value.type and caught.value.body["message"] and "INTERNAL" not in str(caught.value)
+
+
+async def test_a_stream_shows_nothing_that_a_guardrail_holds_back(api_for):
+    model = ScriptedModel(lambda prompt: f"Write to kim@shop.test about {prompt.messages[-1].text}")
+    agent = Agent("shop", model=model, guardrails=[redact("email", on=["input", "output"])])
+    chat = Chat(await api_for(agent, tokens=True), stream=True)
+    for text in ("me, lee@shop.test", "that"):
+        assert (said := await chat.say(text)).startswith("Write to") and "@" not in said
+    assert len(model.prompts[-1].messages) == 3
+
+
+async def test_a_procedure_begins_a_case(api_for):
+    chat = Chat(await api_for(tickets(), tokens=True), model="ticket")
+    with pytest.raises(openai.BadRequestError):
+        await chat.say('{"title": []}')
+    assert await chat.back(1).say('{"title": "Leak"}') == "This is not finished yet. Check back later."

@@ -84,7 +84,6 @@ async def test_a_guest_chats_in_a_frame_of_a_listed_site_only(api_for, paid):
         await frame.get_by_label("Message").fill("yes")
         await frame.get_by_label("Message").press("Enter")
         await expect(frame.get_by_role("log")).to_contain_text("Result: 已退款 A1")
-        await page.screenshot(path="/tmp/doors_chat.png")
         async with page.expect_console_message(lambda message: "frame-ancestors" in message.text):
             await page.goto(unlisted)
     assert paid == ["A1"]

@@ -22,7 +22,7 @@ def runner(runner_for):
 @pytest.fixture
 def app(runner):
     app = create_app(runner, tokens=[Token("guest", "g" * 20, roles=["user"])], serve=False, public=["/in/*"])
-    for path in ("/v2/models", "/in/pay", "/inside", "/staticky", "/", "/api/health"):
+    for path in ("/v2/models", "/in/pay", "/inside", "/answer/a/b", "/staticky", "/", "/api/health"):
         app.add_api_route(path, lambda: "mine", methods=["GET", "POST"], include_in_schema=False)
     return app
 
@@ -34,7 +34,7 @@ async def http(app):
 
 
 async def test_a_route_is_closed_unless_it_is_public(http):
-    for path in ("/v2/models", "/inside", "/staticky", "/", "/api/health"):
+    for path in ("/v2/models", "/inside", "/answer/a/b", "/staticky", "/", "/api/health"):
         assert (await http.post(path)).status_code == 401
         assert (await http.post(path, headers=AS_GUEST)).json() == "mine"
     assert (await http.get("/v2/models", headers=AS_GUEST | {"Origin": "http://x.test"})).status_code == 403

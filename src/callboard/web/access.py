@@ -8,18 +8,18 @@ import secrets
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 
+import callboard.web.identity as identity
 from callboard.base.errors import CallboardError, StoreError
 from callboard.base.scrubbing import scrub
 from callboard.base.signing import sign, verified
 from callboard.base.threads import call
 from callboard.forking.fork import is_fork
 from callboard.journal.records import Request, Run
-import callboard.web.identity as identity
 from callboard.web.identity import RIGHTS
 from callboard.web.identity import Right as Right
 

@@ -33,5 +33,3 @@ def check_identity(name: object, roles: Any) -> None:
         raise CallboardError(f'The roles of {name} must be a list, such as ["approver", "finance"].')
     if RIGHTS.keys().isdisjoint(roles):
         raise CallboardError(f"{name} needs at least one of the roles {', '.join(RIGHTS)}.")
-
-

@@ -3,6 +3,7 @@
 import ipaddress
 import logging
 import math
+import re
 import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -74,11 +75,12 @@ class Admission:
             headers, address = Headers(scope=scope), (scope.get("client") or ("",))[0]
             self._check_host(headers, address)
             is_open = is_read and _is_among(path, _READ_BY_ANYONE)
-            if path.startswith("/answer/"):  # the link is the credential, and a mail reader is another site
+            if (is_read or method == "POST") and re.fullmatch("/answer/[^/]+", path):
+                # The link is the credential, and a mail reader is another site.
                 self._count(address, self.requests_per_minute)
             elif not is_console and not _is_among(path, self.public):
                 self._check_origin(headers)
-                if path == "/chat/guests":
+                if (method, path) == ("POST", "/chat/guests"):
                     self._count(f"guests of {address}", _NEW_GUESTS_PER_MINUTE)
                 elif not is_open:
                     scope["callboard.caller"] = await self._identify(scope, address)

@@ -5,7 +5,7 @@ import { get, keepToken } from "../js/net/api.js";
 import { fill, h } from "../js/ui/dom.js";
 import { language, t } from "../js/ui/language.js";
 import { load, save } from "../js/ui/settings.js";
-import { button, errorNotice } from "../js/ui/widgets.js";
+import { button, notice } from "../js/ui/widgets.js";
 
 const page = document.getElementById("chat");
 let shown = new AbortController();
@@ -46,5 +46,5 @@ try {
   document.title = me.app.name;
   open(me, load(`chat:${me.name}`) || undefined);
 } catch (error) {
-  fill(page, h("div.page", errorNotice(error)));
+  fill(page, h("div.page", notice("bad", error.message)));
 }
