@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from callboard.models.local.guesses import find_guesses
+from callboard.models.local.guesses import find_guesses, with_whole_codes
 from callboard.models.local.guided import Guide, Withheld, chat_messages, suits
 from callboard.models.messages import Message, Prompt, ToolCall, ToolSpec
 
@@ -88,6 +88,23 @@ def test_a_value_is_held_to_what_was_said(said, name, value, verdict):
     assert ["identifier" if guess.is_identifier else "doubt" for guess in guesses] == [verdict] * bool(
         verdict
     )
+
+
+@pytest.mark.parametrize(
+    ("said", "name", "written", "meant"),
+    [
+        ("查ORD-2041-7吧", "orderId", "2041-7", "ORD-2041-7"),
+        ("track SF88.", "tracking_no", "88", "SF88"),
+        ("ORD-17 or INV-17", "order_id", "17", "17"),
+        ("order 17, for room R17", "order_id", "17", "17"),
+        ("my ID17", "user_id", "17", "17"),
+        ("ORD-170", "order_id", "17", "17"),
+        ("room R2", "hours", "2", "2"),
+    ],
+)
+def test_a_code_gets_its_letters_back_if_there_is_no_doubt(said, name, written, meant):
+    call = with_whole_codes(Prompt("", (Message("user", said),)), ToolCall("act", {name: written}))
+    assert call.arguments == {name: meant}
 
 
 def test_the_instruction_and_results_are_sources_but_the_models_own_words_are_not():

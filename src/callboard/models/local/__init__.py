@@ -16,7 +16,7 @@ from callboard.models import constrained
 from callboard.models.base import ContextLengthError, Model, ModelError, OnText
 from callboard.models.local import grammars, guided
 from callboard.models.local.engine import Engine, Json, Settings, engine_for
-from callboard.models.local.guesses import find_guesses
+from callboard.models.local.guesses import find_guesses, with_whole_codes
 from callboard.models.local.source import DEFAULT_MODEL, locate
 from callboard.models.messages import Message, Prompt, Reply, ToolCall, ToolSpec
 
@@ -208,6 +208,7 @@ def _chat(system: str, turns: list[dict[str, str]], thinks: bool = False) -> Jso
 
 def _without_invented(prompt: Prompt, call: ToolCall) -> ToolCall:
     """An agent with examples may have no way to ask. Its tool gets an empty value, as `Quoted` expects."""
+    call = with_whole_codes(prompt, call)
     invented = {guess.argument: "" for guess in find_guesses(prompt, call) if guess.is_identifier}
     return replace(call, arguments=call.arguments | invented)
 

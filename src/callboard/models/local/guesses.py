@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from callboard.base.values import dumps
@@ -76,6 +77,21 @@ def find_guesses(prompt: Prompt, call: ToolCall, strictly: bool = False) -> list
     return sorted(guesses, key=lambda guess: not guess.is_identifier)
 
 
+def with_whole_codes(prompt: Prompt, call: ToolCall) -> ToolCall:
+    """A model that is given `ORD-2041` sometimes writes `2041`. The letters are put back."""
+    said = "\n".join(message.text for message in prompt.messages if message.role != "assistant")
+    said = unicodedata.normalize("NFKC", said)
+
+    def whole(name: str, value: Any) -> Any:
+        if not (isinstance(value, str) and value[:1].isdigit() and _NAMES_IDENTIFIER.search(_snake(name))):
+            return value
+        code = rf"(?<![\w-])(?:(?!ID|NO|TEL)[A-Z]+[-_]?|[a-z]{{2,4}}[-_])?{re.escape(value)}(?![\w-])"
+        found = set(re.findall(code, said, re.ASCII))
+        return found.pop() if len(found) == 1 else value
+
+    return replace(call, arguments={name: whole(name, value) for name, value in call.arguments.items()})
+
+
 def _holds(source: str, text: str) -> bool:
     """Whatever the spaces and dashes within it, but not as a piece of a longer code."""
     characters = re.sub(r"[\s#()_-]", "", re.sub(r"^(\d+)\.0$", r"\1", text))
@@ -111,7 +127,11 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         for item in value:
             yield from _leaves(name, item)
     else:
-        yield re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower(), value
+        yield _snake(name), value
+
+
+def _snake(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
 
 
 def _offered(schema: Any) -> Iterator[Any]:

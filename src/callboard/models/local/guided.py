@@ -14,7 +14,7 @@ from callboard.models import constrained
 from callboard.models.hosted.parts import read_arguments
 from callboard.models.local import grammars
 from callboard.models.local.grammars import CALL
-from callboard.models.local.guesses import Guess, find_guesses
+from callboard.models.local.guesses import Guess, find_guesses, with_whole_codes
 from callboard.models.messages import Message, Prompt, ToolCall, ToolSpec
 
 Json = dict[str, Any]
@@ -200,6 +200,7 @@ class Guide:
         """The calls that can be made now; or else one that finds what is missing; or else a question."""
         ready: list[ToolCall] = []
         for call in calls:
+            call = with_whole_codes(self._prompt, call)
             if self._is_repeat(call, is_prompted):
                 continue
             call, guess = await self._checked(call)
@@ -248,6 +249,7 @@ class Guide:
             return []
         start = f"{_lack(wanted, guess)} So first I look it up.\n{CALL}"
         for call in _read_calls(await self._writer.write(start, grammars.calls(tools, 1))):
+            call = with_whole_codes(self._prompt, call)
             guesses = find_guesses(self._prompt, call, strictly=True)
             if not guesses and not self._is_repeat(call, is_prompted=True):
                 return [call]
