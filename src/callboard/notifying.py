@@ -85,6 +85,8 @@ def details_of(request: Request, words: Wording) -> list[tuple[str, str]]:
     match shown:
         case {"tool": str(), "arguments": dict(arguments)}:
             shown = arguments
+        case {"state": str(), "case": dict(fields), **rest}:
+            shown = fields | rest
         case {"proposal": inner} | {"draft": inner} if len(shown) == 1:
             shown = inner
     pairs = shown.items() if isinstance(shown, dict) else [] if shown is None else [(words("Request"), shown)]

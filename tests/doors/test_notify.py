@@ -10,6 +10,7 @@ from playwright.async_api import expect
 
 from callboard import CallboardError, Context, node
 from callboard.people import Assign, Notify
+from callboard.sop import SOP
 from callboard.testing import FakeClock
 from tests.doors.browser import chromium
 from tests.doors.shop import shop
@@ -143,6 +144,17 @@ async def test_a_link_takes_a_choice_and_a_text(serve, mail):
     await eventually(lambda: len(mail) == 3)
     await api.http.post(mail.link(api, 1) or mail.link(api, 2), data={"text": "大号"})
     assert (await api.as_("root").to_rest(run.run_id))[-1]["run"]["output"] == ["L", "大号"]
+
+
+async def test_a_procedures_decision_shows_its_case(serve, mail):
+    decide = {"title": "Pay {amount}?", "assignee": "kim", "choices": {"pay": "PAID", "hold": "HELD"}}
+    states = {"REVIEW": {"decide": decide}, "PAID": {"final": True}, "HELD": {"final": True}}
+    api = await serve(root=SOP("expense", initial="REVIEW", states=states, case={"amount": "int"}))
+    run = await api.runner.run({"amount": 9})
+    assert "Pay 9?" in mail.text() and "amount: 9" in mail.text()
+    assert "hold" in (await api.http.post(mail.link(api), data={"choice": "1"})).text
+    assert (await api.as_("root").to_rest(run.run_id))[-1]["run"]["state"] == "HELD"
+    assert "Answered by kim." in mail.text()
 
 
 async def test_users_text_stays_text_in_chat_services(serve, monkeypatch, caplog):

@@ -1,5 +1,6 @@
 import asyncio
 import base64
+import random
 
 import openai
 import pytest
@@ -94,6 +95,20 @@ async def test_branches_share_what_is_done_later_and_at_once(api_for, paid):
         await branch.say(f"edit {number}")
     await asyncio.gather(*(branch.say("refund A1") for branch in branches))
     assert "already made" in await chat.say("refund A1") and paid == ["A1"]
+
+
+async def test_no_walk_of_edits_pays_twice(api, paid):
+    chance, chats = random.Random(0), [Chat(api)]
+    for _ in range(30):
+        chat, same = chance.choice(chats[-3:]), "yes"
+        if chat.history and chance.random() < 0.4:
+            back = 2 * chance.randint(1, min(3, len(chat.history) // 2))
+            same = chat.history[-back]["content"]
+            chats.append(chat := chat.back(back))
+        text = chance.choice([same, same, "yes", "no", "refund A1", "refund A1", "order"])
+        is_repeat = chat.history and "already" in chat.history[-1]["content"]
+        assert await chat.say("no" if is_repeat and text == "yes" else text)
+    assert paid == ["A1"]
 
 
 async def test_code_repeats_nothing_in_a_branch_either(api_for, paid):
