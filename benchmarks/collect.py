@@ -59,7 +59,7 @@ root_agent = SOP(
 )
 TALKS = {
     "correction": (
-        ["I want a refund.", "ann@example.com", "Order A1", "Sorry, it is A2, not A1.", "To my card."],
+        ["I want a refund. I am ann@example.com", "Order A1", "Sorry, it is A2, not A1.", "To my card."],
         [("A2", "card")],
     ),
     "chinese": (
@@ -81,7 +81,8 @@ async def main(model: str, only: list[str]) -> None:
             refunds.clear()
             for line in lines:
                 result = await runner.run(line, session=name)
-                print(f"> {line}\n  [{result.state}] {result.reason or result.output}", flush=True)
+                where = f"{time.perf_counter() - began:.0f} s, {result.state}"
+                print(f"> {line}\n  [{where}] {result.reason or result.output}", flush=True)
                 if result.status != "waiting":
                     break
             verdict = "right" if (result.status, refunds) == ("done", expected) else "WRONG"

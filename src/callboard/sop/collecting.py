@@ -9,8 +9,11 @@ Each handing-in is one move, so the case has its fields as they come. Between mo
 """
 
 import contextlib
+import itertools
 import json
 import re
+import unicodedata
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel
@@ -90,6 +93,11 @@ class _Form:
                     taken.accepted |= self._checked(name, value, said, context)
                 except ValueError as error:
                     taken.problems[name] = f"{error}."
+        case = self._at.case | taken.accepted
+        for name in self.rule["corrected"].keys() - taken.accepted.keys() - taken.problems.keys():
+            later = " ".join(said[self._at.talk.get("heard", {}).get(name, 0) :])
+            if rival := _rival(case.get(name), later, case.values()):  # a model may overlook a correction
+                taken.problems[name] = f"{name} is noted as {case[name]}, but the customer has since said {rival}."
         return taken
 
     def _checked(self, name: str, value: Any, said: tuple[str, ...], sources: Sources) -> Json:
@@ -123,6 +131,22 @@ class _Form:
 
 def _is_same(one: Any, other: Any) -> bool:
     return other is not None and as_text(one).strip().casefold() == as_text(other).strip().casefold()
+
+
+def _rival(value: Any, text: str, known: Iterable[Any]) -> str | None:
+    """The last identifier in a text that is shaped like this one, and is no value that the case has."""
+    if not (isinstance(value, str) and _IDENTIFIER.fullmatch(value)):
+        return None
+    runs = [list(run) for _, run in itertools.groupby(value, lambda c: (c.isdigit(), c.isalpha()))]
+    shape = "".join(
+        (r"\d" if run[0].isdigit() else "[a-z]") + f"{{{max(len(run) - 1, 1)},{len(run) + 1}}}"
+        if run[0].isalnum()
+        else re.escape("".join(run))
+        for run in runs
+    )
+    shape = r"[\w.+-]+@[\w-]+(?:\.[\w-]+)+" if "@" in value else shape
+    found = re.findall(rf"(?<![\w@-]){shape}(?![\w@-])", unicodedata.normalize("NFKC", text), re.I | re.A)
+    return next((one for one in reversed(found) if not any(_is_same(one, other) for other in known)), None)
 
 
 class _Listening(Node):
