@@ -49,9 +49,7 @@ async def fill(store: str, count: int) -> list[str]:
             ids += [result.run_id for result in await asyncio.gather(*opening) if result.status == "waiting"]
     assert len(ids) >= count
     size = os.path.getsize(store) / 2**20
-    print(
-        f"Opened {len(ids) - kept:,} in {time.perf_counter() - began:.0f} s; the store has {size:.0f} MB."
-    )
+    print(f"Opened {len(ids) - kept:,} in {time.perf_counter() - began:.0f} s; the store has {size:.0f} MB.")
     return ids
 
 

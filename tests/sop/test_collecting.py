@@ -147,8 +147,19 @@ def test_the_checker_knows_collect():
         build(collect={"fields": "z"}, next="C")
 
 
-@pytest.mark.parametrize(("said", "last", "order"), [("不是A1，是Ａ２", "A2", "A2"), ("B2 came fine", "A1", "A1")])
-async def test_code_notices_a_correction_that_the_model_overlooked(runner_for, refund, done, said, last, order):
-    script = [finish(order_id="A1"), "How?", "Noted. How?", finish(method="card"), "Which?", finish(order_id=last)]
+@pytest.mark.parametrize(
+    ("said", "last", "order"), [("不是A1，是Ａ２", "A2", "A2"), ("B2 came fine", "A1", "A1")]
+)
+async def test_code_notices_a_correction_that_the_model_overlooked(
+    runner_for, refund, done, said, last, order
+):
+    script = [
+        finish(order_id="A1"),
+        "How?",
+        "Noted. How?",
+        finish(method="card"),
+        "Which?",
+        finish(order_id=last),
+    ]
     results, _ = await talk(runner_for, refund, script, "Refund A1", said, "card", last)
     assert (results[2].output, done[-1]) == ("Which?", f"refunded {order} by card")

@@ -41,6 +41,11 @@ class Shape:
         value = adapter(self._type).validate_json(dumps(arguments), context=context)
         return getattr(value, self.key) if self.key else value
 
+    def checked(self, arguments: dict[str, Any], context: Any) -> Any:
+        """As the model wrote it, since the loop converts it, and a validator must not do so twice."""
+        self.parse(arguments, context)
+        return arguments[self.key] if self.key else arguments
+
 
 SPEAKER = RESERVED + "speaker"
 
@@ -136,9 +141,7 @@ class FinishTask(Control):
         return self._shape.schema
 
     def parse(self, arguments: dict[str, Any], context: Any) -> Any:
-        """As the model wrote it, since the loop converts it, and a validator must not do so twice."""
-        self._shape.parse(arguments, context)
-        return arguments[self._shape.key] if self._shape.key else arguments
+        return self._shape.checked(arguments, context)
 
     async def execute(self, step: Step, input: Any) -> Any:
         return input

@@ -84,23 +84,25 @@ class _Form:
         }
         self.schema = self.own_schema = {"type": "object", "properties": shown}
 
-    def parse(self, arguments: dict[str, Any], context: Sources) -> Taken:
+    def checked(self, arguments: dict[str, Any], context: Sources) -> Taken:
         said = user_messages(self._execution.conversation)
         taken = Taken(accepted={}, problems={}, heard=len(said))
         for name, value in arguments.items():
             if name in self.types and value not in (None, ""):
                 try:
-                    taken.accepted |= self._checked(name, value, said, context)
+                    taken.accepted |= self._field(name, value, said, context)
                 except ValueError as error:
                     taken.problems[name] = f"{error}."
         case = self._at.case | taken.accepted
         for name in self.rule["corrected"].keys() - taken.accepted.keys() - taken.problems.keys():
             later = " ".join(said[self._at.talk.get("heard", {}).get(name, 0) :])
             if rival := _rival(case.get(name), later, case.values()):  # a model may overlook a correction
-                taken.problems[name] = f"{name} is noted as {case[name]}, but the customer has since said {rival}."
+                taken.problems[name] = (
+                    f"{name} is noted as {case[name]}, but the customer has since said {rival}."
+                )
         return taken
 
-    def _checked(self, name: str, value: Any, said: tuple[str, ...], sources: Sources) -> Json:
+    def _field(self, name: str, value: Any, said: tuple[str, ...], sources: Sources) -> Json:
         schema, at = self.types[name], self._at
         form = fields.form({name: schema})
         readings = [value.strip() if isinstance(value, str) else value, as_text(value)]
