@@ -84,10 +84,10 @@ def measure(steps: int, runs: int) -> dict[str, float]:
             time_it("One step", f"runs/{run_id}/step", path=tree[-1]["path"])
             time_it("The graph with its way", "graph", run=run_id)
             assert time_it("Runs, first page", "runs")["items"][0]["id"] == run_id
-            assert time_it("Runs, last page", "runs", cursor="run_1")["items"][0]["id"] == "run_0"
+            assert time_it("Runs, oldest first", "runs", sort="oldest")["items"][0]["id"] == "run_0"
             assert len(time_it("Runs, by a rare status", "runs", status="failed")["items"]) == 1
             time_it("Runs, by user", "runs", user="user0")
-            time_it("Sessions", "sessions", cursor=run_id)
+            time_it("Sessions", "sessions", cursor=http.get("sessions").json()["next"])
     return found
 
 

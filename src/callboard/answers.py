@@ -134,10 +134,16 @@ def check_answer(request: Request, value: Any) -> None:
         shown, needed = request.payload[key], schema["properties"]["edit"].get("required", ())
         checked = {"edit": {k: v for k, v in edit.items() if k in needed or k not in shown or v != shown[k]}}
     if problem := schema_problem(checked, schema):
-        raise CallboardError(
+        raise Unfit(request, problem)
+
+
+class Unfit(CallboardError):
+    def __init__(self, request: Request, problem: str) -> None:
+        super().__init__(
             f"That answer does not fit request {request.id}, which is still open: {problem}. "
             f"Expected {expected(request)}."
         )
+        self.problem = problem
 
 
 def expected(request: Request) -> str:

@@ -1,7 +1,9 @@
-"""Replaying waiting runs against the present code, with no effect, no model call and no write."""
+"""Replaying runs against the present code, with no effect, no model call and no write."""
 
 import contextlib
+import copy
 import dataclasses
+import re
 from collections.abc import AsyncIterator
 from typing import Any, cast
 
@@ -11,9 +13,10 @@ from callboard.core.advance import advance
 from callboard.core.execution import Execution, Services
 from callboard.core.node import Layer, Next, Node
 from callboard.core.step import Scope, Step
-from callboard.journal.effects import effects_of, is_under
+from callboard.journal.budget import Budget
+from callboard.journal.effects import effects_of, is_under, status_of
 from callboard.journal.entries import Data, Entry, EntryKind
-from callboard.journal.records import Lease, Run
+from callboard.journal.records import Answer, Lease, Request, Run
 from callboard.journal.store import Store
 from callboard.journal.writer import Unwritten
 from callboard.policies.effects.changed_code import check_missing, home_of
@@ -25,6 +28,8 @@ _READS = frozenset({
     "run", "entries", "conversation", "state", "request", "open_requests", "answers", "arrivals", "mail",
     "function_entries", "effects", "children", "family", "artifacts", "artifact",
 })  # fmt: skip
+_ASIDE = re.compile("~[^/]*$")  # each of several approvers is asked in one
+_REFUSED = re.compile(r"\(The last answer was refused: (.*)\)$", re.DOTALL)  # see `asked_again`
 
 
 async def waiting_runs(store: Store, app: str) -> AsyncIterator[Run]:
@@ -44,6 +49,35 @@ async def divergences(services: Services, root: Node, run: Run) -> list[str]:
         if not any(is_under(path, scope.path) for path in rehearsal.problems):
             await _look_ahead(rehearsal, node, scope)
     return list(dict.fromkeys(rehearsal.problems.values()))
+
+
+async def refusal_of(
+    services: Services, root: Node, run: Run, request: Request, answer: Answer
+) -> str | None:
+    """Why the run would turn an answer down, where a validator, a rule or a plan's check can tell."""
+    trial = _Trial(services, run, request)
+    await trial.load(root.horizon)
+    trial.answers[request.id] = answer
+    with contextlib.suppress(Unwind):
+        await advance(trial, root)
+    return trial.refusal
+
+
+async def call_at(
+    services: Services, root: Node, run: Run, before: list[Entry], path: str
+) -> tuple[Node, Any] | None:
+    """The node that code called at a path, and its whole input, found by replaying the entries before it."""
+    rewound = dataclasses.replace(
+        run, status="waiting", seq=before[-1].seq, budget=Budget(), cancelling=False, cases={}, resumed_at=0
+    )
+    catch, store = _Catch(path), cast(Store, _Rewound(services.store, run.id, before))
+    rehearsal = _Rehearsal(
+        dataclasses.replace(services, store=store, layers=(catch, *services.layers)), rewound
+    )
+    with contextlib.suppress(Unwind):
+        await rehearsal.load(root.horizon)
+        await advance(rehearsal, root)
+    return catch.call
 
 
 async def lost_keys(services: Services, app: str) -> list[str]:
@@ -86,7 +120,8 @@ class _Rehearsal(Execution):
         quiet = dataclasses.replace(
             services, store=store, clock=lambda: stood_at, layers=layers, observers=[], memo={}
         )
-        super().__init__(quiet, lease, run)
+        super().__init__(quiet, lease, copy.deepcopy(run))
+        run = self.run
         self.journal = Unwritten(store, lease, run, self.summary, self._announce)
         self.problems: dict[str, str] = {}  # by path
         self.open_scopes: list[tuple[Node, Scope]] = []  # innermost first
@@ -99,6 +134,41 @@ class _Rehearsal(Execution):
         elif kind == "ended" and data["status"] == "failed":
             self.problems[""] = f"It would fail: {data['reason']}"
         return super().write(scope, name, kind, data, shared)
+
+    def can_wake(self, parked: Parked) -> bool:
+        return False  # nothing was stored, so a second pass would get no further
+
+
+class _Trial(_Rehearsal):
+    def __init__(self, services: Services, run: Run, request: Request) -> None:
+        super().__init__(services, run)
+        self._request = request
+        self.refusal: str | None = None
+
+    def write(self, scope: str, name: str, kind: EntryKind, data: Data, shared: bool = False) -> Entry:
+        entry = super().write(scope, name, kind, data, shared)
+        if self._request.id in self.arrived and self.refusal is None:
+            is_own = _ASIDE.sub("", entry.path) == _ASIDE.sub("", self._request.path)
+            if is_own and kind == "request" and (again := _REFUSED.search(data["title"])):
+                self.refusal = again[1]
+            elif is_own and kind == "failed" and status_of(data["error"]) == "declined":
+                self.refusal = data["error"].get("message", data["error"]["text"])
+            elif kind == "finished" and data["type"] == "plan" and is_under(self._request.path, scope):
+                self.refusal = data["output"].get("faults")
+        return entry
+
+
+class _Catch(Layer):
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self.call: tuple[Node, Any] | None = None
+
+    def covers(self, node: Node, step: Step) -> bool:
+        return step.path == self._path
+
+    async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
+        self.call = node, input
+        raise Parked
 
 
 class _Watch(Layer):
@@ -124,3 +194,23 @@ class _ReadOnly:
         if name not in _READS:
             raise Parked
         return getattr(self._store, name)
+
+
+class _Rewound(_ReadOnly):
+    """A store in which one run has only its first entries."""
+
+    def __init__(self, store: Store, run_id: str, entries: list[Entry]) -> None:
+        super().__init__(store)
+        self._run_id, self._kept_seqs = run_id, {entry.seq for entry in entries}
+
+    async def entries(self, run_id: str, scope: str | None = None, **more: Any) -> list[Entry]:
+        return self._kept(await self._store.entries(run_id, scope, **more))
+
+    async def conversation(self, app: str, session: str, after: int = 0) -> list[Entry]:
+        return self._kept(await self._store.conversation(app, session, after))
+
+    async def function_entries(self, run: Run, with_nodes: bool = False) -> list[Entry]:
+        return self._kept(await self._store.function_entries(run, with_nodes))
+
+    def _kept(self, entries: list[Entry]) -> list[Entry]:
+        return [entry for entry in entries if entry.run_id != self._run_id or entry.seq in self._kept_seqs]

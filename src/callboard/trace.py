@@ -63,17 +63,25 @@ def flat_spans(entries: list[Entry]) -> list[tuple[str, Span]]:
 
 async def span_at(store: Store, run: Run, path: str) -> Span | None:
     """One step with its prompt, for which only its own scope is read."""
+    entries = await entries_around(store, run, path)
+    own = [entry for entry in entries if entry.path == path]
+    for _, span in flat_spans(own):
+        started = [entry for entry in own if entry.kind == "started"]
+        if started and span.type == "model":
+            steps = list(filter(_is_step, entries))
+            span.prompt = prompt_of(started[-1], steps, await _conversation(store, run))
+        return span
+    return None
+
+
+async def entries_around(store: Store, run: Run, path: str) -> list[Entry]:
+    """Those of the scope in which the step at a path was taken."""
     parts = path.split("/")
     for cut in reversed(range(max(0, len(parts) - _LONGEST_NAME), len(parts))):
         entries = await store.entries(run.id, "/".join(parts[:cut]))
-        own = [entry for entry in entries if entry.path == path]
-        if found := flat_spans(own):
-            span, started = found[0][1], [entry for entry in own if entry.kind == "started"]
-            if started and span.type == "model":
-                steps = list(filter(_is_step, entries))
-                span.prompt = prompt_of(started[-1], steps, await _conversation(store, run))
-            return span
-    return None
+        if any(entry.path == path for entry in entries):
+            return entries
+    return []
 
 
 async def _conversation(store: Store, run: Run) -> list[Entry]:

@@ -80,9 +80,11 @@ def test_a_killed_run_is_resumed(cli):
 
 
 def test_a_stopped_run_exits_with_1_and_goes_on_with_a_larger_budget(cli):
-    stopped = cli("run", "app.py", "-m", "hi", "--model-calls", "0", "--json")
+    stopped = cli("run", "app.py", "-m", "hi", "--model-calls", "0", "--tokens", "0", "--json")
     assert (stopped.code, stopped.json["status"]) == (1, "stopped")
-    assert cli("resume", "app.py", stopped.json["run_id"], "--model-calls", "1").code == 0
+    resume = "resume", "app.py", stopped.json["run_id"], "--json"
+    assert "0 tokens" in cli(*resume, "--model-calls", "1", "--seconds", "90.5").json["reason"]
+    assert cli(*resume, "--tokens", "5000").code == 0
 
 
 def test_escape_codes_and_markup_stay_text(cli):

@@ -6,6 +6,12 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.console.serving import Served, launch
 
+# The console asks for news every 2 to 5 seconds, which is what most of these tests would spend their time on.
+SOONER = """{
+    const later = setTimeout;
+    setTimeout = (action, ms) => later(action, ms >= 2000 && ms <= 5000 ? ms / 5 : ms);
+}"""
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -33,6 +39,7 @@ def open_page(browser):
 
     def make(**options):
         contexts.append(browser.new_context(**{"locale": "en-GB"} | options))
+        contexts[-1].add_init_script(SOONER)
         page = contexts[-1].new_page()
         page.set_default_timeout(40_000)
         page.on("pageerror", lambda error: faults.append(error.stack))

@@ -1,13 +1,22 @@
 """A real `callboard web` process, and the browser to look at it with."""
 
+import asyncio
+import contextlib
 import re
 import shutil
+import threading
 from pathlib import Path
 
 import httpx2
+from starlette.applications import Starlette
+from starlette.routing import Mount
 
+from callboard import Runner
+from callboard.runner import host_of
+from callboard.web import create_app
 from tests.helpers import python, wait_until
 from tests.models.server import ModelServer, chat
+from tests.web.served import TOKENS, serving
 
 APPS = Path(__file__).with_name("apps.py")
 PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
@@ -75,6 +84,60 @@ class Served:
 
     def request_page(self, run):
         return f"{self.url}#/inbox?request={run['requests'][0]['id']}&run={run['id']}"
+
+
+class Mounted:
+    """The console inside a user's own app, in a thread because Playwright has this one's event loop."""
+
+    def __init__(self, root, prefix, tokens, options):
+        self._loop = asyncio.new_event_loop()
+        self._stack = contextlib.AsyncExitStack()
+        self._thread = threading.Thread(target=self._loop.run_forever)
+        self._thread.start()
+        self.pages = []
+        self.wait(self._start(root, prefix, tokens, options))
+
+    async def _start(self, root, prefix, tokens, options):
+        self.runner = await self._stack.enter_async_context(Runner(root, store="memory", **options))
+        console = create_app(self.runner, tokens=TOKENS if tokens else (), requests_per_minute=100_000)
+        await self._stack.enter_async_context(console.router.lifespan_context(console))
+        site = Starlette(routes=[Mount(prefix, console)])
+        self.url = f"{await self._stack.enter_async_context(serving(site))}{prefix}/"
+
+    def wait(self, work):
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result(90)
+
+    def run(self, input, **options):
+        return self.wait(self.runner.run(input, **options))
+
+    def runs(self):
+        return self.wait(host_of(self.runner).store.runs(limit=99))
+
+    def visit(self, page, name=None, address=""):
+        """Signed in as the token of that name."""
+        self.pages.append(page)
+        page.goto(f"{self.url}#/{address}")
+        if name:
+            sign_in(page, name)
+        return page
+
+    def close(self):
+        for page in self.pages:
+            page.close()
+        self.wait(self._stack.aclose())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+
+def mounted(root, prefix="/console", tokens=False, **options):
+    return contextlib.closing(Mounted(root, prefix, tokens, options))
+
+
+def sign_in(page, name):
+    page.locator("input[type=password]").fill(next(token.secret for token in TOKENS if token.name == name))
+    page.keyboard.press("Enter")
+    page.locator(".nav").wait_for()
 
 
 def press(place, name):

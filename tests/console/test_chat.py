@@ -50,7 +50,7 @@ def test_stop_keeps_what_was_said_and_a_failure_gives_its_reason(app, page):
     say(page, "Tell a story")
     expect(page.locator(".markdown")).to_have_text("Once upon a time")
     press(page, "Stop")
-    expect(page.get_by_role("log")).to_contain_text("Cancelled")
+    expect(page.get_by_role("log")).to_contain_text("This was cancelled.")
     expect(page.locator(".markdown")).to_have_text("Once upon a time")
     say(page, "Another")
     expect(page.get_by_role("alert")).to_contain_text("No such model")

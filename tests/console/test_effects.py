@@ -38,6 +38,8 @@ def test_a_failed_runs_payment_and_a_repeat_are_shown(serve, page, tmp_path):
     app = shop(serve, tmp_path, "till")
     page.goto(app.url)
     say(page, "outage")
+    expect(page.locator(".receipt")).to_contain_text("Done: pay")
+    page.get_by_role("link", name="View run").click()
     expect(page.locator(".notice.warn").last).to_contain_text("pay(amount: 5) Done")
     run = app.run("insist")
     page.goto(app.request_page(run))

@@ -1,23 +1,16 @@
 """The bundled examples, each taken through the console as a person would."""
 
-import asyncio
 import contextlib
 import json
-import queue
 import sqlite3
-import threading
 
 import pytest
 from playwright.sync_api import expect
-from starlette.applications import Starlette
-from starlette.routing import Mount
 
-from callboard import SOP, Runner, tool
-from callboard.web import create_app
-from tests.console.serving import PHONE, press, say
+from callboard import SOP, tool
+from tests.console.serving import PHONE, mounted, press, say
 from tests.examples.research_script import reply
 from tests.models.server import chat
-from tests.web.served import serving
 
 SMALL, LARGE = "ORD-20260905-004", "ORD-20260905-005"
 
@@ -33,14 +26,27 @@ def refunding(order_id):
     )
 
 
+def identifying(order_id):
+    again = refunding(order_id)[1]
+    return again, chat(calls=[("identify", {"order_id": order_id})]), again
+
+
+def give_digits_and_confirm(page):
+    expect(page.locator(".message.assistant").last).to_contain_text("last four digits")
+    say(page, "5678")
+    expect(page.locator(".message.assistant").last).to_contain_text("Shall I refund")
+    press(page, "Yes")
+
+
 def test_a_chat_shows_who_works_and_goes_on_after_a_question(support, page):
-    support.model.script(*refunding(""), refunding(SMALL)[1])
+    support.model.script(*refunding(""), *identifying(SMALL))
     page.goto(support.url)
     say(page, "I want a refund")
     expect(page.locator(".message.assistant .speaker")).to_have_text("refund_agent")
     say(page, SMALL)
+    give_digits_and_confirm(page)
     expect(page.locator(".message.assistant").last).to_contain_text("I have refunded ¥89.00")
-    expect(page.locator(".message.user")).to_have_text(["I want a refund", SMALL])
+    expect(page.locator(".message.user")).to_have_text(["I want a refund", SMALL, "5678", "Yes"])
     expect(page.locator(".call .name")).to_contain_text(["refund_agent", "refund_now"])
     said = page.locator(".message").all_text_contents()
     page.reload()
@@ -57,9 +63,10 @@ def test_a_chat_shows_who_works_and_goes_on_after_a_question(support, page):
 
 
 def test_a_refund_is_approved_on_a_phone_after_the_server_was_killed(support, page, open_page):
-    support.model.script(*refunding(LARGE))
+    support.model.script(refunding(LARGE)[0], *identifying(LARGE))
     page.goto(support.url)
     say(page, f"Please refund {LARGE}")
+    give_digits_and_confirm(page)
     expect(page.locator(".pending")).to_contain_text("¥1899.00")
     support.kill()
     expect(page.get_by_text("The server cannot be reached. Trying again")).to_be_visible()
@@ -68,12 +75,12 @@ def test_a_refund_is_approved_on_a_phone_after_the_server_was_killed(support, pa
     phone = open_page(**PHONE)
     phone.goto(f"{support.url}#/inbox")
     phone.get_by_role("link", name=LARGE).click()
-    expect(phone.locator(".context")).to_have_text(f"Please refund {LARGE}")
+    expect(phone.locator(".context .message.user")).to_have_text([f"Please refund {LARGE}", "5678", "Yes"])
     assert phone.evaluate("document.documentElement.scrollWidth") == PHONE["viewport"]["width"]
     press(phone, "Approve")
     expect(phone.get_by_text("Your answer is recorded")).to_be_visible()
 
-    expect(page.locator(".message.assistant")).to_contain_text("I have refunded ¥1899.00")
+    expect(page.locator(".message.assistant").last).to_contain_text("I have refunded ¥1899.00")
     expect(page.get_by_text("The server cannot be reached. Trying again")).to_be_hidden()
     with contextlib.closing(sqlite3.connect(support.folder / ".callboard/shop.db")) as shop:
         assert shop.execute("SELECT amount FROM refunds WHERE order_id = ?", [LARGE]).fetchall() == [
@@ -106,7 +113,7 @@ def test_a_research_plan_is_edited_and_the_edit_is_what_runs(serve, page):
     task("rivals").get_by_label("chart").uncheck()
     press(page, "Approve as edited")
 
-    page.get_by_role("link", name="Correction").click()
+    page.locator(".closure").get_by_role("link", name="Correction").click()
     page.get_by_role("button", name="Remove").last.click()
     expect(page.locator(".diff del")).to_contain_text("Morrowcup")
     press(page, "Accept")
@@ -117,7 +124,7 @@ def test_a_research_plan_is_edited_and_the_edit_is_what_runs(serve, page):
     assert any("How fast does the market grow?" in str(body) for body in research.model.bodies)
 
     page.goto(f"{research.url}#/chat?session={run['session']}")
-    expect(page.get_by_role("heading", name="Smart coffee machines")).to_be_visible()
+    expect(page.get_by_role("heading", name="Smart coffee machines", exact=True)).to_be_visible()
     expect(page.get_by_role("img", name="chart.png")).not_to_have_js_property("naturalWidth", 0)
 
 
@@ -155,32 +162,12 @@ def test_a_ticket_is_opened_and_moved_to_closed(serve, page):
     assert (case["data"]["note"], case["data"]["rating"]) == ("已修复", 5)
 
 
-@contextlib.contextmanager
-def mounted(root, prefix):
-    """The console inside a user's own app, in a thread because Playwright has this one's event loop."""
-    address, finished = queue.Queue(), threading.Event()
-
-    async def main():
-        async with Runner(root, store="memory") as runner:
-            site = Starlette(routes=[Mount(prefix, create_app(runner))])
-            async with serving(site) as url:
-                address.put(url + prefix)
-                await asyncio.to_thread(finished.wait)
-
-    thread = threading.Thread(target=asyncio.run, args=[main()])
-    thread.start()
-    try:
-        yield address.get(timeout=60)
-    finally:
-        finished.set()
-        thread.join()
-
-
 def test_under_a_prefix_a_case_past_its_timer_is_marked_overdue(page):
     waiting = {"events": {"完成": {"to": "已关闭"}}, "after": {"1s": {"set": {"late": True}}}}
     states = {"处理中": waiting, "已关闭": {"final": True}}
     sop = SOP("工单", initial="处理中", states=states, case={"title": "str", "owner": "str"})
-    with mounted(sop, "/ops/console") as url:
+    with mounted(sop, "/ops/console") as app:
+        url = app.url
         page.goto(url)
         press(page, "New case")
         page.get_by_label("title").fill("打印机坏了")
@@ -204,7 +191,8 @@ def test_a_stale_screen_sends_nothing_and_the_trail_tells_what_people_did(page):
         "PAID": {"events": {"close": "END"}},
         "END": {"final": True},
     }
-    with mounted(SOP("claim", initial="OPEN", states=states, case={"amount": "int"}), "/c") as url:
+    with mounted(SOP("claim", initial="OPEN", states=states, case={"amount": "int"}), "/c") as app:
+        url = app.url
         page.goto(url)
         press(page, "New case")
         page.get_by_label("amount").fill("9000")
@@ -214,9 +202,9 @@ def test_a_stale_screen_sends_nothing_and_the_trail_tells_what_people_did(page):
         press(page, "Send")
         expect(page.locator(".trail")).to_contain_text("Withdrawn")
         press(page, "close")
-        (request,) = page.request.get(f"{url}/api/inbox").json()["items"]
+        (request,) = page.request.get(f"{url}api/inbox").json()["items"]
         edit = {"value": {"edit": {"amount": 1200}}, "reason": "超出标准"}
-        assert page.request.post(f"{url}/api/requests/{request['id']}/answer", data=edit).ok
+        assert page.request.post(f"{url}api/requests/{request['id']}/answer", data=edit).ok
         with page.expect_response("**/events") as sent:
             press(page, "Send")
         assert sent.value.status == 409

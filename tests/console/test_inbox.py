@@ -65,7 +65,7 @@ def test_a_proposal_is_edited_in_a_form_made_from_its_schema(app, page, asked):
     }
 
 
-def test_a_rejection_carries_its_reason_and_a_late_answer_is_refused(app, page, asked, open_page):
+def test_a_rejection_carries_its_reason_and_another_screen_says_who_gave_it(app, page, asked, open_page):
     run = asked("ship")
     late = open_page()
     late.goto(app.request_page(run))
@@ -75,10 +75,8 @@ def test_a_rejection_carries_its_reason_and_a_late_answer_is_refused(app, page, 
     press(page.get_by_role("dialog"), "Reject")
     output = app.reaches(run)["output"]
     assert (output["approved"], output["reason"]) == (False, "地址不全")
-    press(late, "Approve")
-    expect(late.get_by_role("alert")).to_contain_text("already answered")
-    late.reload()
-    expect(late.get_by_text("This request is no longer open")).to_be_visible()
+    expect(late.locator(".closure")).to_contain_text(re.compile("local rejected this request.*地址不全"))
+    expect(late.get_by_role("button", name="Approve")).to_be_hidden()
 
 
 def test_a_question_offers_its_choices(app, page, asked):
@@ -126,7 +124,7 @@ def test_a_person_settles_an_interrupted_payment_and_changed_code(app, page):
     page.get_by_role("link", name="Unknown outcome").click()
     page.get_by_label("Its result").fill("paid by hand")
     press(page, "It finished: use this result")
-    page.get_by_role("link", name="What should the receipt say?").click()
+    page.locator(".entry", has_text="What should the receipt say?").click()
     page.get_by_label("Your answer").fill("谢谢")
     press(page, "Send answer")
     assert app.reaches(interrupted)["output"] == "paid by hand, 谢谢"
@@ -153,7 +151,7 @@ def test_runs_are_filtered_and_a_wrong_address_says_so(app, page):
     expect(page.locator("tbody a")).to_have_text(["dance"])
     page.get_by_label("User").fill("nobody")
     page.keyboard.press("Enter")
-    expect(page.get_by_text("No run matches")).to_be_visible()
+    expect(page.get_by_text("Nothing matches")).to_be_visible()
     page.goto(f"{app.url}#/run?id=run_0")
     expect(page.locator(".empty")).to_contain_text("run_0")
     page.goto(f"{app.url}#/run?id={waiting['id']}")
@@ -168,6 +166,7 @@ def test_a_failed_run_is_resumed_once_its_cause_is_mended(app, page):
     expect(page.get_by_role("alert")).to_contain_text("stock.txt")
     (app.folder / "stock.txt").write_text("还有三件", encoding="utf-8")
     press(page, "Resume")
+    press(page.get_by_role("dialog"), "Resume")
     expect(page.locator(".markdown")).to_have_text("还有三件")
     expect(page.get_by_role("button", name="Resume")).to_have_count(0)
 

@@ -25,7 +25,11 @@ ROUTES = {
     "GET runs/{run_id}/artifacts": OWN,
     "GET runs/{run_id}/artifacts/{artifact_id}": OWN,
     "POST runs/{run_id}/cancel": [401, 200, 404, 403, 200],
+    "GET runs/{run_id}/artifacts/{artifact_id}/preview": OWN,
+    "POST runs/{run_id}/retry": [401, 409, 404, 403, 409],  # allowed, but it has not failed
     "GET inbox": STAFF,
+    "GET requests/{request_id}": STAFF,
+    "GET runs/{run_id}/fork": [401, 403, 403, 403, 200],
     "POST requests/{request_id}/answer": [401, 403, 403, 202, 202],
     "POST requests/{request_id}/say": [401, 403, 403, 400, 400],  # allowed, but it is no hand-over
     "GET states": STAFF,

@@ -46,16 +46,12 @@ class Desk:
         model: str | None = None,
         temporal: str | None = None,
         as_json: bool = False,
-        model_calls: int | None = None,
+        limits: dict[str, Any] | None = None,
     ) -> None:
         self.loaded = loaded = load_app(app)
-        self.budget = None
-        if model_calls is not None:
-            self.budget = dataclasses.replace(loaded.budget or Budget(), model_calls=model_calls)
+        budget = dataclasses.replace(loaded.budget or Budget(), **limits) if limits else None
         self.store = open_store(store)
-        self.runner = open_runner(
-            loaded, store=self.store, model=model, temporal=temporal, budget=self.budget
-        )
+        self.runner = open_runner(loaded, store=self.store, model=model, temporal=temporal, budget=budget)
         self.app, self.location, self.as_json = app, store, as_json
 
     def __enter__(self) -> Self:
@@ -87,7 +83,9 @@ class Desk:
         elif result.state is not None:
             self.report_case(result, seen=-1)
         else:
-            (view or self.view()).conclude(result)
+            view = view or self.view()
+            view.user = wait_for(find_run(self.store, result.run_id)).user
+            view.conclude(result)
 
     def report_all(self, results: list[Result]) -> None:
         if self.as_json:

@@ -1,11 +1,12 @@
 """The commands that start runs and go on with them."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import secrets
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import click
@@ -19,7 +20,23 @@ from callboard.journal.views import Result
 from callboard.runner import host_of
 from callboard.sop import SOP
 
-_model_calls_option = click.option("--model-calls", type=click.IntRange(0), help="Stop a run at this many.")
+_LIMITS = {
+    "model_calls": (click.IntRange(0), "Stop a run at this many."),
+    "tool_calls": (click.IntRange(0), "Stop a run at this many."),
+    "tokens": (click.IntRange(0), "Stop a run at this many, in and out together."),
+    "cost": (click.FloatRange(0), "Stop a run at this many US dollars."),
+    "seconds": (click.FloatRange(0), "Stop a run after this much work. Waiting does not count."),
+}
+
+
+def _budget_options(command: Callable[..., None]) -> Callable[..., None]:
+    for name, (kind, text) in reversed(_LIMITS.items()):
+        command = click.option(f"--{name.replace('_', '-')}", type=kind, help=text)(command)
+    return command
+
+
+def _take_limits(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: limit for name in _LIMITS if (limit := options.pop(name)) is not None}
 
 
 @click.command()
@@ -34,7 +51,7 @@ _model_calls_option = click.option("--model-calls", type=click.IntRange(0), help
     metavar="N",
     help="Run a new case's timers N times faster: 3600 is an hour a second.",
 )
-@_model_calls_option
+@_budget_options
 def run(
     message: str | None,
     session: str | None,
@@ -48,7 +65,8 @@ def run(
         raise CallboardError("The message is empty. Give -m some text, or leave it out to chat.")
     if time_scale:
         os.environ["CALLBOARD_TIME_SCALE"] = str(time_scale)
-    with Desk(**options) as desk:
+    limits = _take_limits(options)
+    with Desk(**options, limits=limits) as desk:
         if isinstance(root := host_of(desk.runner).root, SOP):
             exit_for(run_case(desk, root, message, session, user, files))
         elif message is None:
@@ -123,7 +141,8 @@ def _chat(desk: Desk, session: str, user: str | None, files: Sequence[str]) -> N
             waiting[last[0].run_id] = last[0]
         waiting = {key: result for key, result in waiting.items() if result.status in ("waiting", "running")}
     if not desk.as_json:
-        say(f"\nTo come back: {desk.command('run', '--session', session)}", "dim")
+        whose = ("--user", user) if user else ()
+        say(f"\nTo come back: {desk.command('run', '--session', session, *whose)}", "dim")
     exit_for(*([] if sys.stdin.isatty() else last))
 
 
@@ -144,14 +163,18 @@ def _typed_lines(prompt: str) -> Iterator[str]:
 @click.option(
     "--retry", is_flag=True, help="Run each function that raised again. Without RUN, in all failed runs."
 )
-@_model_calls_option
-def resume(run_id: str | None, retry: bool, model_calls: int | None, **options: Any) -> None:
+@_budget_options
+def resume(run_id: str | None, retry: bool, **options: Any) -> None:
     """Go on with a run. Without RUN, with all that crashed or have a timer due."""
-    if run_id is None and model_calls is not None:
-        raise CallboardError("--model-calls raises the budget of one run. Name that run.")
-    with Desk(**options, model_calls=model_calls) as desk:
+    limits = _take_limits(options)
+    if run_id is None and limits:
+        flag = next(iter(limits)).replace("_", "-")
+        raise CallboardError(f"--{flag} raises the budget of one run. Name that run.")
+    with Desk(**options) as desk:
         if run_id is not None:
-            results = [desk.advance(desk.runner.resume(run_id, budget=desk.budget, retry=retry))]
+            own = wait_for(host_of(desk.runner).own(run_id)).budget  # whose other limits stay
+            budget = dataclasses.replace(own, **limits) if limits else None
+            results = [desk.advance(desk.runner.resume(run_id, budget=budget, retry=retry))]
         else:
             results = desk.advance(desk.runner.run_due())
             for failed in wait_for(host_of(desk.runner).failed_runs()) if retry else ():

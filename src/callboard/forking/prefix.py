@@ -16,6 +16,13 @@ from callboard.trace import Span, flat_spans
 
 EDITS = ("input", "output", "answer")
 _ENDINGS = ("finished", "failed")
+_CALL = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "pattern": r"^[\w.-]+$"}, "arguments": {"type": "object"}},
+    "required": ["name", "arguments"],
+    "additionalProperties": False,
+}
+_REPLY = {"properties": {"text": {"type": "string"}, "calls": {"type": "array", "items": _CALL}}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,28 +135,53 @@ def _before(entries: list[Entry], seq: int) -> list[Entry]:
 def _with_output(kept: list[Entry], own: list[Entry], value: Any) -> list[Entry]:
     outcome = [entry for entry in own if entry.kind in _ENDINGS][-1]
     data = without(outcome.data, outcome.data.keys() - PLACING_KEYS)
-    data["output"] = {"role": "assistant", "text": as_text(value)} if data["type"] == "model" else value
+    data["output"] = _as_reply(value) if data["type"] == "model" else value
     started = [entry for entry in own if entry.kind == "started"][-1:]
     added = [*started, dataclasses.replace(outcome, kind="finished", data=data)]
     return [*kept, *(dataclasses.replace(e, seq=kept[-1].seq + n) for n, e in enumerate(added, 1))]
+
+
+def is_reply(value: Any) -> bool:
+    """Whether an edit of a model's output gives its text and its calls. Any other is only its text."""
+    if not (isinstance(value, dict) and value.keys() == {"text", "calls"}):
+        return False
+    if problem := schema_problem(value, _REPLY):
+        raise CallboardError(f"Give a reply as its text, and calls with a name and arguments: {problem}.")
+    return True
+
+
+def _as_reply(value: Any) -> dict[str, Any]:
+    if not is_reply(value):
+        return {"role": "assistant", "text": as_text(value)}
+    calls = [call | {"id": f"call_edited_{number}"} for number, call in enumerate(value["calls"])]
+    return {"role": "assistant", "text": value["text"], "calls": calls}
+
+
+def model_call_of(kept: list[Entry], first: Entry) -> tuple[int, int] | None:
+    """For a step that a model asked for: where its reply is among the entries, and the call in the reply."""
+    turn, _, step = first.name.rpartition("/")
+    name, _, number = step.partition("#")
+    for index, entry in reversed(list(enumerate(kept))):
+        said = entry.data.get("output")
+        if entry.scope == first.scope and entry.name in (f"{turn}/model", f"{turn}/routed") and said:
+            names = entry.data.get("steps") or [call["name"] for call in said.get("calls", ())]
+            places = [at for at, one in enumerate(names) if one == name][int(number or 1) - 1 :]
+            return (index, places[0]) if places else None
+    return None
 
 
 def _with_input(kept: list[Entry], first: Entry, value: Any) -> list[Entry]:
     if first.data["type"] == "tool" or "/" in first.name:  # a model's call is named turn:N/NAME
         if not isinstance(value, dict):
             raise CallboardError(f"Give the input of {first.path} as an object: its arguments by name.")
-        turn, _, step = first.name.rpartition("/")
-        name, _, number = step.partition("#")
-        for index, entry in reversed(list(enumerate(kept))):
-            said = entry.data.get("output")
-            if entry.scope == first.scope and entry.name in (f"{turn}/model", f"{turn}/routed") and said:
-                # The model's own call is rewritten, so that it later reads a result for what it asked.
-                calls = list(said["calls"])
-                names = entry.data.get("steps") or [call["name"] for call in calls]
-                place = [at for at, one in enumerate(names) if one == name][int(number or 1) - 1]
-                calls[place] = calls[place] | {"arguments": value, "malformed": None}
-                edited = with_data(entry, output=said | {"calls": calls, "native": None})
-                return [*kept[:index], edited, *kept[index + 1 :]]
+        if made := model_call_of(kept, first):
+            # The model's own call is rewritten, so that it later reads a result for what it asked.
+            index, place = made
+            said = kept[index].data["output"]
+            calls = list(said["calls"])
+            calls[place] = calls[place] | {"arguments": value, "malformed": None}
+            edited = with_data(kept[index], output=said | {"calls": calls, "native": None})
+            return [*kept[:index], edited, *kept[index + 1 :]]
     data: Data = {"type": first.data["type"], "edited_input": value}
     return [*kept, dataclasses.replace(first, seq=kept[-1].seq + 1, kind="retry", data=data, position=None)]
 

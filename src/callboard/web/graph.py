@@ -73,8 +73,28 @@ class _Drawing:
                 part, names[key], outline.notes.get(key, ""), frame, own, within, (*above, node)
             )
         times[END] = [len(self._order)] if any(visit.status == "finished" for visit in visits) else []
+        first = len(self.edges)
         self._connect(outline, ids, times, frame)
+        if loops := self._planning_loops(scopes):
+            for edge in self.edges[first:]:
+                edge["taken"] = loops.get(edge["label"].partition(",")[0], edge["taken"])
         return ids[ITSELF]
+
+    def _planning_loops(self, scopes: list[Span]) -> dict[str, bool]:
+        """A manager is also called to mend a plan and to sum up, so its visits do not tell the way back."""
+        loops: dict[str, bool] = {}
+        for scope in scopes:
+            steps = self._inside.get(scope.path, [])
+            kinds = [step.type for step in steps]
+            if "plan" in kinds:
+                answers = [request.get("answer", {}) for step in steps for request in step.requests]
+                sent_back = any(a.get("value") is False and a.get("reason") for a in answers)
+                replanned = "work" in kinds and "plan" in kinds[kinds.index("work") :]
+                loops = {
+                    "feedback": sent_back or loops.get("feedback", False),
+                    "replan": replanned or loops.get("replan", False),
+                }
+        return loops
 
     def _connect(
         self, outline: Outline, ids: dict[str, str], times: dict[str, list[int]], frame: str | None

@@ -1,6 +1,6 @@
 """Errors as the API gives them: a sentence for developers, and a stable code for clients to translate."""
 
-from callboard.base.errors import CallboardError
+from callboard.base.errors import CallboardError, StoreError
 from callboard.web.shapes import Code, Problem
 
 _BY_STATUS: dict[int, Code] = {
@@ -21,6 +21,11 @@ class Coded(CallboardError):
     def __init__(self, status: int, code: Code, message: object, detail: str | None = None) -> None:
         super().__init__(str(message))
         self.status, self.code, self.detail = status, code, detail
+
+    @classmethod
+    def instead_of(cls, error: CallboardError, code: Code) -> CallboardError:
+        """For a refusal of what the caller sent. A store's failure is not their doing, and stays as it is."""
+        return error if isinstance(error, StoreError) else cls(400, code, error, str(error))
 
 
 def problem(status: int, message: str, code: Code | None = None, detail: str | None = None) -> Problem:

@@ -5,14 +5,14 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar, cast
+from typing import Annotated, Any, cast
 
 from fastapi import Depends, Header, Query, Security
 from fastapi import Request as HttpRequest
 from fastapi.security import HTTPBearer
 
-from callboard.agents.thread import text_and_files
 from callboard.base.values import one_line, unzoned
+from callboard.core.requests import schema_problem
 from callboard.journal.budget import Usage
 from callboard.journal.effects import effect_of, effects_of, is_inherited
 from callboard.journal.entries import Status
@@ -20,11 +20,12 @@ from callboard.journal.records import EffectRecord, Request, Run
 from callboard.journal.views import output_of
 from callboard.runner import Runner, host_of
 from callboard.sop.cases import overdue
-from callboard.web import shapes
+from callboard.stores.sql.listing import amount_of
+from callboard.stores.sql.search import Searching
+from callboard.web import outcomes, shapes
 from callboard.web.access import Caller, Callers, Refused, Right
 from callboard.web.transcript import shortened
 
-T = TypeVar("T")
 log = logging.getLogger("callboard.web")
 _PREVIEW_LENGTH = 200
 _RETRY_SECONDS = 5.0
@@ -35,6 +36,7 @@ class Service:
         self.runner = runner
         self.host = host = host_of(runner)
         self.store, self.root, self.now = host.store, host.root, host.now
+        self.lists = cast(Searching, host.store)  # every store can, though the kernel does not ask
         self.callers, self.has_tokens = callers, bool(callers)
         self.max_body_bytes = max_body_bytes
         self.closing = False  # streams end, and their clients reconnect to the next server
@@ -78,7 +80,7 @@ class Service:
         return "running" if is_due else run.status
 
     async def view(self, run: Run, caller: Caller) -> shapes.Run:
-        view = self._summary(run, caller)
+        view = self._summary(run, caller, await self.input_of(run))
         requests = await self.store.inbox(run_id=run.id) if run.status in ("waiting", "running") else []
         view["output"] = output_of(run, requests) if requests else view["output"]
         view["said"] = run.facts.get("said", [])
@@ -88,9 +90,18 @@ class Service:
         ]
         if run.cancelling and requests:  # about an undo
             view["status"] = "waiting"
-        made = (record for record in await effects_of(self.store, run) if not is_inherited(record, run))
-        shown = (record for record in made if caller.can("read") or _concerns_customer(record))
-        view["effects"] = [_effect_view(record, caller) for record in shown]
+        made = [record for record in await effects_of(self.store, run) if not is_inherited(record, run)]
+        shown = [record for record in made if caller.can("read") or _concerns_customer(record)]
+        asked = await outcomes.confirmed(self.store, run) if any(r.guarded and r.tries for r in shown) else {}
+        view["effects"] = [_effect_view(record, caller, asked.get(record.path)) for record in shown]
+        if view["status"] == "waiting":
+            view["waits_for"] = outcomes.wait_of(run, requests)
+        elif view["status"] in ("failed", "stopped"):
+            view["cause"] = cause = await outcomes.cause_of(self.store, run)
+            is_theirs = caller.can("manage") or (caller.can("chat") and caller.owns(run))
+            view["can_retry"] = is_theirs and await outcomes.may_retry(self.store, run, cause, made)
+            if caller.can("read"):
+                view["budget"], view["seconds"] = dataclasses.asdict(run.budget), run.seconds
         return view
 
     async def reply(self, run_id: str, caller: Caller, status_code: int = 200) -> shapes.Json:
@@ -98,17 +109,28 @@ class Service:
         return shapes.Json(await self.view(await self.find(run_id, caller), caller), status_code)
 
     async def row(self, run: Run, caller: Caller) -> shapes.Run:
-        view = self._summary(run, caller)
-        text, _ = text_and_files(await self.input_of(run) or "")
+        view = self._summary(run, caller, input := await self.input_of(run))
+        text, _ = outcomes.words_and_files(input or "")
         view["input"] = one_line(text[: 4 * _PREVIEW_LENGTH], _PREVIEW_LENGTH)
         view["output"] = shortened(view["output"], _PREVIEW_LENGTH)
+        return view
+
+    async def request_row(
+        self, request: Request, run: Run, late_at: float | None, caller: Caller
+    ) -> shapes.Request:
+        """For staff."""
+        view = request_view(request, run, caller)
+        view["user"], view["late_at"], view["can_edit"] = run.user, late_at, _can_edit(request)
+        view["about"] = outcomes.title_of(self.root, run, await self.input_of(run), True)
+        view["amount"] = dict(filter(None, [amount_of(request.payload)]))
+        view["forked_from"] = next(reversed(run.forked_from), None)
         return view
 
     async def input_of(self, run: Run) -> Any:
         first = await self.store.entries(run.id, "", limit=1)
         return first[0].data["input"] if first else None
 
-    def _summary(self, run: Run, caller: Caller) -> shapes.Run:
+    def _summary(self, run: Run, caller: Caller, input: Any) -> shapes.Run:
         # A reason, and the work so far of a run that did not finish, may quote a tool or a prompt.
         is_staff = caller.can("read")
         return shapes.Run(
@@ -116,6 +138,7 @@ class Service:
             session=run.session,
             user=run.user,
             status=self.status(run),
+            title=outcomes.title_of(self.root, run, input, is_staff),
             output=unzoned(run.output, self.root.output_type) if is_staff or run.status == "done" else None,
             reason=run.reason if is_staff else None,
             usage=usage_view(run.usage) if is_staff else None,
@@ -137,12 +160,28 @@ def _concerns_customer(record: EffectRecord) -> bool:
     return record.tries > 0 and record.status != "declined"
 
 
-def _effect_view(record: EffectRecord, caller: Caller) -> shapes.Effect:
+def _effect_view(record: EffectRecord, caller: Caller, question: str | None) -> shapes.Effect:
+    view = shapes.Effect(tool=record.tool, time=record.time, status=record.status)
     if caller.can("read"):
-        view = dataclasses.asdict(effect_of(record))
+        view = cast(shapes.Effect, dataclasses.asdict(effect_of(record)))
         # A run's view ends its stream, which shows nothing that an output guardrail has not passed.
-        return cast(shapes.Effect, view | {"result": None} if record.withheld else view)
-    return shapes.Effect(tool=record.tool, time=record.time, status=record.status)
+        if record.withheld:
+            view["result"] = None
+    if question and record.tries:
+        view["confirmed"] = question
+    return view
+
+
+def _can_edit(request: Request) -> bool:
+    """Not where a validator has turned each argument into something that the call would not take."""
+    forms = request.schema.get("anyOf", ())
+    edit = next((form["properties"]["edit"] for form in forms if "edit" in form.get("properties", ())), None)
+    if edit is None or not isinstance(request.payload, dict):
+        return False
+    shown, fields = request.payload.get("arguments"), edit.get("properties", {})
+    if not (isinstance(shown, dict) and shown and all("pattern" in fields.get(name, ()) for name in shown)):
+        return True
+    return any(not schema_problem(value, fields[name]) for name, value in shown.items())
 
 
 def usage_view(usage: Usage) -> shapes.Usage:
@@ -152,11 +191,6 @@ def usage_view(usage: Usage) -> shapes.Usage:
 def request_view(request: Request, run: Run, caller: Caller) -> shapes.Request:
     view = dataclasses.asdict(request) | {"can_answer": caller.refusal(request, run) is None}
     return cast(shapes.Request, view if caller.can("read") else view | {"path": "", "assignee": None})
-
-
-def page(items: list[T], found: list[Run] | list[Request], limit: int) -> shapes.Json:
-    """`found` is what the store gave, which `items` may leave some of out."""
-    return shapes.Json({"items": items, "next": found[-1].id if len(found) == limit else None})
 
 
 async def _service(request: HttpRequest) -> Service:

@@ -22,7 +22,14 @@ Code = Literal[
     "refused", "unauthorized", "forbidden", "not_found", "conflict", "too_large", "bad_request",
     "rate_limited", "store_unavailable", "no_session", "stale_question", "bad_input", "bad_file",
     "bad_answer", "bad_edit", "request_closed", "not_assignee", "not_retryable", "run_ended",
+    "bad_event", "counts_once",
 ]  # fmt: skip
+
+
+Wait = Literal["user", "staff", "colleague", "event", "timer", "other"]
+Cause = Literal["model", "error", "blocked", "rejected", "expired", "budget", "limit"]
+RequestStatus = Literal["open", "answered", "expired", "withdrawn"]
+HistoryOrder = Literal["newest", "updated"]
 
 
 class Json(JSONResponse):
@@ -73,7 +80,18 @@ class Cancellation(Body):
     reason: str | None = None
 
 
+class Limits(Body):
+    """Each is for the whole run. One that is left out stays as it is, and null lifts it."""
+
+    model_calls: int | None = Field(None, ge=0)
+    tool_calls: int | None = Field(None, ge=0)
+    tokens: int | None = Field(None, ge=0)
+    cost: float | None = Field(None, ge=0, allow_inf_nan=False)
+    seconds: float | None = Field(None, ge=0, allow_inf_nan=False)
+
+
 class Resumption(Body):
+    budget: Limits | None = None
     retry: bool = Field(False, description="Run each function that raised again, without asking.")
 
 
@@ -119,6 +137,7 @@ class App(TypedDict):
     description: str
     input_schema: Annotated[Schema | None, Field(description="Null if the app takes text.")]
     has_cases: bool
+    hands_over: bool
 
 
 class Me(TypedDict):
@@ -173,10 +192,19 @@ class Request(TypedDict):
     said_since: list[str]
     votes: Votes | None
     can_answer: bool
+    # For staff, in the inbox and on a request's own page.
+    user: NotRequired[str | None]
+    about: NotRequired[Annotated[str, Field(description="The title of its run.")]]
+    amount: NotRequired[
+        Annotated[dict[str, float], Field(description="The field that says what is at stake.")]
+    ]
+    late_at: NotRequired[Annotated[float | None, Field(description="Its first deadline.")]]
+    can_edit: NotRequired[bool]
+    forked_from: NotRequired[str | None]
 
 
 class Effect(TypedDict):
-    """A customer is shown only `tool`, `time` and `status`, and only once the call is made."""
+    """A customer is shown only `tool`, `time`, `status` and `confirmed`, and only once the call is made."""
 
     tool: str
     time: float
@@ -185,6 +213,7 @@ class Effect(TypedDict):
     result: NotRequired[Any]
     error: NotRequired[str | None]
     path: NotRequired[str]
+    confirmed: NotRequired[Annotated[str, Field(description="The question to which the user said yes.")]]
 
 
 class Run(TypedDict):
@@ -194,6 +223,7 @@ class Run(TypedDict):
     session: str
     user: str | None
     status: Status
+    title: str
     input: NotRequired[str]
     output: Any
     reason: str | None
@@ -209,8 +239,51 @@ class Run(TypedDict):
     parent: str | None
     said: NotRequired[list[str]]
     handed_over: NotRequired[bool]
+    waits_for: NotRequired[Wait]
+    cause: NotRequired[Annotated[Cause, Field(description="Why it failed or stopped.")]]
+    can_retry: NotRequired[bool]
+    budget: NotRequired[dict[str, float | None]]
+    seconds: NotRequired[Annotated[float, Field(description="Of work, as its budget counts them.")]]
     requests: list[Request]
     effects: list[Effect]
+
+
+class Decision(TypedDict):
+    """A request, and the answer that closed it."""
+
+    id: str
+    kind: str
+    title: str
+    payload: Any
+    value: Any
+    by: str | None
+    at: float
+    reason: str | None
+    expired: str | None
+
+
+class Passing(TypedDict):
+    how: Literal["reminded", "escalated", "reassigned"]
+    at: float
+    was: str | None
+    assignee: str | None
+    by: str | None
+    reason: str | None
+
+
+class RequestDetail(TypedDict):
+    request: Request
+    status: RequestStatus
+    answer: Decision | None
+    passings: list[Passing]
+    decisions: Annotated[list[Decision], Field(description="Of the run's other requests, oldest first.")]
+    run: Run
+    conversation: Annotated[str, Field(description="It changes whenever the session's history does.")]
+
+
+class Attached(TypedDict):
+    name: str
+    id: Annotated[str | None, Field(description="Of the artifact, if it is kept as one.")]
 
 
 class Session(TypedDict):
@@ -232,6 +305,7 @@ class MessageEvent(TypedDict):
     agent: str | None
     text: str
     value: NotRequired[Any]
+    files: NotRequired[list[Attached]]
     by: NotRequired[Annotated[str, Field(description="The member of staff who wrote it.")]]
 
 
@@ -272,6 +346,7 @@ class Step(TypedDict):
     status: str
     began: float
     seconds: float | None
+    rule: NotRequired[Annotated[str, Field(description="The rule that refused it.")]]
     agent: NotRequired[str]
     model: NotRequired[str]
     input_tokens: NotRequired[int | None]
@@ -322,6 +397,7 @@ class StepDetail(TypedDict):
     input: Any
     output: Any
     error: str | None
+    rule: str | None
     thought: str | None
     reply: Message | None
     prompt: Prompt | None
@@ -337,6 +413,11 @@ class Repeat(TypedDict):
     input: Any
     run_id: NotRequired[str]
     status: NotRequired[EffectStatus | Literal["possible"]]
+
+
+class ForkForm(TypedDict):
+    value: Any
+    schema: Schema
 
 
 class Fork(TypedDict):
@@ -387,3 +468,8 @@ class Artifact(TypedDict):
     name: str
     media_type: str
     size: int
+
+
+class Preview(TypedDict):
+    text: Annotated[str | None, Field(description="Null if the file is not text.")]
+    complete: bool

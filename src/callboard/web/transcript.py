@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from callboard.agents.thread import text_and_files
 from callboard.base.values import as_text, clip, digest
 from callboard.journal.entries import STEP_TYPES, Entry, node_name
 from callboard.journal.records import Run
 from callboard.journal.store import Store
+from callboard.web.outcomes import words_and_files
 from callboard.web.shapes import MessageEvent, StepEvent
 
 Event = MessageEvent | StepEvent
@@ -71,10 +71,12 @@ class Transcript:
         return self._step(entry) if self._is_staff else None
 
     def _from_user(self, entry: Entry, value: Any) -> MessageEvent:
-        text, files = text_and_files(value)
+        text, files = words_and_files(value)
         self._last_said = None
-        lines = [text, *(f"[{file['name'] or file['media_type']}]" for file in files)]
-        return self._message(entry, "user", None, "\n".join(lines))
+        message = self._message(entry, "user", None, text)
+        if files:
+            message["files"] = files
+        return message
 
     def _from_app(self, entry: Entry, value: Any, unless_said: bool = False) -> MessageEvent | None:
         text = "" if value is None else as_text(value)

@@ -10,6 +10,8 @@ from callboard.base.errors import CallboardError
 from callboard.base.signature import schema_of
 from callboard.core.function import FromFunction
 from callboard.core.node import Node
+from callboard.outline.parts import walk_all
+from callboard.policies.conversation.hand_over import HandOver
 from callboard.sop import SOP
 from callboard.web import shapes
 from callboard.web.service import Anyone, Shared
@@ -33,8 +35,9 @@ async def me(service: Shared, caller: Anyone) -> Json:
         name=service.runner.app,
         kind=root.kind,
         description=root.description,
-        input_schema=_input_schema(root),
+        input_schema=input_schema(root),
         has_cases=isinstance(root, SOP),
+        hands_over=any(isinstance(node, HandOver) for node, _ in walk_all(root)),
     )
     return Json(
         shapes.Me(
@@ -49,7 +52,7 @@ async def me(service: Shared, caller: Anyone) -> Json:
     )
 
 
-def _input_schema(root: Node) -> dict[str, Any] | None:
+def input_schema(root: Node) -> dict[str, Any] | None:
     """Of a run's one input; `parameters` would wrap a plain value in an object, as a model needs."""
     if isinstance(root, Agent):
         return None if root.input_schema in (None, str) else schema_of(root.input_schema)

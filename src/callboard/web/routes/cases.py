@@ -2,6 +2,7 @@
 
 from fastapi import APIRouter
 
+from callboard.base.errors import CallboardError
 from callboard.journal.records import Run
 from callboard.sop import SOP
 from callboard.sop.cases import (
@@ -18,7 +19,8 @@ from callboard.sop.cases import (
 from callboard.sop.stats import stats_of
 from callboard.web import shapes
 from callboard.web.access import Caller, Refused
-from callboard.web.service import Anyone, Key, Limit, Reader, Shared, log, page
+from callboard.web.problems import Coded
+from callboard.web.service import Anyone, Key, Reader, Shared, log
 from callboard.web.shapes import Json, Name
 
 router = APIRouter()
@@ -40,16 +42,6 @@ async def count_cases(service: Shared, _: Reader) -> Json:
 async def case_stats(service: Shared, _: Reader) -> Json:
     """Where the open cases stick: how long they have been in each state, and with each assignee."""
     return Json(await stats_of(service.store, service.runner.app, service.now()))
-
-
-@router.get("/cases", response_model=shapes.Page[shapes.Run])
-async def list_cases(
-    service: Shared, caller: Reader, state: Name | None = None, cursor: Name | None = None, limit: Limit = 50
-) -> Json:
-    """Longest in their state first."""
-    found = await service.store.cases(service.runner.app, state=state, after=cursor, limit=limit)
-    runs = [run for run in found if not (state and (run.cancelling or run.status == "cancelled"))]
-    return page([{**await service.row(run, caller), "data": _fields(run)} for run in runs], found, limit)
 
 
 @router.get("/cases/{run_id}", response_model=shapes.Case)
@@ -85,7 +77,9 @@ async def send_event(
     except IllegalEvent as error:  # its text may quote a guard, or what staff have been asked
         theirs = ", ".join(await legal_events(store, run, sender)) or "none"
         refusal = IllegalEvent(f"The case does not take {body.event!r} now. Your events: {theirs}.")
-        raise error if sender.is_staff else refusal from None
+        raise Coded.instead_of(error if sender.is_staff else refusal, "bad_event") from None
+    except CallboardError as error:
+        raise Coded.instead_of(error, "bad_event") from None
     log.info("%s sent %r to %s", caller.name, body.event, run_id)
     await service.host.advance(run)
     view = await service.view(await service.host.own(run_id), caller)
@@ -93,6 +87,7 @@ async def send_event(
 
 
 _UNSEEN: dict[str, object] = {
+    "title": "",
     "session": "",
     "user": None,
     "output": None,

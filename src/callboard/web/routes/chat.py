@@ -1,5 +1,6 @@
 """Starting and following runs. These are the routes that an end user may call, for their own sessions."""
 
+import asyncio
 import dataclasses
 from typing import Annotated
 from urllib.parse import quote
@@ -7,19 +8,23 @@ from urllib.parse import quote
 from fastapi import APIRouter, Header, Query
 from starlette.responses import Response, StreamingResponse
 
-from callboard.base.errors import Conflict, NotYours
+from callboard.base.errors import CallboardError, Conflict, NotYours
+from callboard.base.text import NotText, decode
 from callboard.base.values import dumps
-from callboard.intake import Message
-from callboard.journal.entries import Status
-from callboard.journal.records import Run
+from callboard.intake import Message, TakesFiles
+from callboard.journal.records import Artifact
+from callboard.tools import attachments
 from callboard.web import shapes
 from callboard.web.access import LOCAL, Caller, Refused
-from callboard.web.service import Anyone, Key, Limit, Service, Shared, Speaker, log, page
+from callboard.web.problems import Coded
+from callboard.web.routes import lists
+from callboard.web.service import Anyone, Key, Service, Shared, Speaker, log
 from callboard.web.shapes import Json, Name
 from callboard.web.stream import Stream
-from callboard.web.transcript import Transcript
 
 router = APIRouter()
+router.include_router(lists.router)
+_PREVIEW_BYTES = 200_000
 _LAST_SEQ = 2**31 - 1
 _HARMLESS = ("image/png", "image/jpeg", "image/gif", "image/webp")
 _BYTES = "application/octet-stream"
@@ -32,13 +37,19 @@ async def start_run(
     """Send an input. If the session has an open question for the user, this answers it in that same run."""
     user, by = await _speaker(body, service, caller)
     key = idempotency_key and dumps([caller.name, idempotency_key])  # callers cannot collide
-    message = Message(
-        body.input, body.session, user, key, [file.decoded() for file in body.files], body.reply_to, by
-    )
+    try:
+        files = [file.decoded() for file in body.files]
+        attachments.attached(files)
+    except CallboardError as error:
+        raise Coded.instead_of(error, "bad_file") from None
+    is_wordless = body.input is None and files and not isinstance(service.root, TakesFiles)
+    message = Message("" if is_wordless else body.input, body.session, user, key, files, body.reply_to, by)
     try:
         run = await service.host.submit(message)
     except (Conflict, NotYours) as error:
-        raise Refused(409, str(error)) from None
+        raise Coded(409, "stale_question" if body.reply_to else "conflict", error) from None
+    except CallboardError as error:
+        raise Coded.instead_of(error, "bad_input") from None
     service.host.start(run)
     return await service.reply(run.id, caller, 202)
 
@@ -56,34 +67,8 @@ async def _speaker(body: shapes.NewRun, service: Service, caller: Caller) -> tup
         return owner, None if owner == caller.name or (owner is None and caller is LOCAL) else caller.name
     # An end user cannot name a new session, so two can never race for one name.
     if session and not (latest and caller.owns(latest[0])):
-        raise Refused(404, f"You have no session {session!r}. Leave it out to begin a new one.")
+        raise Coded(404, "no_session", f"You have no session {session!r}. Leave it out to begin a new one.")
     return caller.name, None
-
-
-async def _visible(
-    service: Service, caller: Caller, *, user: str | None = None, limit: int, **filters: str | None
-) -> tuple[list[Run], list[Run]]:
-    """The runs that the caller may see, and all that the store gave."""
-    only = user if caller.can("read") else caller.name
-    found = await service.store.runs(app=service.runner.app, user=only, limit=limit, **filters)
-    return [run for run in found if caller.sees(run) and user in (None, run.user)], found
-
-
-@router.get("/runs", response_model=shapes.Page[shapes.Run])
-async def list_runs(
-    service: Shared,
-    caller: Anyone,
-    status: Status | None = None,
-    session: Name | None = None,
-    user: Name | None = None,
-    cursor: Name | None = None,
-    limit: Limit = 50,
-) -> Json:
-    """Newest first."""
-    runs, found = await _visible(
-        service, caller, status=status, session=session, user=user, before=cursor, limit=limit
-    )
-    return page([await service.row(run, caller) for run in runs], found, limit)
 
 
 @router.get("/runs/{run_id}", response_model=shapes.Run)
@@ -107,6 +92,18 @@ async def cancel_run(
     return await service.reply(run_id, caller)
 
 
+@router.post("/runs/{run_id}/retry", status_code=202, response_model=shapes.Run)
+async def retry_run(run_id: Name, service: Shared, caller: Speaker) -> Json:
+    """Go on with a failed run of your own, where its `can_retry` says that this is safe."""
+    run = await service.find(run_id, caller)
+    view = await service.view(run, caller)
+    if view["status"] != "running":  # or else they have asked twice
+        if not view.get("can_retry"):
+            raise Coded(409, "not_retryable", f"Run {run_id} cannot be tried again. Send a new message.")
+        await service.host.resume_later(run)
+    return await service.reply(run_id, caller, 202)
+
+
 @router.get(
     "/runs/{run_id}/stream",
     response_class=StreamingResponse,
@@ -127,39 +124,6 @@ async def stream_run(
     )
 
 
-@router.get("/sessions", response_model=shapes.Page[shapes.Session])
-async def list_sessions(
-    service: Shared, caller: Anyone, cursor: Name | None = None, limit: Limit = 50
-) -> Json:
-    """The most recently used first. A page may be short although another follows."""
-    runs, found = await _visible(service, caller, before=cursor, limit=limit)
-    sessions: dict[str, shapes.Session] = {}
-    for run in runs:
-        if run.session in sessions or run.parent is not None:
-            continue
-        if cursor and (await _visible(service, caller, session=run.session, limit=1))[0][:1] != [run]:
-            continue  # an earlier page had it
-        row = await service.row(run, caller)
-        sessions[run.session] = shapes.Session(
-            id=run.session, user=run.user, updated_at=run.updated_at, title=row["input"], status=row["status"]
-        )
-    return page(list(sessions.values()), found, limit)
-
-
-@router.get("/history", response_model=shapes.Page[shapes.Exchange])
-async def read_history(
-    session: Name, service: Shared, caller: Anyone, cursor: Name | None = None, limit: Limit = 50
-) -> Json:
-    """A session's runs, newest first, each with the events that its stream has given so far."""
-    runs, found = await _visible(service, caller, session=session, before=cursor, limit=limit)
-    items = []
-    for run in runs:
-        entries = [entry for entry in await service.store.entries(run.id) if entry.seq <= run.seq]
-        events = await Transcript(service.store, run, caller.can("read")).read(entries)
-        items.append(shapes.Exchange(run=await service.view(run, caller), events=events))
-    return page(items, found, limit)
-
-
 @router.get("/runs/{run_id}/artifacts", response_model=shapes.Listing[shapes.Artifact])
 async def list_artifacts(run_id: Name, service: Shared, caller: Anyone) -> Json:
     """The files that were sent with a run, or that it made."""
@@ -174,11 +138,7 @@ async def list_artifacts(run_id: Name, service: Shared, caller: Anyone) -> Json:
 )
 async def read_artifact(run_id: Name, artifact_id: Name, service: Shared, caller: Anyone) -> Response:
     """Always as a download, and never with a type that a browser would run."""
-    run = await service.find(run_id, caller)
-    found = await service.store.artifact(run.app, run.session, artifact_id)
-    if found is None:
-        raise Refused(404, f"Run {run_id} has no artifact {artifact_id!r}.")
-    artifact, content = found
+    artifact, content = await _artifact(service, caller, run_id, artifact_id)
     headers = {
         "content-disposition": f"attachment; filename*=UTF-8''{quote(artifact.name, '', errors='replace')}",
         "content-security-policy": "sandbox; default-src 'none'",
@@ -186,3 +146,26 @@ async def read_artifact(run_id: Name, artifact_id: Name, service: Shared, caller
     return Response(
         content, 200, headers, artifact.media_type if artifact.media_type in _HARMLESS else _BYTES
     )
+
+
+@router.get("/runs/{run_id}/artifacts/{artifact_id}/preview", response_model=shapes.Preview)
+async def preview_artifact(run_id: Name, artifact_id: Name, service: Shared, caller: Anyone) -> Json:
+    """The start of a file as text, whichever encoding it was saved in."""
+    _, content = await _artifact(service, caller, run_id, artifact_id)
+    start, is_whole = content[:_PREVIEW_BYTES], len(content) <= _PREVIEW_BYTES
+    if not is_whole and b"\0" not in start:  # half a character would mislead the detection
+        start = start.rpartition(b"\n")[0] or start
+    try:
+        text, _ = await asyncio.to_thread(decode, start, errors="replace")
+    except NotText:
+        return Json(shapes.Preview(text=None, complete=False))
+    return Json(shapes.Preview(text=text, complete=is_whole))
+
+
+async def _artifact(
+    service: Service, caller: Caller, run_id: str, artifact_id: str
+) -> tuple[Artifact, bytes]:
+    run = await service.find(run_id, caller)
+    if found := await service.store.artifact(run.app, run.session, artifact_id):
+        return found
+    raise Refused(404, f"Run {run_id} has no artifact {artifact_id!r}.")

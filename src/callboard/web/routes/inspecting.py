@@ -7,21 +7,24 @@ from typing import Annotated, Any, cast
 from fastapi import APIRouter, Query
 
 from callboard.agents.thread import load_message
-from callboard.base.errors import CallboardError
-from callboard.forking.family import forks_of, repeats
-from callboard.forking.fork import fork
-from callboard.forking.prefix import EDITS, editable
+from callboard.forking.family import forks_of
+from callboard.forking.prefix import editable
 from callboard.journal.budget import Usage
 from callboard.journal.entries import Data, Entry, Status
+from callboard.journal.records import Run
 from callboard.models import Message, Prompt
+from callboard.stores.sql.search import Search
 from callboard.trace import Span, flat_spans, span_at
 from callboard.web import shapes
 from callboard.web.access import Refused
 from callboard.web.graph import graph_of
-from callboard.web.service import Admin, Key, Reader, Shared, log, usage_view
+from callboard.web.problems import Coded
+from callboard.web.routes import forks
+from callboard.web.service import Admin, Reader, Shared, log, usage_view
 from callboard.web.shapes import Json, Name
 
 router = APIRouter()
+router.include_router(forks.router)
 Spending = dict[tuple[str, str], Usage]
 
 
@@ -41,14 +44,17 @@ async def list_steps(
     spans = flat_spans(entries)
     numbers = {span.path: number for number, (_, span) in enumerate(spans)}
     origin = entries[0].data.get("forked_from")
+    children, spending = await service.store.children(run.id), _spending(run, entries, {})
+    for child in children if most is None or len(entries) < most else ():  # the run's usage has theirs too
+        _spending(child, await service.store.entries(child.id), spending)
     return Json(
         shapes.Steps(
             run=await service.view(run, caller),
             input=entries[0].data["input"],
             forked_from=shapes.Origin(run_id=origin["run_id"], path=origin["path"]) if origin else None,
             forks=cast(list[shapes.Origin], await forks_of(service.store, run)),
-            costs=_costs(_spending(entries, {})),
-            children=[child.id for child in await service.store.children(run.id)],
+            costs=_costs(spending),
+            children=[child.id for child in children],
             complete=entries[-1].seq >= run.seq,
             steps=[_step(span, numbers.get(scope, -1)) for scope, span in spans],
         )
@@ -65,6 +71,8 @@ def _step(span: Span, parent: int) -> shapes.Step:
         began=span.began,
         seconds=span.seconds,
     )
+    if span.status == "failed" and "rule" in span.data:
+        step["rule"] = span.data["rule"]
     if "model" in span.data:
         step["agent"], step["model"] = span.data.get("agent", ""), span.data["model"]
     if "usage" in span.data:
@@ -98,6 +106,7 @@ async def read_step(run_id: Name, path: Name, service: Shared, caller: Reader) -
             input=await service.input_of(run) if path == run.root else _input(span),
             output=reply.text if reply else data.get("output"),
             error=data["error"]["text"] if "error" in data else None,
+            rule=data.get("rule") if span.status == "failed" else None,
             thought=(reply and reply.reasoning) or None,
             reply=_message(reply) if reply else None,
             prompt=_prompt(span.prompt) if span.prompt else None,
@@ -131,32 +140,45 @@ def _prompt(prompt: Prompt) -> shapes.Prompt:
 @router.get("/costs", response_model=shapes.Costs)
 async def sum_costs(
     service: Shared,
-    _: Reader,
+    caller: Reader,
     status: Status | None = None,
     session: Name | None = None,
     user: Name | None = None,
+    q: Annotated[str, Query(max_length=200)] = "",
+    mine: bool = False,
+    overdue: bool = False,
     limit: Annotated[int, Query(ge=1, le=5000, description="How many of the newest runs.")] = 200,
 ) -> Json:
     """Model calls, tokens and cost, by agent and model."""
     store, spending = service.store, Spending()
-    runs = await store.runs(app=service.runner.app, status=status, session=session, user=user, limit=limit)
+    search = Search(
+        "newest", limit, None, q, (caller.name, *caller.roles) * mine, service.now() if overdue else None
+    )
+    runs, _ = await service.lists.find_runs(
+        service.runner.app, search, status=status, session=session, user=user
+    )
     for run in runs:
         if run.usage.model_calls:
-            _spending(await store.entries(run.id), spending)
+            _spending(run, await store.entries(run.id), spending)
     return Json(shapes.Costs(runs=len(runs), items=_costs(spending)))
 
 
-def _spending(entries: Iterable[Entry], spending: Spending) -> Spending:
-    started: dict[str, Data] = {}
+def _spending(run: Run, entries: Iterable[Entry], spending: Spending) -> Spending:
+    """Counted as a budget counts: a call that failed is one, and so is one that a crash had repeated."""
+    calls: list[Data] = []
+    under_way: dict[str, Data] = {}
     for entry in entries:
-        if entry.data.get("type") != "model":
+        if entry.data.get("type") != "model" or entry.seq <= run.facts.get("forked_at", 0):
             continue
-        if entry.kind == "started":
-            started[entry.path] = entry.data
-        elif "usage" in entry.data and entry.path in started:
-            call = started[entry.path] | entry.data
-            key = (call["agent"], call["model"])
-            spending[key] = spending.get(key, Usage()) + Usage(**call["usage"] | {"model_calls": 1})
+        if entry.kind == "retry":
+            under_way.pop(entry.path, None)
+        elif entry.path in under_way:
+            under_way[entry.path] |= entry.data
+        elif entry.kind == "started":
+            calls.append(under_way.setdefault(entry.path, entry.data.copy()))
+    for call in calls:
+        key = (call["agent"], call["model"])
+        spending[key] = spending.get(key, Usage()) + Usage(**call.get("usage", {}) | {"model_calls": 1})
     return spending
 
 
@@ -172,23 +194,6 @@ async def read_graph(service: Shared, caller: Reader, run: Name | None = None) -
     return Json(await graph_of(service.root, service.store, found))
 
 
-@router.post("/runs/{run_id}/fork", response_model=shapes.Fork)
-async def fork_run(
-    run_id: Name, body: shapes.NewFork, service: Shared, caller: Admin, idempotency_key: Key = None
-) -> Json:
-    """Run again from a step, as a new run in a new session. `repeats` lists effects that may happen again."""
-    run = await service.find(run_id, caller)
-    edit = {name: getattr(body, name) for name in EDITS if name in body.model_fields_set}
-    services, root = service.host.services, service.root
-    again = cast(list[shapes.Repeat], await repeats(services, root, run, body.path, edit))
-    if body.dry_run:
-        return Json(shapes.Fork(run=None, repeats=again))
-    forked = await fork(services, root, run, body.path, edit, by=caller.name, key=idempotency_key)
-    log.info("%s forked %s from %s", caller.name, forked.id, run.id)
-    service.host.start(forked)
-    return Json(shapes.Fork(run=await service.view(forked, caller), repeats=again))
-
-
 @router.post("/runs/{run_id}/resume", status_code=202, response_model=shapes.Run)
 async def resume_run(
     run_id: Name, service: Shared, caller: Admin, body: shapes.Resumption | None = None
@@ -196,11 +201,18 @@ async def resume_run(
     """Go on with a run that failed or stopped. With `retry`, the reply comes once it ends or waits."""
     run = await service.find(run_id, caller)
     if run.status in ("done", "cancelled"):
-        raise CallboardError(f"Run {run_id} is {run.status}, so it cannot go on. Fork it instead.")
+        raise Coded(400, "run_ended", f"Run {run_id} is {run.status}, so it cannot go on. Fork it instead.")
+    host, budget = service.host, None
+    if body and body.budget:
+        budget = dataclasses.replace(run.budget, **body.budget.model_dump(exclude_unset=True))
+        host.check_models(budget)
     log.info("%s resumed %s", caller.name, run_id)
     if body and body.retry:
-        await service.host.advance(run, resume=True)
-        await service.host.retry_failed(await service.find(run_id, caller), caller.name)
+        await host.advance(run, resume=True, budget=budget)
+        await host.retry_failed(await service.find(run_id, caller), caller.name)
+    elif budget is not None:
+        await host.driver.make_due(run, budget)
+        host.start(run)
     else:
-        await service.host.resume_later(run)
+        await host.resume_later(run)
     return await service.reply(run_id, caller, 202)

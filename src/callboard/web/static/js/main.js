@@ -6,6 +6,7 @@ import { current, mark } from "./routes.js";
 import { applyPreferences, sections, shell, signIn, unreachable } from "./shell.js";
 import { fill } from "./ui/dom.js";
 import { refreshTimes } from "./ui/format.js";
+import { dropAll } from "./ui/kept.js";
 
 // A screen is made once, as {element, open}. `open(params, signal)` is called for each address within it.
 const SCREENS = new Map([
@@ -22,6 +23,7 @@ async function start() {
   signedIn.abort();
   const { signal } = (signedIn = new AbortController());
   applyPreferences();
+  dropAll();
   try {
     const [me] = await Promise.all([get("me", {}, signal), SCREENS.get(current().screen)?.()]);
     showConsole(me, signal);

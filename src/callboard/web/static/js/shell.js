@@ -2,10 +2,11 @@
 
 import { get, keepToken, news, token } from "./net/api.js";
 import { every } from "./net/live.js";
-import { href } from "./routes.js";
+import { mark } from "./routes.js";
 import { fill, h } from "./ui/dom.js";
 import { labelled } from "./ui/fields.js";
 import { icon } from "./ui/icons.js";
+import { dropAll, listHref } from "./ui/kept.js";
 import { language, t } from "./ui/language.js";
 import { load, save } from "./ui/settings.js";
 import { actionForm, button, empty, iconButton, notice } from "./ui/widgets.js";
@@ -34,7 +35,13 @@ export function shell(me, signal, restart) {
   const links = new Map(
     sections(me).map(([name, label]) => [
       name,
-      h("a", { href: href(name) }, icon(name), h("span", label), name === "inbox" && waiting),
+      h(
+        "a",
+        { href: listHref(name), onclick: ({ currentTarget }) => (currentTarget.href = listHref(name)) },
+        icon(name),
+        h("span", label),
+        name === "inbox" && waiting,
+      ),
     ]),
   );
   const offline = h(
@@ -47,14 +54,15 @@ export function shell(me, signal, restart) {
 
   function signOut() {
     keepToken("");
+    dropAll({ drafts: true });
+    mark(""); // the address may name this person's conversation
     restart();
   }
 
   async function check() {
     if (!links.has("inbox")) return offline.hidden || get("health", {}, signal);
     const { items, next } = await get("inbox", { limit: 50 }, signal);
-    const count = items.filter((request) => !request.for_user).length;
-    waiting.textContent = count ? `${count}${next ? "+" : ""}` : "";
+    waiting.textContent = items.length ? `${items.length}${next ? "+" : ""}` : "";
   }
 
   const checkNow = () => check().catch(() => {}); // the banner says when the server is away

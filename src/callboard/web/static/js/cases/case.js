@@ -1,27 +1,17 @@
 // One case: its fields, what may happen next, and what has happened.
 
 import { requestLink } from "../inbox/summary.js";
-import { announce, get, poster, runPath } from "../net/api.js";
+import { get, runPath } from "../net/api.js";
 import { every } from "../net/live.js";
 import { href } from "../routes.js";
 import { h, redraw } from "../ui/dom.js";
-import { schemaForm } from "../ui/form.js";
-import { dateTime, headline, time } from "../ui/format.js";
+import { dateTime, time } from "../ui/format.js";
 import { icon } from "../ui/icons.js";
+import { listHref } from "../ui/kept.js";
 import { t } from "../ui/language.js";
 import { fields } from "../ui/value.js";
-import {
-  actionForm,
-  backLink,
-  badge,
-  button,
-  complain,
-  dialog,
-  notice,
-  section,
-  spinner,
-  statusBadge,
-} from "../ui/widgets.js";
+import { backLink, badge, complain, notice, section, spinner, statusBadge } from "../ui/widgets.js";
+import { eventButtons } from "./events.js";
 
 export const caseBadges = (run) => [
   run.state && badge(run.state, run.status === "done" ? "" : "accent"),
@@ -29,7 +19,7 @@ export const caseBadges = (run) => [
   !["waiting", "done"].includes(run.status) && statusBadge(run.status),
 ];
 
-export async function casePage(me, id, signal) {
+export async function casePage(id, signal) {
   const [bar, body] = [h("div.bar"), h("div.columns")];
   let shown = null;
 
@@ -46,44 +36,16 @@ export async function casePage(me, id, signal) {
     shown = version;
   }
 
-  /** `move` is the one on the screen when the button was pressed, however long the dialog then stays open. */
-  function send(name, schema, move) {
-    const hasFields = Object.keys(schema.properties ?? {}).length > 0;
-    const form = hasFields && schemaForm(schema, undefined, { label: t("Fields") });
-    const post = poster();
-    dialog(t("Send {name}", { name }), (close) => {
-      async function act() {
-        try {
-          await post(runPath(id, "/events"), { event: name, fields: form ? form.read() : {}, move });
-        } catch (error) {
-          if (error.status !== 409) throw error;
-          // The dialog stays, so that what was typed can be copied.
-          await refresh().catch(complain);
-          throw new Error(t("Not sent: the case has changed since you saw it. Close this and look again."));
-        }
-        close();
-        announce("inbox");
-        await refresh();
-      }
-      return actionForm(act, form ? form.element : h("p.muted", t("This event has no fields.")), [
-        h("button.button.primary", t("Send")),
-        button(t("Cancel"), close),
-      ]);
-    });
-  }
-
   function draw({ run, data, move, audit, events }) {
-    const buttons = me.can.includes("approve")
-      ? Object.entries(events).map(([name, schema]) => button(name, () => send(name, schema, move)))
-      : [];
+    const buttons = eventButtons({ run, move, events }, () => refresh().catch(complain));
     const idle =
       run.status === "running"
         ? h("div.meta", spinner(), t("Working…"))
         : h("p.muted", t("No event can be sent now."));
     redraw(
       bar,
-      backLink(href("cases")),
-      h("h1.grow.clip", headline(data) || t("Case")),
+      backLink(listHref("cases")),
+      h("h1.grow.clip", run.title || t("Case")),
       h("a.button.small", { href: href("run", { id }) }, t("View run")),
     );
     redraw(
@@ -98,6 +60,7 @@ export async function casePage(me, id, signal) {
             h(
               "div.meta",
               h("span.mono", run.id),
+              run.user && h("span", icon("person"), run.user),
               run.state_since && h("span", t("Entered"), time(run.state_since)),
               run.status === "waiting" && run.due_at > 0 && h("span", t("Next timer"), time(run.due_at)),
             ),
@@ -108,7 +71,13 @@ export async function casePage(me, id, signal) {
         ),
         section(t("Fields"), h("div.card", fields(data ?? {}))),
       ),
-      section(t("Audit trail"), h("ol.trail", audit.map((row) => (row.is_move ? transition(row) : happening(row))))),
+      section(
+        t("Audit trail"),
+        h(
+          "ol.trail",
+          audit.map((row) => (row.is_move ? transition(row) : happening(row))),
+        ),
+      ),
     );
   }
 
@@ -133,6 +102,8 @@ function happening({ rule, reason, action, values, ...row }) {
     rejected: [t("Rejected"), "bad"],
     answered: [t("Answered"), "info"],
     escalated: [t("Escalated"), "warn"],
+    reassigned: [t("Reassigned"), "info"],
+    uncounted: [t("Vote not counted")],
     expired: [t("Expired"), "warn"],
     withdrawn: [t("Withdrawn")],
     settled: [t("Outcome settled"), "info"],

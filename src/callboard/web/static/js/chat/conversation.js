@@ -3,70 +3,74 @@
 import { announce, encodeFile, get, post, poster, runPath } from "../net/api.js";
 import { every } from "../net/live.js";
 import { startDialog } from "../start.js";
-import { h } from "../ui/dom.js";
+import { fill, h, stayAtEnd } from "../ui/dom.js";
 import { t } from "../ui/language.js";
 import { complain, empty, moreButton, show } from "../ui/widgets.js";
 import { composer } from "./composer.js";
+import { timeline } from "./timeline.js";
 import { Turn } from "./turn.js";
 
-const PAGE = 20;
+const LATEST = { sort: "updated", limit: 20 };
 
 export function conversation(me, session, signal, onChange) {
   const turns = new Map();
   const log = h("div.log.narrow", { role: "log", "aria-label": t("Conversation") });
   const scroller = h("div.page.transcript", log);
+  const put = timeline(log);
+  const toEnd = stayAtEnd(scroller, log, signal);
   const welcome = empty(
     "chat",
     t("Talk to {name}", me.app),
-    me.app.description || t("Send a message to start a run."),
+    me.app.description ||
+      (me.can.includes("read") ? t("Send a message to start a run.") : t("How can we help?")),
   );
   const postOnce = poster();
   const box = composer({
     send,
     stop,
-    start: () => startDialog(t("New run"), me.app, session, adopt),
+    start: () => startDialog(me.app.has_cases ? t("New case") : t("New run"), me.app, session, adopt),
+    starts: me.app.has_cases ? t("New case") : t("New run"),
+    draft: () => `${me.name}:${session ?? ""}`,
     mostBytes: me.max_body_bytes,
   });
   const some = (test) => [...turns.values()].filter((turn) => test(turn.run));
+  let isLoaded = false;
 
   function update() {
-    const isAsked = some((run) => run.requests.some((request) => request.for_user)).length > 0;
+    const isAsked = some((run) => run.handed_over || run.requests.some((one) => one.for_user)).length > 0;
     box.update({
-      busy: some((run) => run.status === "running").length > 0,
+      busy: some((run) => run.status === "running" && !run.handed_over).length > 0,
       takesText: isAsked || !me.app.input_schema,
     });
   }
 
-  function makeTurn(run, events) {
+  function addTurn(run, events) {
+    if (turns.has(run.id) || run.parent) return;
     function onRest() {
       update();
       onChange(session);
       announce("inbox");
     }
-    const turn = new Turn(run, events, {
-      me,
-      signal,
-      onRest,
-      reply: (text) => send(text, []).catch(complain),
-    });
-    turns.set(run.id, turn);
-    return turn.element;
+    const reply = (text, question) => send(text, [], question);
+    turns.set(run.id, new Turn(run, events, { me, signal, put, onRest, reply, adopt }));
   }
 
-  /** Show a run that has just been started, or has moved on. */
+  /** Show a run that has just been started, or has moved on, here or anywhere else. */
   function adopt(run) {
     session = run.session;
     welcome.remove();
-    if (!turns.has(run.id)) log.append(makeTurn(run));
+    if (!turns.has(run.id)) for (const turn of turns.values()) turn.overtake();
+    addTurn(run);
     turns.get(run.id).catchUp();
     update();
     onChange(session);
   }
 
-  async function send(input, files) {
+  async function send(input, attached, question) {
     await loaded;
-    const run = await postOnce("runs", { input, session, files: await Promise.all(files.map(encodeFile)) });
-    pinned = true;
+    const files = await Promise.all(attached.map(encodeFile));
+    const run = await postOnce("runs", { input, session, files, reply_to: question });
+    toEnd();
     adopt(run);
   }
 
@@ -76,34 +80,27 @@ export function conversation(me, session, signal, onChange) {
   }
 
   async function load() {
-    if (!session) return welcome;
-    const fetchPage = (cursor) => get("history", { session, cursor, limit: PAGE }, signal);
-    const draw = (items) => items.toReversed().map(({ run, events }) => makeTurn(run, events));
-    const page = await fetchPage();
-    const earlier = moreButton(page.next, fetchPage, (items) => earlier.after(...draw(items)));
-    const drawn = draw(page.items);
+    const fetchPage = (cursor) => get("history", { session, cursor, ...LATEST }, signal);
+    const page = session ? await fetchPage() : { items: [] };
+    const draw = (items) => items.toReversed().forEach(({ run, events }) => addTurn(run, events));
+    // Someone else's address, or one that was deleted. Only an admin may name a new session.
+    if (session && !page.items.length && !me.can.includes("manage")) onChange((session = undefined));
+    fill(log, page.items.length ? moreButton(page.next, fetchPage, draw) : welcome);
+    draw(page.items);
     update();
-    return drawn.length ? [earlier, drawn] : welcome;
+    isLoaded = true;
+    return [...log.children];
   }
 
-  // A waiting run is asked about and not streamed, because a browser opens only six connections to a server.
+  // A run at rest is asked about and not streamed, because a browser opens only six connections to a server.
   every(2, signal, async () => {
-    if (!some((run) => run.status === "waiting").length) return;
-    for (const run of (await get("runs", { session }, signal)).items) {
+    if (!session || !isLoaded) return;
+    for (const run of (await get("runs", { session, ...LATEST }, signal)).items.toReversed()) {
       const known = turns.get(run.id)?.run;
-      if (known?.status === "waiting" && (run.seq > known.seq || run.status !== "waiting")) adopt(run);
+      const isNews = !known || run.seq > known.seq || ![known.status, "cancelled"].includes(run.status);
+      if (isNews && !run.parent && known?.status !== "running") adopt(run);
     }
   });
-
-  // Stay at the end as text arrives, unless the reader has scrolled up.
-  let [pinned, lastTop] = [true, 0];
-  scroller.addEventListener("scroll", () => {
-    const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-    [pinned, lastTop] = [atEnd || (pinned && scroller.scrollTop >= lastTop), scroller.scrollTop];
-  });
-  const growth = new ResizeObserver(() => pinned && scroller.scrollTo(0, scroller.scrollHeight));
-  growth.observe(log);
-  signal.addEventListener("abort", () => growth.disconnect());
 
   update();
   const loaded = show(log, load);

@@ -1,8 +1,8 @@
 import { get } from "../net/api.js";
 import { every } from "../net/live.js";
-import { href, mark } from "../routes.js";
+import { current, href, mark } from "../routes.js";
 import { fill, h } from "../ui/dom.js";
-import { headline, time } from "../ui/format.js";
+import { time } from "../ui/format.js";
 import { icon } from "../ui/icons.js";
 import { t } from "../ui/language.js";
 import { sideList } from "../ui/list.js";
@@ -18,32 +18,31 @@ export function chatScreen(me, signal) {
   });
   const newChat = (look) =>
     h("a.button.small", { href: href("chat"), class: look }, icon("plus"), t("New chat"));
-  const body = h("div.screen");
+  const [heading, body] = [h("h2.grow.clip"), h("div.screen")];
   const element = h(
     "div.split",
     h("div.side", h("div.bar", h("h1.grow", t("Chat")), newChat()), list.element),
-    h(
-      "div.detail",
-      h(
-        "div.bar",
-        backLink(href("chat", { list: 1 })),
-        h("h2.grow.clip", me.app.name),
-        newChat("phone-only"),
-      ),
-      body,
-    ),
+    h("div.detail", h("div.bar", backLink(href("chat", { list: 1 })), heading, newChat("phone-only")), body),
   );
   every(10, signal, list.reload);
 
   function open(params, signal) {
     element.classList.toggle("opened", !params.list);
-    list.choose(params.session);
+    function choose(session) {
+      if (signal.aborted) return;
+      list.choose(session);
+      heading.textContent = list.items().find(({ id }) => id === session)?.title || me.app.name;
+    }
     function onChange(session) {
       if (signal.aborted) return;
       mark("chat", { session });
-      list.choose(session);
-      list.reload().catch(() => {}); // the next reload makes up for it
+      list
+        .reload()
+        .catch(() => {})
+        .then(() => choose(session)); // the next reload makes up for a failure
     }
+    choose(params.session);
+    list.ready.then(() => choose(current().params.session));
     const opened = conversation(me, params.session, signal, onChange);
     fill(body, opened.element);
     opened.focus();
@@ -55,6 +54,6 @@ const entry = (session) =>
   h(
     "a.entry",
     { href: href("chat", { session: session.id }) },
-    h("div.clip", headline(session.title) || session.id),
+    h("div.clip", session.title || session.id),
     h("div.meta", time(session.updated_at), session.status !== "done" && statusBadge(session.status)),
   );

@@ -1,30 +1,38 @@
-// One run in a conversation: what was said, and the steps taken in between.
+// One run's part of a conversation: what was said, the steps taken in between, and how it stands.
 
+import { eventButtons } from "../cases/events.js";
 import { requestLink } from "../inbox/summary.js";
+import { get, post, runPath } from "../net/api.js";
 import { follow } from "../net/live.js";
 import { href } from "../routes.js";
-import { artifactChips, placePictures } from "../run/artifacts.js";
-import { effectsNotice } from "../run/effects.js";
-import { fill, h, oncePerFrame } from "../ui/dom.js";
+import { artifactChips } from "../run/artifacts.js";
+import { fill, h, newId, oncePerFrame } from "../ui/dom.js";
 import { cost, oneLine } from "../ui/format.js";
 import { icon, stepIcon } from "../ui/icons.js";
-import { structured } from "../ui/json.js";
 import { t } from "../ui/language.js";
 import { exact, fields, prose } from "../ui/value.js";
-import { button, complain, notice, section, spinner, statusBadge } from "../ui/widgets.js";
+import { badge, button, complain, notice, section, spinner, technical } from "../ui/widgets.js";
+import { blankMessage, fillMessage } from "./message.js";
+import { endSentences, hasReceipt, receipt, waitSentence } from "./standing.js";
+import { AWAITED, WRITING } from "./timeline.js";
 
 const MOST_STEPS = 60;
+const MOST_RECEIPTS = 12;
+const SLOW_SECONDS = 10;
 
 export class Turn {
-  #messages = new Map();
+  #drafts = new Map();
   #steps = new Map();
-  #body = h("div.said");
-  #footer = h("div.said.outcome");
+  #receipts = [];
+  #sent = new Set(); // the ids of the user's own files
+  #footer = h("div.outcome");
   #following = false;
   #lastText = null;
+  #colleague = null;
+  #clock = 0;
+  #slow;
   #after;
   #options;
-  element = h("div.said", this.#body, this.#footer);
 
   /** `events` is the run's past; without it, all is still to be streamed. */
   constructor(run, events, options) {
@@ -38,67 +46,87 @@ export class Turn {
 
   async catchUp() {
     if (this.#following) return;
-    this.#following = true;
-    this.run = { ...this.run, status: "running", requests: [] };
-    this.element.ariaBusy = "true";
-    fill(this.#footer, h("div.meta", spinner(), t("Working…")));
+    this.#setLive(true);
+    // A colleague who has the conversation is not "working", and the user may write on meanwhile.
+    if (!this.run.handed_over) {
+      this.run = { ...this.run, status: "running", requests: [] };
+      fill(this.#footer, h("div.meta", spinner(), t("Working…")));
+      this.#put(this.#footer, AWAITED);
+      this.#awaitNews();
+    }
     try {
-      this.run = await follow(this.run.id, this.#after, this.#options.signal, (event) => this.#take(event));
+      this.run = await follow(this.run.id, this.#after, this.#options.signal, (event) => {
+        this.#awaitNews();
+        this.#take(event);
+      });
       this.#after = this.run.seq;
     } catch (error) {
       if (this.#options.signal.aborted) return;
       this.run = { ...this.run, status: "failed", reason: error.message };
     }
-    this.#following = false;
-    this.element.ariaBusy = "false";
+    this.#setLive(false);
     this.#conclude(true);
     this.#options.onRest();
   }
 
-  #take(event) {
-    if (event.kind === "step") return this.#step(event);
-    const message = this.#messages.get(event.path) ?? this.#newMessage(event);
-    message.isDraft = event.kind === "text";
-    if (message.isDraft) {
-      message.text = (event.reset ? "" : message.text) + event.text;
-      return message.redraw();
-    }
-    this.#messages.delete(event.path);
-    this.#lastText = event.text;
-    const value = event.value ?? event.text;
-    fill(
-      message.content,
-      event.role !== "user"
-        ? prose(value)
-        : fields(this.#options.me.app.input_schema ? structured(value) : value),
-    );
-    placePictures(message.content, this.run.id).catch(complain);
+  /** The user has gone on to something else. */
+  overtake() {
+    if (!this.run.can_retry || this.#following) return;
+    this.run = { ...this.run, can_retry: false };
+    this.#conclude();
   }
 
-  #newMessage({ path, role, agent, by }) {
-    const content = h("div.content");
-    const speaker = by
-      ? h("div.speaker", h("span.avatar", icon("person")), t("{by} (staff)", { by }))
-      : role !== "user" &&
-        h("div.speaker", h("span.avatar", icon("agent")), agent ?? this.#options.me.app.name);
-    const message = {
-      content,
-      text: "",
-      element: h("div.message", { class: by ? "assistant" : (role ?? "assistant") }, speaker, content),
-    };
-    message.redraw = oncePerFrame(() => message.isDraft && fill(content, prose(message.text)));
-    this.#body.append(message.element);
-    this.#messages.set(path, message);
-    return message;
+  #setLive(isLive) {
+    this.#following = isLive;
+    clearTimeout(this.#slow);
+    for (const { element } of this.#steps.values()) element.classList.toggle("live", isLive);
+  }
+
+  #awaitNews() {
+    clearTimeout(this.#slow);
+    this.#footer.querySelector(".hint")?.remove();
+    const hint = t("This is taking longer than usual. It goes on even if you leave this page.");
+    this.#slow = setTimeout(() => this.#footer.append(h("p.hint", hint)), SLOW_SECONDS * 1000);
+  }
+
+  #put(element, at, about = () => t("About: {title}", this.run)) {
+    this.#options.put(element, at, this, about);
+  }
+
+  /** Its own entries keep their order, even if the clocks of those who wrote them differ. */
+  #timeOf(event) {
+    return (this.#clock = Math.max(this.#clock, event.at));
+  }
+
+  #take(event) {
+    if (event.kind === "step") return this.#step(event);
+    const { app } = this.#options.me;
+    const draft = this.#drafts.get(event.path) ?? { element: blankMessage(event, app), text: "" };
+    if (event.kind === "text") {
+      draft.text = (event.reset ? "" : draft.text) + event.text;
+      draft.redraw ??= oncePerFrame(
+        () => draft.isWhole || fill(draft.element.querySelector(".content"), prose(draft.text)),
+      );
+      if (!this.#drafts.has(event.path)) this.#put(draft.element, WRITING);
+      this.#drafts.set(event.path, draft);
+      return draft.redraw();
+    }
+    this.#drafts.delete(event.path);
+    draft.isWhole = true;
+    this.#lastText = event.text;
+    if (event.by && event.role !== "user") this.#colleague = event.by;
+    for (const { id } of event.files ?? []) this.#sent.add(id);
+    fillMessage(draft.element, event, app, this.run.id);
+    this.#put(draft.element, this.#timeOf(event), event.role === "user" || event.by ? () => null : undefined);
   }
 
   #step(event) {
     if (!this.#steps.has(event.path)) {
       if (this.#steps.size > MOST_STEPS) return;
-      if (!this.#body.lastChild?.matches(".activity")) this.#body.append(h("div.activity"));
       const depth = [...this.#steps.keys()].filter((path) => event.path.startsWith(`${path}/`)).length;
-      const element = this.#body.lastChild.appendChild(h("details.call", { "--depth": depth }));
+      const element = h("details.call", { "--depth": depth, class: this.#following && "live" });
       this.#steps.set(event.path, { element, isCut: this.#steps.size === MOST_STEPS });
+      this.#put(element, this.#timeOf(event), null);
     }
     const step = Object.assign(
       this.#steps.get(event.path),
@@ -137,42 +165,114 @@ export class Turn {
   }
 
   #conclude(isFresh = false) {
-    for (const draft of this.#messages.values()) draft.element.remove();
-    this.#messages.clear();
+    for (const draft of this.#drafts.values()) draft.element.remove();
+    this.#drafts.clear();
     const { run } = this;
     const reads = this.#options.me.can.includes("read");
     const questions = run.requests.filter((request) => request.for_user);
-    for (const { title, path } of questions) {
-      if (title !== this.#lastText) this.#take({ kind: "message", role: "assistant", path, text: title });
+    for (const { title, path, created_at: at } of questions) {
+      if (title !== this.#lastText) this.#take({ kind: "message", role: "assistant", path, text: title, at });
     }
-    const choices = questions.flatMap(({ schema }) => schema.enum ?? []);
-    const files = h("div.line.problem");
+    this.#drawReceipts();
+    if (!run.handed_over) this.#colleague = null;
+    const [files, standing] = [h("div.line.problem"), h("div.problem")];
+    const sentence = run.status === "waiting" && waitSentence(run, this.#colleague);
     fill(
       this.#footer,
-      choices.length > 0 &&
+      questions.slice(0, 1).map((question) => this.#choices(question)),
+      sentence &&
         h(
-          "div.line",
-          choices.map((choice) => button(oneLine(choice), () => this.#options.reply(choice))),
+          "div.notice.info",
+          { role: "status" },
+          icon(run.handed_over ? "person" : "clock"),
+          h("div", sentence),
         ),
+      ["failed", "stopped", "cancelled"].includes(run.status) && this.#ending(),
       run.requests.filter((request) => !request.for_user).map(requestLink),
-      run.reason && run.status !== "cancelled" && notice("bad", run.reason),
-      effectsNotice(run),
+      standing,
       files,
-      h(
-        "div.meta",
-        run.status !== "done" && !questions.length && statusBadge(run.status),
-        run.state && h("span.mono", run.state),
-        run.usage?.model_calls > 0 && h("span", t("Model calls: {count}", { count: run.usage.model_calls })),
-        run.usage?.cost > 0 && h("span", cost(run.usage.cost)),
-        reads && h("a", { href: href("run", { id: run.id }) }, t("View run")),
-      ),
+      reads &&
+        h(
+          "div.meta",
+          run.usage?.model_calls > 0 &&
+            h("span", t("Model calls: {count}", { count: run.usage.model_calls })),
+          run.usage?.cost > 0 && h("span", cost(run.usage.cost)),
+          h("a", { href: href("run", { id: run.id }) }, t("View run")),
+        ),
     );
+    const about = () => (run.status === "done" ? null : t("About: {title}", questions[0] ?? run));
+    this.#put(
+      this.#footer,
+      run.status === "waiting" ? AWAITED : Math.max(this.#clock, run.updated_at),
+      about,
+    );
+
     // An old turn's files are asked for only when it scrolls into view.
-    const list = () => artifactChips(run.id).then((chips) => fill(files, chips), complain);
+    const list = () => {
+      artifactChips(run.id, this.#sent).then((chips) => fill(files, chips), complain);
+      if (run.state) this.#caseCard().then((card) => fill(standing, card), complain);
+    };
     if (isFresh) return list();
     const seen = new IntersectionObserver(
       (entries) => entries.some((entry) => entry.isIntersecting) && (seen.disconnect(), list()),
     );
     seen.observe(this.#footer);
+  }
+
+  #drawReceipts() {
+    for (const old of this.#receipts) old.remove();
+    const shown = this.run.effects.filter((effect) => hasReceipt(this.run, effect));
+    const isTelling = (effect, index) => effect.status !== "done" || index >= shown.length - MOST_RECEIPTS;
+    this.#receipts = shown.filter(isTelling).map((effect) => {
+      const element = h("div.made", receipt(effect));
+      this.#put(element, effect.time - 1e-6); // before the reply that tells of it
+      return element;
+    });
+  }
+
+  /** Each button answers this question and no other, however late it is pressed. */
+  #choices({ id, kind, title, schema, can_answer: canAnswer }) {
+    const choices = kind === "confirmation" ? [t("Yes"), t("No")] : (schema.enum ?? []);
+    if (!choices.length || !canAnswer) return null;
+    const question = h("span", { id: newId(), hidden: true }, title);
+    const group = h("fieldset.line", { "aria-label": title }, question);
+    async function answer(choice) {
+      group.disabled = true;
+      await this.#options.reply(choice, id).catch(complain);
+      group.disabled = false;
+    }
+    for (const [index, choice] of choices.entries()) {
+      const look = kind === "confirmation" && !index ? "primary" : "";
+      group.appendChild(button(oneLine(choice), () => answer.call(this, choice), look));
+      group.lastChild.setAttribute("aria-describedby", question.id);
+    }
+    return group;
+  }
+
+  #ending() {
+    const { run } = this;
+    const retry = ({ currentTarget }) => {
+      currentTarget.disabled = true;
+      post(runPath(run.id, "/retry"))
+        .catch(complain)
+        .finally(() => this.#options.adopt(run));
+    };
+    return notice(
+      run.status === "cancelled" ? "warn" : "bad",
+      endSentences(run).map((sentence) => h("p", sentence)),
+      run.status !== "cancelled" && technical(run.reason),
+      run.can_retry && button(t("Retry"), retry, "small"),
+    );
+  }
+
+  async #caseCard() {
+    const found = await get(`cases/${encodeURIComponent(this.run.id)}`, {}, this.#options.signal);
+    const buttons = eventButtons(found, () => this.#options.adopt(this.run));
+    return h(
+      "div.card.section.standing",
+      h("div.line", badge(found.run.state, found.run.status === "done" ? "" : "accent")),
+      h("details.folded", h("summary", t("Fields")), fields(found.data)),
+      buttons.length > 0 && h("div.actions", buttons),
+    );
   }
 }

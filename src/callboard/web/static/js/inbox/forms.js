@@ -6,12 +6,13 @@ import { labelled } from "../ui/fields.js";
 import { schemaForm } from "../ui/form.js";
 import { time } from "../ui/format.js";
 import { icon } from "../ui/icons.js";
-import { asText, same } from "../ui/json.js";
+import { asText, isObject, same } from "../ui/json.js";
 import { t } from "../ui/language.js";
 import { partOf } from "../ui/schema.js";
 import { fields, prose } from "../ui/value.js";
 import { actionForm, button, dialog, notice, section } from "../ui/widgets.js";
 import { isPlan, planEditor, planView } from "./plan.js";
+import { earlierCallOf, isCall } from "./summary.js";
 
 export function answerForm(request, answer) {
   const forms = { approval, correction, tie_break: tieBreak, unknown_outcome: unknownOutcome, diverged };
@@ -71,10 +72,24 @@ function changes(before, editor) {
 const edited = (before, editor) =>
   !editor || same(before, editor.read()) ? true : { edit: editor.read() ?? null };
 
-function approval({ payload, schema }, answer) {
-  const isCall = payload?.tool !== undefined;
-  const proposal = isCall ? payload.arguments : payload?.proposal === undefined ? payload : payload.proposal;
-  const editable = partOf(schema, "edit");
+/** [what is proposed, the rest of the payload]. Whatever its keys are called, nothing goes unshown. */
+function parts(payload) {
+  if (!isObject(payload) || !(isCall(payload) || "proposal" in payload)) return [payload, {}];
+  const { proposal, ...others } = payload;
+  if (!isCall(payload)) return [proposal, others];
+  const isOurs = (key) =>
+    ["tool", "arguments"].includes(key) ||
+    earlierCallOf(payload, key) ||
+    (key === "edits" && editsOf(payload).length);
+  return [payload.arguments, Object.fromEntries(Object.entries(payload).filter(([key]) => !isOurs(key)))];
+}
+
+const editsOf = ({ edits }) =>
+  Array.isArray(edits) && edits.every((one) => one?.changes && one.at) ? edits : [];
+
+function approval({ payload, schema, can_edit: canEdit }, answer) {
+  const [proposal, rest] = parts(payload);
+  const editable = canEdit !== false && partOf(schema, "edit");
   const plan = isPlan(schema, proposal);
   const body = h("div.stack");
   const approve = verdict(null, () => edited(proposal, editor), { look: "primary", checked: true });
@@ -87,7 +102,7 @@ function approval({ payload, schema }, answer) {
       : plan
         ? planEditor(schema, proposal)
         : schemaForm(editable, proposal, { root: schema, label: t("Proposal") });
-    const title = plan ? t("Plan") : isCall ? t("Arguments of {tool}", payload) : t("Proposal");
+    const title = plan ? t("Plan") : isCall(payload) ? t("Arguments of {tool}", payload) : t("Proposal");
     const shown = editor?.element ?? (plan ? planView(proposal) : card(proposal));
     fill(
       body,
@@ -100,7 +115,11 @@ function approval({ payload, schema }, answer) {
   }
 
   draw(false);
-  const content = [isCall && [earlierCall(payload), payload.edits?.map(earlierEdit)], body];
+  const content = [
+    isCall(payload) && [earlierCall(payload), editsOf(payload).map(earlierEdit)],
+    body,
+    Object.keys(rest).length > 0 && card(rest),
+  ];
   return decision(answer, content, [approve, toggle], { rejects: true });
 }
 
@@ -114,7 +133,8 @@ const earlierEdit = ({ by, at, reason, changes }) =>
     fields(changes),
   );
 
-function earlierCall({ repeat, rejected }) {
+function earlierCall(payload) {
+  const [repeat, rejected] = ["repeat", "rejected"].map((key) => earlierCallOf(payload, key));
   const earlier = repeat ?? rejected;
   if (!earlier) return null;
   const title = rejected
@@ -212,7 +232,9 @@ function diverged({ payload, schema }, answer) {
   ];
   return decision((value, reason) => answer(value, reason, toAll.checked), content, [
     result &&
-      verdict(t("It finished: use this result"), () => ({ result: result.read() ?? null }), { checked: true }),
+      verdict(t("It finished: use this result"), () => ({ result: result.read() ?? null }), {
+        checked: true,
+      }),
     choicesOf(schema).map((choice) =>
       verdict(labels[choice], () => choice, { look: choice === "fail" ? "danger" : "" }),
     ),

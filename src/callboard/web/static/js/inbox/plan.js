@@ -77,9 +77,13 @@ export function planEditor(schema, plan) {
     cards.lastChild.querySelector("textarea").focus();
   }
 
+  /** Those that came after it now come after what it came after, so that the order of the rest holds. */
   function remove(task) {
     tasks.splice(tasks.indexOf(task), 1);
-    for (const other of tasks) other.needs &&= other.needs.filter((id) => id !== task.id);
+    for (const other of tasks.filter((one) => sourcesOf(one).includes(task.id))) {
+      const needs = new Set([...(other.needs ?? []), ...sourcesOf(task)]);
+      other.needs = [...needs].filter((id) => id !== task.id && id !== other.id);
+    }
     draw();
     adder.focus();
   }

@@ -3,6 +3,7 @@
 import { parse } from "../ui/json.js";
 import { t } from "../ui/language.js";
 import { load, save } from "../ui/settings.js";
+import { ApiError, errorOf } from "./errors.js";
 
 /** Fires "unauthorized", "offline", "online" and "inbox". */
 export const news = new EventTarget();
@@ -11,14 +12,6 @@ export const announce = (name) => news.dispatchEvent(new Event(name));
 // The token lasts as long as the tab, and never enters an address or a cookie.
 export const token = () => load("token", "sessionStorage");
 export const keepToken = (secret) => save("token", secret, "sessionStorage");
-
-class ApiError extends Error {
-  /** A status of 0 means that no reply came. */
-  constructor(message, status) {
-    super(message);
-    this.status = status;
-  }
-}
 
 export function withQuery(path, query = {}) {
   const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
@@ -44,8 +37,7 @@ export async function request(path, { headers, ...options } = {}) {
   announce("online");
   if (response.ok) return response;
   if (response.status === 401) announce("unauthorized");
-  const body = await response.json().catch(() => ({}));
-  throw new ApiError(body.error ?? t("The server replied with status {status}.", response), response.status);
+  throw errorOf(response, await response.json().catch(() => ({})));
 }
 
 const json = async (response) => parse(await (await response).text());

@@ -10,8 +10,7 @@ import { exact } from "../ui/value.js";
 import { button, complain, empty, show } from "../ui/widgets.js";
 
 const isImage = ({ media_type }) => /^image\/(png|jpeg|gif|webp)$/.test(media_type);
-const isText = ({ media_type, size }) =>
-  size < 500_000 && /^text\/|[/+](json|xml|yaml|javascript)\b/.test(media_type);
+const MOST_SHOWN = 6; // unasked
 
 const listOf = async (runId) => (await get(runPath(runId, "/artifacts"))).items;
 const read = (runId, artifact) => request(runPath(runId, `/artifacts/${encodeURIComponent(artifact.id)}`));
@@ -36,8 +35,12 @@ function saver(runId, artifact, label) {
   return button([icon("download"), h("span.clip", label)], () => save().catch(complain), "small");
 }
 
-export const artifactChips = async (runId) =>
-  (await listOf(runId)).map((artifact) => saver(runId, artifact, artifact.name));
+/** One that came inside its message has no id. */
+export const fileChip = (runId, file) =>
+  file.id ? saver(runId, file, file.name) : h("span.badge", icon("file"), file.name);
+
+export const artifactChips = async (runId, but) =>
+  (await listOf(runId)).filter(({ id }) => !but.has(id)).map((artifact) => fileChip(runId, artifact));
 
 /** Draws each Markdown image in `element` that names one of the run's own files. */
 export async function placePictures(element, runId) {
@@ -51,11 +54,13 @@ export async function placePictures(element, runId) {
 
 async function preview(runId, artifact) {
   if (isImage(artifact)) return picture(runId, artifact);
-  const text = await (await read(runId, artifact)).text();
-  if (!artifact.media_type.startsWith("text/markdown")) return exact(text);
-  const page = markdown(text);
+  const { text, complete } = await get(
+    runPath(runId, `/artifacts/${encodeURIComponent(artifact.id)}/preview`),
+  );
+  if (text === null) return h("p.muted", t("This file is not text. Download it to open it."));
+  const page = artifact.media_type.startsWith("text/markdown") ? markdown(text) : exact(text);
   await placePictures(page, runId);
-  return page;
+  return [page, !complete && h("p.hint", t("This is only the start. Download the file for all of it."))];
 }
 
 export async function artifactsView(runId) {
@@ -66,7 +71,7 @@ export async function artifactsView(runId) {
     "div.page",
     h(
       "div.narrow.stack",
-      artifacts.map((artifact, index) => card(runId, artifact, index < 6)),
+      artifacts.map((artifact, index) => card(runId, artifact, index < MOST_SHOWN)),
     ),
   );
 }
@@ -74,10 +79,8 @@ export async function artifactsView(runId) {
 function card(runId, artifact, isOpen) {
   const body = h("div.problem.preview");
   const open = () => show(body, () => preview(runId, artifact));
-  if (isImage(artifact) || isText(artifact)) {
-    if (isOpen) open();
-    else fill(body, button(t("Preview"), open, "small"));
-  }
+  if (isOpen) open();
+  else fill(body, button(t("Preview"), open, "small"));
   const facts = h(
     "div.grow",
     h("h3", artifact.name),

@@ -31,6 +31,7 @@ export function stepDetails(me, runId, step) {
       usage?.cached_tokens > 0 && [t("Cached"), number(usage.cached_tokens)],
       usage && [t("Cost"), cost(usage.cost)],
     ]),
+    step.rule && notice("warn", h("strong", t("Refused by a rule:")), " ", step.rule),
     step.error && notice("bad", step.error),
     part(t("Input"), step.input),
     step.requests.map(requestDetails),

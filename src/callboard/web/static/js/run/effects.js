@@ -1,7 +1,7 @@
 // What a run has done to the world.
 
 import { h } from "../ui/dom.js";
-import { oneLine } from "../ui/format.js";
+import { oneLine, time } from "../ui/format.js";
 import { t } from "../ui/language.js";
 import { badge, notice } from "../ui/widgets.js";
 
@@ -21,19 +21,21 @@ function effectBadge(status) {
   return badge(label, tone);
 }
 
-/** Each has a `tool`, and may have `arguments` and a `status`. */
+/** Each has a `tool`, and may have the rest of what the API gives of an effect. */
 export function effectList(effects) {
   const listed = effects
     .slice(0, MOST_LISTED)
-    .map(({ tool, arguments: given, status }) =>
+    .map(({ tool, arguments: given, status, result, error, time: at }) =>
       h(
         "li",
         h("span.mono", given == null ? tool : `${tool}(${oneLine(given, 100)})`),
         status && [" ", effectBadge(status)],
+        at && [" ", h("span.muted.small-print", time(at))],
+        (error ?? result) != null && h("div.muted.small-print", oneLine(error ?? result, 300)),
       ),
     );
   const rest = effects.length - listed.length;
-  return h("ul", listed, rest > 0 && h("li", t("and {count} more", { count: rest })));
+  return h("ul.effects", listed, rest > 0 && h("li", t("and {count} more", { count: rest })));
 }
 
 /** A run that did not finish has no answer to tell of them. */

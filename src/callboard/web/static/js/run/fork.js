@@ -1,4 +1,4 @@
-import { poster, runPath } from "../net/api.js";
+import { get, poster, runPath } from "../net/api.js";
 import { go } from "../routes.js";
 import { fill, h } from "../ui/dom.js";
 import { schemaForm } from "../ui/form.js";
@@ -8,11 +8,6 @@ import { actionForm, button, dialog, notice, show } from "../ui/widgets.js";
 import { effectList } from "./effects.js";
 
 export function forkDialog(runId, step) {
-  const recorded = {
-    input: step.input,
-    output: step.reply ? step.reply.text : step.output,
-    answer: step.requests.at(-1)?.answer?.value,
-  };
   const labels = {
     "": t("Do this step again"),
     input: t("Edit its input"),
@@ -23,24 +18,27 @@ export function forkDialog(runId, step) {
   const fork = (body) => post(runPath(runId, "/fork"), { path: step.path, ...body });
   const [editor, warning] = [h("div.problem"), h("div")];
   const submit = h("button.button.primary", t("Fork as a new run"));
-  let [edited, form] = [null, null];
+  let [edited, form, forms] = [null, null, null];
 
   function choose(name) {
-    edited = name;
-    const value = recorded[name] ?? undefined;
-    form = name
-      ? schemaForm(guess(value), value, {
-          label: { input: t("Input"), output: t("Output"), answer: t("Answer") }[name],
-        })
-      : null;
-    fill(editor, form?.element);
+    [edited, form] = [name, null];
+    fill(editor);
     submit.disabled = true; // until the warning has been shown
     show(warning, async () => {
-      // Only a new output keeps the step itself from running again.
-      const { repeats } = await fork({
-        dry_run: true,
-        ...(name === "output" && value !== undefined && { output: value }),
-      });
+      const recorded = name && (forms ??= await get(runPath(runId, "/fork"), { path: step.path }))[name];
+      if (edited !== name) return null;
+      const value = recorded?.value ?? undefined;
+      if (recorded) {
+        const label = { input: t("Input"), output: t("Output"), answer: t("Answer") }[name];
+        form = schemaForm(Object.keys(recorded.schema).length ? recorded.schema : guess(value), value, {
+          label,
+        });
+        fill(editor, form.element);
+      }
+      // Only a new output keeps the step itself from running again. The recorded one stands in for it.
+      const asIs = () => fork({ dry_run: true });
+      const isReplaced = name === "output" && value !== undefined;
+      const { repeats } = await (isReplaced ? fork({ dry_run: true, output: value }).catch(asIs) : asIs());
       if (edited === name) submit.disabled = false;
       return repeatsNotice(repeats);
     });

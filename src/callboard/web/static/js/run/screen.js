@@ -4,8 +4,9 @@ import { every } from "../net/live.js";
 import { go, href } from "../routes.js";
 import { costTables } from "../runs/costs.js";
 import { h, redraw } from "../ui/dom.js";
-import { cost, duration, headline, number, oneLine, time, tokens } from "../ui/format.js";
+import { cost, duration, number, oneLine, time, tokens } from "../ui/format.js";
 import { icon } from "../ui/icons.js";
+import { listHref } from "../ui/kept.js";
 import { t } from "../ui/language.js";
 import { fields, prose } from "../ui/value.js";
 import {
@@ -24,6 +25,7 @@ import {
 import { artifactsView, placePictures } from "./artifacts.js";
 import { effectList, effectsNotice } from "./effects.js";
 import { drawGraph } from "./graph.js";
+import { resumeDialog } from "./resume.js";
 import { stepsView } from "./steps.js";
 
 const FIRST_ENTRIES = 1000;
@@ -63,7 +65,7 @@ export function runScreen(me) {
     }
 
     every(2, signal, async () => {
-      if (!["running", "waiting"].includes(trace.run.status)) return;
+      if (trace.run.status === "done") return; // any other may yet be resumed or undone, from anywhere
       const run = await get(runPath(id), {}, signal);
       if (run.seq !== trace.run.seq || run.status !== trace.run.status) await refresh();
     });
@@ -80,11 +82,11 @@ export function runScreen(me) {
   return { element, open: (params, signal) => show(element, () => page(params, signal)) };
 }
 
-function header(me, { run, input, forked_from: origin, forks }, refresh) {
+function header(me, { run, forked_from: origin, forks }, refresh) {
   const { usage } = run;
   const manages = me.can.includes("manage");
-  const act = async (verb) => {
-    await post(runPath(run.id, `/${verb}`));
+  const act = async (verb, body) => {
+    await post(runPath(run.id, `/${verb}`), body);
     announce("inbox");
     await refresh();
   };
@@ -92,8 +94,8 @@ function header(me, { run, input, forked_from: origin, forks }, refresh) {
   return [
     h(
       "div.line",
-      backLink(href("runs")),
-      h("h1.clip", headline(input) || run.id),
+      backLink(listHref("runs")),
+      h("h1.clip", run.title || run.id),
       statusBadge(run.status),
       h(
         "div.line.tools",
@@ -105,7 +107,7 @@ function header(me, { run, input, forked_from: origin, forks }, refresh) {
           h("a.button.small", { href: href("chat", { session: run.session }) }, t("Open chat")),
         manages &&
           ["failed", "stopped"].includes(run.status) &&
-          button(t("Resume"), () => act("resume").catch(complain), "small"),
+          button(t("Resume"), () => resumeDialog(run, (body) => act("resume", body)), "small"),
         manages &&
           ["running", "waiting"].includes(run.status) &&
           button(t("Cancel run"), () => confirmCancel(() => act("cancel")), "small danger"),

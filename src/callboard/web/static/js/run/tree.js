@@ -81,7 +81,9 @@ export function stepTree(onChoose) {
       h("div.track", h("span", { "--from": from, "--to": to })),
       h(
         "div.right.took",
-        { waiting: t("Waiting"), failed: t("Failed"), cancelled: t("Cancelled") }[node.status] ??
+        { waiting: t("Waiting"), failed: node.rule ? t("Refused") : t("Failed"), cancelled: t("Cancelled") }[
+          node.status
+        ] ??
           (node.type !== "message" && duration(node.seconds)),
       ),
     );

@@ -1,34 +1,51 @@
 import { get } from "../net/api.js";
-import { go, href } from "../routes.js";
+import { href, mark } from "../routes.js";
 import { h, redraw } from "../ui/dom.js";
-import { labelled } from "../ui/fields.js";
-import { cost, headline, number, time, tokens } from "../ui/format.js";
+import { cost, number, oneLine, time, tokens } from "../ui/format.js";
+import { placeIn } from "../ui/kept.js";
 import { t } from "../ui/language.js";
-import { button, empty, pagedTable, show, statusBadge, statusNames, tabs } from "../ui/widgets.js";
+import { filterBar, isFiltered, liveList } from "../ui/list.js";
+import {
+  button,
+  complain,
+  empty,
+  noMatch,
+  show,
+  statusBadge,
+  statusNames,
+  table,
+  tabs,
+} from "../ui/widgets.js";
 import { costTables } from "./costs.js";
 
 export function runsScreen() {
   const statuses = Object.entries(statusNames()).map(([value, label]) => h("option", { value }, label));
-  const inputs = {
-    status: h("select", h("option", { value: "" }, t("All")), statuses),
-    session: h("input", { type: "search" }),
-    user: h("input", { type: "search" }),
-  };
-  const labels = { status: t("Status"), session: t("Session"), user: t("User") };
-  const filters = () =>
-    Object.fromEntries(Object.entries(inputs).map(([name, input]) => [name, input.value.trim()]));
-  const form = h(
-    "div.filters",
-    { role: "search", onchange: () => go("runs", { ...filters(), tab }) },
-    Object.entries(inputs).map(([name, input]) => labelled(input, { label: labels[name] })),
-  );
+  const exactly = (label) => h("input", { type: "search", "aria-label": label, placeholder: label });
+  const filters = filterBar({
+    sorts: {
+      newest: t("Newest first"),
+      oldest: t("Oldest first"),
+      updated: t("Last changed"),
+      cost: t("Highest cost"),
+    },
+    more: {
+      status: h(
+        "select",
+        { "aria-label": t("Status") },
+        h("option", { value: "" }, t("Any status")),
+        statuses,
+      ),
+      session: exactly(t("Session")),
+      user: exactly(t("User")),
+    },
+    onChange: search,
+  });
   const [views, results] = [h("div"), h("div")];
-  let [tab, reload] = [null, null];
+  const page = h("div.page.stack", filters.element, results);
+  let [tab, signal, reload] = [null, null, null];
 
-  function open(params, signal) {
-    tab = params.tab;
-    for (const [name, input] of Object.entries(inputs)) input.value = params[name] ?? "";
-    const query = filters();
+  function search(query) {
+    mark("runs", { ...query, tab });
     redraw(
       views,
       tabs(t("Views"), [
@@ -36,47 +53,51 @@ export function runsScreen() {
         [href("runs", { ...query, tab: "cost" }), t("Cost"), tab === "cost"],
       ]),
     );
-    reload = () => show(results, () => (tab === "cost" ? costs : runs)(query, signal));
-    reload();
+    if (tab === "cost") return (reload = () => show(results, () => costs(query, signal)))();
+    ({ reload } = liveList({
+      element: results,
+      scroller: page,
+      place: placeIn("runs", query),
+      fetchPage: (cursor) => get("runs", { ...query, cursor }, signal),
+      draw: (items) => table(columns(), items),
+      whenEmpty: () =>
+        isFiltered(query)
+          ? noMatch("runs", href("runs"))
+          : empty("runs", t("No runs yet"), t("Each message or case starts a run, which appears here.")),
+    }));
+  }
+
+  function open(params, given) {
+    [tab, signal] = [params.tab, given];
+    search(filters.set(params));
   }
 
   const bar = h(
     "div.bar.plain",
     h("h1.grow", t("Runs")),
-    button(t("Refresh"), () => reload(), "small"),
+    button(t("Refresh"), () => reload().catch(complain), "small"),
   );
-  return { element: [bar, views, h("div.page.stack", form, results)], open };
+  return { element: [bar, views, page], open };
 }
 
-async function runs(query, signal) {
-  const columns = [
-    [
-      t("Run"),
-      (run) => [
-        h("a.clip", { href: href("run", { id: run.id }) }, headline(run.input) || run.id),
-        h("div.mono.muted.clip", [run.id, run.user].filter(Boolean).join(" · ")),
-      ],
-      "main",
+const columns = () => [
+  [
+    t("Run"),
+    (run) => [
+      h("a.clip", { href: href("run", { id: run.id }) }, run.title || run.id),
+      ["failed", "stopped"].includes(run.status) && h("div.fault.clip.small-print", oneLine(run.reason)),
+      h("div.mono.muted.clip", [run.user, run.id].filter(Boolean).join(" · ")),
     ],
-    [t("Status"), (run) => statusBadge(run.status)],
-    [t("Started"), (run) => time(run.created_at), "muted"],
-    [t("Model calls"), (run) => number(run.usage.model_calls), "right extra"],
-    [t("Tokens in → out"), (run) => tokens(run.usage), "right extra"],
-    [t("Cost"), (run) => cost(run.usage.cost), "right"],
-  ];
-  const found = await pagedTable(columns, (cursor) => get("runs", { ...query, cursor }, signal));
-  if (found) return found;
-  if (!Object.values(query).some(Boolean))
-    return empty("runs", t("No runs yet"), t("Each message or case starts a run, which appears here."));
-  return empty(
-    "runs",
-    t("No run matches"),
-    t("A session or a user must be given in full."),
-    h("a.button", { href: href("runs") }, t("Clear filters")),
-  );
-}
+    "main",
+  ],
+  [t("Status"), (run) => statusBadge(run.status)],
+  [t("Started"), (run) => time(run.created_at), "muted"],
+  [t("Model calls"), (run) => number(run.usage.model_calls), "right extra"],
+  [t("Tokens in → out"), (run) => tokens(run.usage), "right extra"],
+  [t("Cost"), (run) => cost(run.usage.cost), "right"],
+];
 
-async function costs(query, signal) {
+async function costs({ sort, ...query }, signal) {
   const { runs: count, items } = await get("costs", query, signal);
   return h(
     "div.stack",

@@ -78,3 +78,17 @@ export function oncePerFrame(action) {
     });
   };
 }
+
+/** Keeps `scroller` at its end as `content` grows, unless the reader has scrolled up. The result pins it again. */
+export function stayAtEnd(scroller, content, signal) {
+  let [pinned, lastTop] = [true, 0];
+  scroller.addEventListener("scroll", () => {
+    const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
+    [pinned, lastTop] = [atEnd || (pinned && scroller.scrollTop >= lastTop), scroller.scrollTop];
+  });
+  const growth = new ResizeObserver(() => pinned && scroller.scrollTo(0, scroller.scrollHeight));
+  growth.observe(content);
+  growth.observe(scroller);
+  signal.addEventListener("abort", () => growth.disconnect());
+  return () => (pinned = true);
+}

@@ -22,6 +22,8 @@ export function control(given, value, options) {
   if (schema.properties) return object(schema, value, options);
   if (schema.type === "array" && !schema.prefixItems) return array(schema, value, options);
   if (schema.type === "boolean") return choice([true, false], value, options);
+  if (schema.format === "date-time" && (value === undefined || Date.parse(value)))
+    return moment(value, options);
   if (schema.type === "string") return text(schema, value, options);
   if (schema.type === "number" || schema.type === "integer") return number(schema, value, options);
   return jsonControl(value, options, !schema.type);
@@ -51,6 +53,20 @@ function text(schema, value, options) {
   const input = type ? h("input", { type, ...limits }) : h("textarea", { rows: 1, ...limits });
   const shown = input.value; // a control normalises line ends, which is no edit
   const read = () => (input.value === shown ? value : input.value || (options.required ? "" : undefined));
+  return { element: labelled(input, options), read };
+}
+
+/** Shown in the browser's zone, and sent with that offset unless it came without one. */
+function moment(value, options) {
+  const local = (date) => new Date(date - date.getTimezoneOffset() * 60_000).toISOString().slice(0, 16);
+  const shown = value === undefined ? "" : local(new Date(value));
+  const input = h("input", { type: "datetime-local", required: options.required, value: shown });
+  function read() {
+    if (input.value === shown || !input.value) return input.value ? value : undefined;
+    const east = -new Date(input.value).getTimezoneOffset();
+    const offset = (east < 0 ? "-" : "+") + new Date(Math.abs(east) * 60_000).toISOString().slice(11, 16);
+    return `${input.value}:00${value === undefined || /(Z|[+-]\d\d:\d\d)$/.test(value) ? offset : ""}`;
+  }
   return { element: labelled(input, options), read };
 }
 

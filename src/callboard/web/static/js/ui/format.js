@@ -1,5 +1,5 @@
 import { h } from "./dom.js";
-import { isObject, structured } from "./json.js";
+import { isObject } from "./json.js";
 import { language, t } from "./language.js";
 
 const UNKNOWN = "–";
@@ -34,6 +34,13 @@ export function duration(seconds) {
   return seconds < 86400 ? `${(seconds / 3600).toFixed(1)} h` : `${(seconds / 86400).toFixed(1)} d`;
 }
 
+/** A length of time in its largest unit, such as "2.5 days". */
+export function span(seconds) {
+  const [unit, length] = UNITS.find(([, length]) => seconds >= length) ?? UNITS.at(-1);
+  const format = { style: "unit", unit, unitDisplay: "long", maximumFractionDigits: length > 60 ? 1 : 0 };
+  return (seconds / length).toLocaleString(language(), format);
+}
+
 export function size(bytes) {
   if (bytes < 1000) return `${bytes} B`;
   return bytes < 1e6 ? `${(bytes / 1000).toFixed(1)} kB` : `${(bytes / 1e6).toFixed(1)} MB`;
@@ -60,14 +67,6 @@ export const time = (at) => h("time", { title: dateTime(at), "data-at": at }, re
 export function refreshTimes() {
   for (const element of document.querySelectorAll("time[data-at]"))
     element.textContent = relative(+element.dataset.at);
-}
-
-/** What to call a run or a case: the longest text among its fields, in bytes, or any id would outdo Chinese. */
-export function headline(value) {
-  value = structured(value);
-  const texts = isObject(value) ? Object.values(value).filter((part) => typeof part === "string") : [];
-  const bytes = (text) => new TextEncoder().encode(text).length;
-  return oneLine(texts.sort((a, b) => bytes(b) - bytes(a))[0] || value);
 }
 
 export function oneLine(value, length = 160) {

@@ -18,3 +18,13 @@ export function save(name, value, where = "localStorage") {
     // Kept in memory above.
   }
 }
+
+export function forgetAll(prefix, where) {
+  for (const name of remembered.keys()) if (name.startsWith(prefix)) remembered.delete(name);
+  try {
+    for (const key of Object.keys(window[where]))
+      if (key.startsWith(`callboard.${prefix}`)) window[where].removeItem(key);
+  } catch {
+    // Nothing was stored.
+  }
+}

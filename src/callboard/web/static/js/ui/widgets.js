@@ -2,7 +2,7 @@
 
 import { fill, h, keepFocus, newId } from "./dom.js";
 import { icon } from "./icons.js";
-import { t } from "./language.js";
+import { language, t } from "./language.js";
 
 export const statusNames = () => ({
   running: t("Running"),
@@ -44,6 +44,20 @@ export const empty = (picture, title, ...rest) =>
 export const notice = (tone, ...content) =>
   h("div.notice", { class: tone, role: tone === "bad" ? "alert" : null }, icon("warning"), h("div", content));
 
+/** The server's own words. They are English, so for a reader of Chinese they are folded away, unless `isNeeded`. */
+export function technical(text, isNeeded = false) {
+  if (!text) return null;
+  const shown = h("p.detail-text", text);
+  const isForeign = language() !== "en" && !/\p{sc=Han}/u.test(text);
+  return isForeign && !isNeeded ? h("details.folded", h("summary", t("Details")), shown) : shown;
+}
+
+export const errorNotice = ({ message, code, detail }) =>
+  notice("bad", message, technical(detail, ["bad_answer", "bad_edit", "bad_event"].includes(code)));
+
+export const noMatch = (picture, cleared) =>
+  empty(picture, t("Nothing matches"), h("a.button", { href: cleared }, t("Clear filters")));
+
 export const section = (title, ...content) => h("section.section", h("h3", title), content);
 
 export const button = (label, onclick, look = "") =>
@@ -57,7 +71,11 @@ export const backLink = (href) => h("a.icon-button.back", { href, "aria-label": 
 /** Shows an error for a while in a corner, where no form can hold it. */
 export function complain(error) {
   if (error.name === "AbortError") return;
-  const toast = h("div.toast.bad", icon("warning"), h("span", error.message));
+  const toast = h(
+    "div.toast.bad",
+    icon("warning"),
+    h("div", error.message, language() === "en" && technical(error.detail)),
+  );
   document.getElementById("toasts").append(toast);
   setTimeout(() => toast.remove(), 8000);
 }
@@ -80,6 +98,7 @@ export async function show(place, make, { quietly = false } = {}) {
       "warning",
       t("This could not be loaded"),
       error.message,
+      technical(error.detail),
       button(t("Try again"), () => show(place, make)),
     );
   }
@@ -100,7 +119,7 @@ export function actionForm(act, content, actions) {
     try {
       await act(event.submitter);
     } catch (error) {
-      fill(problem, notice("bad", error.message));
+      fill(problem, errorNotice(error));
     }
     inside.disabled = false;
     event.submitter?.classList.remove("busy");
@@ -132,27 +151,19 @@ export function table(columns, rows) {
     "tr",
     columns.map(([heading, , look]) => h("th", { scope: "col", class: look }, heading)),
   );
-  return h("table.table", h("thead", head), h("tbody", tableRows(columns, rows)));
-}
-
-const tableRows = (columns, rows) =>
-  rows.map((row) =>
+  const cells = (row) =>
+    columns.map(([heading, cell, look]) => h("td", { class: look, "data-label": heading }, cell(row)));
+  return h(
+    "table.table",
+    h("thead", head),
     h(
-      "tr",
-      columns.map(([heading, cell, look]) => h("td", { class: look, "data-label": heading }, cell(row))),
+      "tbody",
+      rows.map((row) => h("tr", cells(row))),
     ),
   );
-
-/** A table that grows by a page on request, or null if there are no rows. */
-export async function pagedTable(columns, fetchPage) {
-  const { items, next } = await fetchPage();
-  const element = table(columns, items);
-  return items.length || next
-    ? [element, moreButton(next, fetchPage, (rows) => element.tBodies[0].append(...tableRows(columns, rows)))]
-    : null;
 }
 
-/** A button that fetches the page after `cursor`, hands its items to `add`, and goes when there are no more. */
+/** A button that fetches the page after `cursor`, hands its items and the next cursor to `add`, and goes when there are no more. */
 export function moreButton(cursor, fetchPage, add) {
   const element = button(
     t("Show more"),
@@ -160,7 +171,7 @@ export function moreButton(cursor, fetchPage, add) {
       element.disabled = true;
       try {
         const page = await fetchPage(cursor);
-        add(page.items);
+        add(page.items, page.next);
         cursor = page.next;
         if (!cursor) element.remove();
       } catch (error) {
