@@ -163,3 +163,10 @@ async def test_code_notices_a_correction_that_the_model_overlooked(
     ]
     results, _ = await talk(runner_for, refund, script, "Refund A1", said, "card", last)
     assert (results[2].output, done[-1]) == ("Which?", f"refunded {order} by card")
+
+
+async def test_a_choice_that_the_customer_was_never_asked_for_is_refused(runner_for, refund, done):
+    script = [finish(order_id="A1"), finish(method="card"), "How?", finish(order_id="A2", method="card")]
+    script += ["How?", finish(method="credit")]
+    await talk(runner_for, refund, script, "Refund A1", "It is A2", "存到余额")
+    assert done == ["checked A1", "checked A2", "refunded A2 by credit"]

@@ -4,8 +4,8 @@ Each handing-in is one move, so the case has its fields as they come. Between mo
 
 - `passed`: by state, the values with which the case last left it. Coming back with them, they were refused.
 - `heard`: by field, how many messages the customer had sent when it was set. Only a later one corrects it.
-- Until the state is left: `advice` for the agent's next try, `idle` if its last one brought nothing, and
-  `doubted`, the fields whose corrections were refused. The case must not go on with their old values.
+- Until the state is left: `entered`, how many messages the customer had sent before it; `advice` for the agent's
+  next try; `idle` if its last one brought nothing; and `doubted`, the fields whose corrections were refused.
 """
 
 import contextlib
@@ -64,8 +64,10 @@ class Taken(BaseModel):
 class _Form:
     """The agent's `finish_task`. It takes what it can, and says why it does not take the rest."""
 
-    def __init__(self, definition: Json, at: Snapshot, execution: Execution) -> None:
-        self._at, self._execution = at, execution
+    def __init__(
+        self, definition: Json, at: Snapshot, execution: Execution, opening: str | None, entered: int
+    ) -> None:
+        self._at, self._execution, self._opening, self._entered = at, execution, opening, entered
         self._calendar = definition.get("calendar")
         self.rule = rule = definition["states"][at.state]["collect"]
         typed = {
@@ -93,6 +95,16 @@ class _Form:
                     taken.accepted |= self._field(name, value, said, context)
                 except ValueError as error:
                     taken.problems[name] = f"{error}."
+        # Any other value must be an answer: the customer has been asked here, and has not changed the subject.
+        is_asked = len(said) > self._entered and taken.accepted.keys() <= self.rule["fields"].keys()
+        words = Sources(lambda: [([self._opening, *said], None)])
+        for name in [] if is_asked else taken.accepted.keys() & self.rule["fields"].keys():
+            try:
+                if not _is_identifier(taken.accepted[name], self.types[name]):
+                    words.check(arguments[name], Quoted())
+            except ValueError:
+                del taken.accepted[name]
+                taken.problems[name] = f"The customer has not given {name}. Do not guess it."
         case = self._at.case | taken.accepted
         for name in self.rule["corrected"].keys() - taken.accepted.keys() - taken.problems.keys():
             later = " ".join(said[self._at.talk.get("heard", {}).get(name, 0) :])
@@ -122,13 +134,19 @@ class _Form:
             return {name: at.case[name]} if len(said) > at.talk["messages"] else {}
         if is_known and (_is_same(value, at.case[name]) or len(said) <= since):
             return {}
-        if isinstance(value, str) and _IDENTIFIER.fullmatch(value) and not schema.keys() & {"enum", "format"}:
+        if _is_identifier(value, schema):
             later = Sources(lambda: [(list(said[since:]), None)], "what the customer has said since")
             try:
                 (later if is_known and since else sources).check(value, Quoted())
             except ValueError as error:
                 raise ValueError(f"{name}: {error}") from None
         return found
+
+
+def _is_identifier(value: Any, schema: Json) -> bool:
+    return bool(
+        isinstance(value, str) and _IDENTIFIER.fullmatch(value) and not schema.keys() & {"enum", "format"}
+    )
 
 
 def _is_same(one: Any, other: Any) -> bool:
@@ -206,7 +224,8 @@ def _task(form: _Form, at: Snapshot, missing: list[str]) -> str:
         fields.filled(form.rule.get("instruction", ""), at.case),
         f"You need from the customer: {', '.join(map(described, missing))}.",
         "If they have already given any of it, call finish_task with it at once. Never guess a value.",
-        "Ask briefly, in the customer's language, and only for what is missing.",
+        "Ask in one short sentence, in the customer's language, and only for what is missing.",
+        "gave_up" in form.rule and "If they no longer want this, call transfer_to_agent with no arguments.",
         known and f"Noted so far: {dumps(known)}. If they correct that, call finish_task with the new value.",
         form.rule["tools"] and "If they ask something, answer it with your tools, and then ask again.",
     ]
@@ -222,7 +241,10 @@ async def collect(
     opening = (
         opening if isinstance(opening, str) and opening not in user_messages(execution.conversation) else None
     )
-    form, missing = _Form(definition, at, execution), wanted(state, at.state, at)
+    entered = at.talk.get(
+        "entered", scope.note("entered", lambda: len(user_messages(execution.conversation)))
+    )
+    form, missing = _Form(definition, at, execution, opening, entered), wanted(state, at.state, at)
     base, tools = agent_of(form.rule, actions, scope, _PLAIN)
     advice, row = at.talk.get("advice", ""), {"actor": execution.run.user}
     if refused := {n: v for n, v in at.talk.get("passed", {}).get(at.state, {}).items() if n in missing}:
@@ -246,6 +268,7 @@ async def collect(
             raise
         return {"to": form.rule["gave_up"]}, row | {"rule": "gave up", "talk": {}}
     way, said_of_it = _outcome(definition, at, taken, missing)
+    said_of_it["talk"]["entered"] = entered
     return way, row | said_of_it
 
 
