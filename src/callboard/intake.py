@@ -147,7 +147,7 @@ class Intake:
             return None
         # A key is stored with its user, where it has one. Format 1 stored them all bare.
         own = dumps({"user": message.user, "key": message.key})
-        self._key = message.key if message.user is None else own
+        self._key = message.key if message.user is None and not message.key.startswith("{") else own
         for key in (own, message.key):
             if (run_id := await self._store.keyed(self._app, key)) and (run := await self._store.run(run_id)):
                 if run.user != message.user:

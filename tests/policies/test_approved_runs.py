@@ -4,13 +4,13 @@ import dataclasses
 import itertools
 import uuid
 from decimal import Decimal
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pytest
-from pydantic import AfterValidator, BaseModel, Field, model_validator
+from pydantic import AfterValidator, BaseModel, Field, SecretStr, computed_field, model_validator
 
-from callboard import Agent, CallboardError, Context, node, tool
-from callboard.guardrails import Block, Rule
+from callboard import Agent, CallboardError, Context, Tool, node, tool
+from callboard.guardrails import Block, Guardrail, Rule
 from callboard.people import Assign
 from callboard.testing import FakeClock, ScriptedModel, call
 from tests.helpers import calls_then_reports
@@ -278,3 +278,158 @@ async def test_a_request_carries_what_the_customer_has_said_since(runner_for):
     [request] = await runner.inbox()
     assert (first.requests[0].said_since, request.said_since) == ([], ["等等，不要退款", "I will keep it."])
     assert (await runner.get(first.run_id)).requests == [request]
+
+
+async def test_code_asks_again_if_its_question_has_changed_by_the_time_of_the_yes(runner_for):
+    price = [1899]
+
+    @node
+    async def buy(ctx: Context):
+        return (await ctx.approve(f"Pay {price[0]}?")).approved
+
+    runner = runner_for(buy)
+    [first] = (await runner.run()).requests
+    price[0] = 18990
+    [second] = (await runner.answer(first.id, True)).requests
+    assert second.title == "This has changed since it was approved. Pay 18990?"
+    assert (await runner.answer(second.id, True)).output is True
+
+
+async def test_a_number_that_a_validator_would_replace_is_refused_as_an_edit(runner_for):
+    class Offer(BaseModel):
+        count: int
+        total: int = 0
+
+        @model_validator(mode="after")
+        def work_out(self):
+            self.total = self.count * 1000
+            return self
+
+    @node
+    async def buy(ctx: Context):
+        return (await ctx.approve("Pay?", Offer(count=5))).value.total
+
+    runner = runner_for(buy)
+    [first] = (await runner.run()).requests
+    [second] = (await runner.answer(first.id, {"edit": {"total": 1200}})).requests
+    assert "would make 5000 of 1200" in second.title
+    assert (await runner.answer(second.id, {"edit": {"count": 2}})).output == 2000
+
+
+async def test_a_schemas_default_is_what_the_rule_sees_and_the_function_gets(runner_for):
+    schema = {"properties": {"to": {"type": "string"}, "amount": {"type": "number", "default": 10}}}
+    pay = Tool.from_schema(
+        "pay", schema, lambda to, amount=5000: amount, approval=lambda amount: amount == 10
+    )
+    runner = desk(runner_for, pay, to="x")
+    [request] = (await runner.run("go")).requests
+    assert request.payload["arguments"] == {"to": "x", "amount": 10}
+    assert (await runner.answer(request.id, True)).effects[0].result == 10
+
+
+async def test_an_edit_inside_a_union_keeps_the_other_fields(runner_for):
+    class Card(BaseModel):
+        kind: Literal["card"]
+        amount: int
+        currency: str = "USD"
+
+    class Bank(Card):
+        kind: Literal["bank"]
+
+    @tool(approval=True)
+    def pay(how: Annotated[Card | Bank, Field(discriminator="kind")]) -> str:
+        return f"{how.amount} {how.currency}"
+
+    runner = desk(runner_for, pay, how={"kind": "card", "amount": 5000, "currency": "JPY"})
+    [request] = (await runner.run("go")).requests
+    assert (await runner.answer(request.id, {"edit": {"how": {"amount": 3000}}})).output == "3000 JPY"
+
+
+async def test_an_edit_does_not_approve_a_parameter_that_was_added_meanwhile(runner_for):
+    def old(amount: int): ...
+
+    def new(amount: int, fee: int = 9900): ...
+
+    [request] = (await runner_for(tool(old, name="pay", approval=True)).run(1)).requests
+    runner = runner_for(tool(new, name="pay", approval=True))
+    [again] = (await runner.answer(request.id, {"edit": {"amount": 2}})).requests
+    assert again.payload["arguments"] == {"amount": 2, "fee": 9900}
+
+
+async def test_a_computed_field_is_shown_and_held_to(runner_for):
+    price = [1899]
+
+    class Order(BaseModel):
+        sku: str
+
+        @computed_field
+        def total(self) -> int:
+            return price[0]
+
+    @tool(approval=True)
+    def pay(order: Order) -> int:
+        return order.total
+
+    runner = desk(runner_for, pay, order={"sku": "a"})
+    [first] = (await runner.run("go")).requests
+    price[0] = 18990
+    [second] = (await runner.answer(first.id, True)).requests
+    assert first.title.endswith("total=1899.") and second.title.endswith("total=18990.")
+
+
+@pytest.mark.parametrize("asks", [{"approval": True}, {"confirm": "Pay?"}])
+async def test_a_rule_is_asked_about_the_generated_value_that_would_run(runner_for, asks):
+    balance, paid = [900], []
+
+    @tool(allow=lambda amount: amount <= balance[0], **asks)
+    def pay(amount: int = Field(default_factory=lambda: balance[0])):
+        paid.append(amount)
+
+    runner = desk(runner_for, pay)
+    [request] = (await runner.run("go", session="s")).requests
+    balance[0] = 10
+    result = await (runner.run("yes", session="s") if request.for_user else runner.answer(request.id, True))
+    assert (result.status, paid) == ("done", [])
+
+
+async def test_a_guardrail_sees_defaults(runner_for):
+    paid = []
+    pay = tool(lambda amount=5000: paid.append(amount), name="pay")
+    cap = Guardrail(lambda call: call["arguments"].get("amount", 0) <= 1000, on="tool")
+    model = ScriptedModel(calls_then_reports(call("pay")))
+    await runner_for(Agent("desk", tools=[pay], guardrails=[cap]), model=model).run("go")
+    assert paid == []
+
+
+@pytest.mark.parametrize("rule", [{"allow": lambda: {"error": "No"}}, {"approval": lambda: [Assign("cfo")]}])
+async def test_a_verdict_of_the_wrong_shape_refuses(runner_for, rule):
+    result = await desk(runner_for, tool(lambda: "Paid.", name="pay", **rule)).run("go")
+    assert result.status == "done" and "was not made" in result.output
+
+
+async def test_a_key_in_a_validators_error_reaches_no_request(runner_for):
+    def look(amount):
+        if amount == 2:
+            raise ValueError("404 for https://api.example.com/v1?key=SEKRETKEY123456")
+        return amount
+
+    @tool(approval=True)
+    def pay(amount: Annotated[int, AfterValidator(look)]): ...
+
+    result = await desk(runner_for, pay, amount=2).run("go")
+    assert "key=***" in result.output and "SEKRET" not in result.output
+
+
+async def test_different_secrets_are_different_business_keys(runner_for):
+    @tool(once="code")
+    def redeem(code: SecretStr) -> str:
+        return "Redeemed."
+
+    outputs = [(await desk(runner_for, redeem, code=code).run("go")).output for code in ("A", "B", "A")]
+    assert [output == "Redeemed." for output in outputs] == [True, True, False]
+
+
+async def test_no_key_can_be_spelt_as_another_users(runner_for):
+    runner = runner_for(tool(lambda text: text, name="echo"))
+    await runner.run("a", key='{"user":"ann","key":"k"}')
+    assert (await runner.run("b", user="ann", key="k")).output == "b"

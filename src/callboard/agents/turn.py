@@ -6,8 +6,6 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import ValidationError
-
 from callboard.agents import react
 from callboard.agents.model_call import Said
 from callboard.agents.thread import Thread
@@ -320,8 +318,7 @@ def _parse(node: Node, call: ToolCall, sources: Sources) -> Any:
         refuse_non_finite(input)
         return input
     except ValueError as error:
-        problem = explain(error) if isinstance(error, ValidationError) else str(error)
-        raise CallboardError(f"Wrong arguments, so {call.name} was not called: {problem}.") from None
+        raise CallboardError(f"Wrong arguments, so {call.name} was not called: {explain(error)}.") from None
 
 
 def _fatal_error(step: Step) -> Exception | None:

@@ -22,6 +22,7 @@ from pydantic_core import from_json, to_jsonable_python
 
 from callboard.base.annotations import admit_typed_dicts
 from callboard.base.errors import CallboardError
+from callboard.base.scrubbing import scrub
 from callboard.base.watched import Watched
 from callboard.base.zones import ZONED, revalidate, same_moment, with_zones
 
@@ -287,14 +288,31 @@ def digest(*parts: Any, length: int = 16) -> str:
     return hashlib.sha256(_SORTING.encode(parts).encode()).hexdigest()[:length]
 
 
-def explain(error: ValidationError) -> str:
+def decode_edit(edit: Any, before: Any, annotation: Any) -> Any:
+    """As `decode`, but raises `ValueError` if validation replaces a number that a person has typed."""
+    value = decode(edit, annotation)
+
+    def check(typed: Any, old: Any, now: Any) -> None:
+        if isinstance(typed, dict) and isinstance(now, dict):
+            for key in typed.keys() & now.keys():
+                check(typed[key], old.get(key) if isinstance(old, dict) else None, now[key])
+        elif typed != old and {type(typed), type(now)} <= {int, float} and typed != now:
+            raise ValueError(f"validation would make {now} of {typed}")
+
+    check(edit, before, picture(value))
+    return value
+
+
+def explain(error: ValueError) -> str:
     """A validation error on one line, for a model or a person to act on."""
+    if not isinstance(error, ValidationError):
+        return scrub(str(error))
     problems = []
     for problem in error.errors(include_url=False)[:8]:
         place = ".".join(map(str, problem["loc"]))
         message = problem["msg"].removeprefix("Value error, ")
         problems.append(f"{place}: {message}" if place else message)
-    return "; ".join(problems)
+    return scrub("; ".join(problems))
 
 
 DEEPEST = 100

@@ -5,14 +5,13 @@ import itertools
 from dataclasses import dataclass
 from typing import Any, Generic, Literal
 
-from pydantic import ValidationError
 from typing_extensions import TypeVar
 
 from callboard.base.calendars import CLOCK_SLACK
 from callboard.base.errors import Parked, Rejected
-from callboard.base.values import adapter, decode, explain
+from callboard.base.values import adapter, decode, decode_edit, explain
 from callboard.core.node import Node
-from callboard.core.requests import Asking, Assign, Expired, asked_again, with_edit
+from callboard.core.requests import Asking, Assign, Expired, asked_again, history, with_edit
 from callboard.core.step import Step
 from callboard.journal.records import Answer
 
@@ -60,9 +59,13 @@ class Ask(Node):
                 if kind != "approval":
                     raise
                 answer = Answer(False, step.execution.now(), reason=str(silence), expired="reject")
+            is_yes = kind in ("approval", "correction") and answer.value is not False
+            if is_yes and self.title not in history(step, kind, key)[0]["title"]:
+                title = f"This has changed since it was approved. {self.title}"
+                continue
             try:
                 return self._read(answer, input)
-            except ValidationError as error:
+            except ValueError as error:
                 title = asked_again(self.title, explain(error))
 
     def _form(self, payload: Any) -> tuple[str, dict[str, Any]]:
@@ -85,7 +88,8 @@ class Approve(Ask):
 
     def _read(self, answer: Answer, payload: Any) -> Any:
         stored = answer.value["edit"] if isinstance(answer.value, dict) else payload["proposal"]
-        value, proposal = decode(stored, self._type), decode(payload["proposal"], self._type)
+        value = decode_edit(stored, payload["proposal"], self._type)
+        proposal = decode(payload["proposal"], self._type)
         approved, expired = answer.value is not False, answer.expired is not None
         return Decision(approved, value, value != proposal, answer.by, answer.reason, expired)
 
@@ -99,7 +103,7 @@ class Correct(Ask):
         if value is False:
             raise Rejected(f"A person rejected the draft. {answer.reason or ''}".strip())
         if isinstance(value, dict) and value.keys() == {"edit"}:
-            return decode(value["edit"], self.output_type)
+            return decode_edit(value["edit"], payload["draft"], self.output_type)
         return decode(payload["draft"] if value is True else value, self.output_type)
 
 

@@ -6,8 +6,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import ValidationError
-
 from callboard.base.errors import Blocked, CallboardError, Rejected
 from callboard.base.values import canonical, clip, dumps, explain
 from callboard.core.node import Layer, Next, Node
@@ -18,12 +16,13 @@ from callboard.journal.records import Answer
 from callboard.policies.arguments import (
     as_shown,
     complete,
+    computed,
     edited,
     parameters_of,
     with_edit_applied,
     with_generated,
 )
-from callboard.policies.rules import Block, predicate_of, vet_again
+from callboard.policies.rules import Block, allowed_as_shown, predicate_of, vet_again
 
 Need = bool | Assign  # whether a call needs approval, and whose
 ApprovalOption = Need | Callable[..., Any]
@@ -60,6 +59,11 @@ def approval_policy(
         verdict = await predicate(step, input)
         if isinstance(verdict, Block):
             raise Blocked(f"This call to {owner} was not made. {verdict.reason}".strip())
+        if isinstance(verdict, list | tuple) and any(isinstance(one, Assign) for one in verdict):
+            raise Blocked(
+                f"This call to {owner} was not made, because its approval rule gave a list. "
+                'For several approvers, give Assign(["a", "b"], need=2).'
+            )
         return verdict if isinstance(verdict, Assign) else bool(verdict)
 
     return {Approval: Approval(need)}
@@ -140,23 +144,27 @@ class _Rounds:
 
     async def _needs_another_round(self) -> bool:
         node, step, binding = self._node, self._step, _binding(self._step)
+        before = self._input
         asked, answer, is_as_written = await self._decision()
         opened, shown = asked[0], asked[0]["payload"]["arguments"]
         if answer.value is True:
             if "arguments" not in opened:  # format 1 showed only some of them, and those stand
                 self._input = await vet_again(node, step, as_shown(node, self._input, shown))
                 return False
-            self._input = with_generated(node, self._input, shown)
+            self._input = await allowed_as_shown(node, step, self._input, shown)
             self._key, self._remark = ["changed", self._key], "This has changed since it was approved."
             is_forks_edit = step.execution.run.facts.get("forked_at", 0) >= self._answered_at()
             caution = step.memo["caution"].text if "caution" in step.memo and not is_forks_edit else ""
             is_same = complete(node, self._input) == shown
-            is_same = is_same and all(text in opened["title"] for text in (_title(node, shown), caution))
+            is_same = is_same and all(text in opened["title"] for text in (self._title(shown), caution))
             return self._has_begun() or not is_same
         step.marks["edited"] = wanted = edited(shown, answer.value["edit"], node.parameters)
         changes = {name: value for name, value in wanted.items() if name not in shown or shown[name] != value}
         self._edits.append({"by": answer.by, "at": answer.at, "reason": answer.reason, "changes": changes})
         step.memo["edits"] = len(self._edits)
+        if "arguments" in opened:  # what the edit leaves alone must still be what was shown
+            now = complete(node, with_generated(node, before, shown))
+            is_as_written &= all(shown.get(name) == now[name] for name in now.keys() - changes.keys())
         self._input = await vet_again(node, step, self._input)  # a person may not do what the rules forbid
         self._key, self._remark = (
             ["edited", self._key],
@@ -168,6 +176,10 @@ class _Rounds:
         need = await _by_rule(node, step, self._input)
         is_covered = not isinstance(need, Assign) or _is_covered(terms_of(need), asked)
         return not (is_as_written and is_covered and _binding(step) in (None, binding))
+
+    def _title(self, arguments: Any) -> str:
+        worked_out = ", ".join(f"{name}={dumps(value)}" for name, value in computed(self._input))
+        return _title(self._node, arguments) + (worked_out and f" It comes to {worked_out}.")
 
     def _answered_at(self) -> int:
         return next(entry.seq for entry in reversed(self._step.entries) if entry.kind == "answer")
@@ -206,7 +218,7 @@ class _Rounds:
                     self._input, is_as_written = with_edit_applied(node, self._input, shown, edit)
                 break
             except ValueError as error:
-                problem = explain(error) if isinstance(error, ValidationError) else str(error)
+                problem = explain(error)
         return history(step, "approval", key), answer, is_as_written
 
     def _asking(self, key: Any, problem: str | None) -> Asking:
@@ -217,7 +229,7 @@ class _Rounds:
         if self._edits:
             payload["edits"] = list(self._edits)
         parts = (caution and caution.text, editors and f"Edited by {editors}.", self._remark)
-        title = " ".join(filter(None, [*parts, _title(node, arguments)]))
+        title = " ".join(filter(None, [*parts, self._title(arguments)]))
         schema = with_edit(parameters) if parameters else {"type": "boolean"}
         title = title if problem is None else asked_again(title, problem)
         return Asking(self._step, "approval", title, schema, payload, key, arguments=canonical(self._input))

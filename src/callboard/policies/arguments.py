@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import math
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -71,8 +71,8 @@ def with_edit_applied(node: Node, input: Any, shown: Any, edit: Any) -> tuple[An
 
 def edited(shown: Any, edit: Any, schema: Schema, base: Any = None, root: Schema | None = None) -> Any:
     """`base`, or else what was shown, with all that an edit changes. Only objects with fields are merged."""
-    fields = _properties(schema, root or schema)
-    if fields is None or not (isinstance(shown, dict) and isinstance(edit, dict)):
+    is_object = isinstance(shown, dict) and isinstance(edit, dict)
+    if not is_object or (fields := _properties(schema, root or schema, shown, edit)) is None:
         return edit
     parts = _parts(base)
     given = {key: getattr(base, name) for key, (name, _) in parts.items() if _was_given(base, name)}
@@ -84,13 +84,33 @@ def edited(shown: Any, edit: Any, schema: Schema, base: Any = None, root: Schema
     }
 
 
-def _properties(schema: Any, root: Schema) -> dict[str, Any] | None:
+def _properties(schema: Any, root: Schema, shown: Schema, edit: Schema) -> dict[str, Any] | None:
+    """Of a union, those of the member that was shown, provided that the edit keeps to it."""
     if not isinstance(schema, dict):
         return None
     if "$ref" in schema:
         schema = root.get("$defs", {}).get(schema["$ref"].rpartition("/")[2], {})
-    choices = [one for one in schema.get("anyOf", ()) if one != {"type": "null"}]
-    return _properties(choices[0], root) if len(choices) == 1 else schema.get("properties")
+    choices = [one for one in schema.get("anyOf") or schema.get("oneOf", ()) if one != {"type": "null"}]
+    members = [_properties(one, root, shown, edit) for one in choices]
+    if len(members) <= 1:
+        return members[0] if members else schema.get("properties")
+    pairs = [*shown.items(), *edit.items()]
+    fitting = (
+        fields
+        for fields in filter(None, members)
+        if all(key in fields and fields[key].get("const", value) == value for key, value in pairs)
+    )
+    return next(fitting, None)
+
+
+def computed(value: Any) -> Iterator[tuple[str, Any]]:
+    """The computed fields of the models in a call's arguments, which are no part of their schema."""
+    if isinstance(value, BaseModel):
+        yield from ((name, canonical(getattr(value, name))) for name in type(value).model_computed_fields)
+        value = dict(value)
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from computed(item)
 
 
 def refuse_non_finite(value: Any, *, but_infinity: bool = False) -> None:

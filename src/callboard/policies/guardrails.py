@@ -15,6 +15,7 @@ from callboard.core.function import Function
 from callboard.core.node import Layer, Next, Node, perform
 from callboard.core.step import Step
 from callboard.journal import failures
+from callboard.policies.arguments import complete
 from callboard.policies.rules import Block, Vetting
 
 Place = Literal["input", "output", "tool"]
@@ -308,6 +309,6 @@ class ToolChecks(Vetting):
         return bool(guardrails) and isinstance(node, Function) and any("tool" in g.on for g in guardrails)
 
     async def vet(self, node: Node, step: Step, input: Any) -> Any:
-        call = {"tool": node.name, "arguments": canonical(input)}
+        call = {"tool": node.name, "arguments": complete(node, input)}
         screened = await screen(step.inherited.guardrails, "tool", step, call)
         return input if screened == call else node.bind((), screened["arguments"])

@@ -14,7 +14,7 @@ from callboard.core.node import Layer, Next, Node
 from callboard.core.requests import Assign
 from callboard.core.step import Step
 from callboard.journal import failures
-from callboard.policies.arguments import refuse_non_finite
+from callboard.policies.arguments import complete, refuse_non_finite, with_generated
 
 Predicate = Callable[[Step, Any], Awaitable[Any]]  # of a step and its input
 ArgumentsOf = Callable[[Any], dict[str, Any]]
@@ -145,12 +145,21 @@ class AllowRule(Vetting):
         return input
 
 
+async def allowed_as_shown(node: Node, step: Step, input: Any, shown: Any) -> Any:
+    """The input with the generated values that a person saw. The rules were asked about fresh ones."""
+    restored, rule = with_generated(node, input, shown), AllowRule()
+    is_other = rule.covers(node, step) and complete(node, restored) != complete(node, input)
+    return await rule.vet(node, step, restored) if is_other else restored
+
+
 def _is_ambiguous(verdict: Any) -> bool:
     """It is true, and yet it may well have been meant as a refusal."""
     if isinstance(verdict, list):
         return any(item is False or isinstance(item, str | Block) for item in verdict)
     if isinstance(verdict, dict):
-        return any(verdict.get(key) is False for key in ("allowed", "allow", "ok"))
+        return any(verdict.get(key) is False for key in ("allowed", "allow", "ok")) or bool(
+            verdict.get("error")
+        )
     is_unasked = callable(verdict) or isinstance(verdict, Iterator | Rule | Assign)
     is_refusal = isinstance(verdict, str | bytes | tuple | BaseException) or not getattr(
         verdict, "allowed", True

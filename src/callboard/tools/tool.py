@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypedDict, Unpack, overload
 
 from callboard.base.errors import CallboardError
+from callboard.base.signature import Arguments
 from callboard.base.values import canonical, jsonable
 from callboard.core.context import Context
 from callboard.core.function import Function
@@ -16,7 +17,7 @@ from callboard.policies.approval import Approval, ApprovalOption, approval_polic
 from callboard.policies.conversation.consent import Confirm
 from callboard.policies.conversation.sign_in import SignsIn
 from callboard.policies.effects.identity import OnceOption, effect_policies
-from callboard.policies.rules import AllowOption, IfBlocked, allow_policy
+from callboard.policies.rules import Allow, AllowOption, IfBlocked, allow_policy
 from callboard.tools.quoted import Quoted, Sources, choices_in, texts_in
 from callboard.tools.wording import Template, Wording, confirm_policy
 
@@ -142,7 +143,8 @@ class _SchemaTool(Tool):
     @property
     def defaults(self) -> dict[str, Any]:
         described = self._schema["properties"].items()
-        return {name: one["default"] for name, one in described if isinstance(one, dict) and "default" in one}
+        own = {name: value for name, value in super().defaults.items() if name in self._argument_names()}
+        return own | {k: one["default"] for k, one in described if isinstance(one, dict) and "default" in one}
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -162,7 +164,15 @@ class _SchemaTool(Tool):
             raise ValueError(problem)
         if isinstance(context, Sources):
             context.check([arguments.get(name) for name in self._quoted], Quoted())
-        return copy.deepcopy(arguments)
+        if self.policies.keys().isdisjoint((Allow, Approval, Confirm)):
+            return copy.deepcopy(arguments)
+        # A default that a rule or a person is shown must be the one that the function gets.
+        defaults = {name: value for name, value in self.defaults.items() if value is not None}
+        parsed = Arguments(
+            copy.deepcopy(arguments | {k: v for k, v in defaults.items() if k not in arguments})
+        )
+        parsed.given = arguments
+        return parsed
 
 
 def _checked(name: str, schema: Mapping[str, Any]) -> dict[str, Any]:

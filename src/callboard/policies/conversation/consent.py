@@ -16,12 +16,12 @@ from callboard.journal.entries import Entry, Note
 from callboard.journal.records import Answer, Request, Run
 from callboard.journal.store import Store
 from callboard.policies.approval import will_wait
-from callboard.policies.arguments import as_shown, complete, with_generated
+from callboard.policies.arguments import as_shown, complete
 from callboard.policies.conversation import talk
 from callboard.policies.conversation.assent import is_no, is_yes
 from callboard.policies.conversation.hand_over import wait_for_hand_back
 from callboard.policies.guardrails import screen_sent
-from callboard.policies.rules import Vetting
+from callboard.policies.rules import Vetting, allowed_as_shown
 
 KIND = "confirmation"
 OVERTAKEN = "After the question, the user was told: "  # begins the reason of an answer that cannot consent
@@ -81,7 +81,7 @@ class _Questions:
                 await self._put(number, *now)
             first = self._asked(number)[0]
             shown = first["title"], first["payload"]["arguments"]
-            self._input = with_generated(node, self._input, shown[1])
+            self._input = await allowed_as_shown(node, step, self._input, shown[1])
             answer = self._asking(number, *shown).answer()
             if not await self._is_consent(number, answer, shown[0]) or self._asked(number + 1):
                 continue
