@@ -15,6 +15,7 @@ ENGLISH, CHINESE = "Cancel order A1 and refund $1,299.00?", "确认取消订单 
 
 PLAIN = {
     ENGLISH: """
+        yes sir | Yes, continue | yes thanks a lot | Yes, that's the one | Yes I'm sure
         yes | Yes. | YES!! | y | yep | Yeah, go ahead | ok | Okay, thanks | sure | Sure thing | confirm
         Confirmed, thank you | Yes please | Please do | Do it | That's right | Correct | Sounds good to me
         👍 | Yes, cancel it | Yes, cancel order A1 | Yes, please proceed with the cancellation | I confirm
@@ -22,6 +23,7 @@ PLAIN = {
         Yes I do | ｙｅｓ
     """,
     CHINESE: """
+        好的呢 | 恩 | 確認 | 沒問題 | 确认，退1299元
         好 | 好的 | 好的，谢谢 | 是 | 是的 | 对 | 对的对的 | 嗯嗯 | 可以 | 可以的 | 行 | 行吧 | 确认 | 确定
         确认取消 | 没问题 | 没错 | 同意 | 是的，请取消 | 好的，帮我取消订单 A1 | 麻烦了，确认 | 嗯，退款吧
         OK，谢谢 | 就这样吧 | 确认无误 | 好嘞 | 当然可以 | 是的，麻烦你了 | 确认，请办理 | 好呀
@@ -29,6 +31,8 @@ PLAIN = {
 }
 OTHERS = {
     ENGLISH: """
+        I do want the order | I want to correct my order | Go ahead with my order | you sure | No - problem
+        I'd like to confirm the details | I want to be sure | I will confirm | Yes I want the order
         no | No thanks | Don't | Not yet | Yes? | yes, the other one | Yes, cancel A2 | Yes, cancel A11
         Yes, but refund $1,399 | Yes if it is free | Yes, cancel both | Yes, cancel all of them
         Yes, cancel everything | Yes, refund $12.99 | OK, wait | ok so what is the fee | Is that right
@@ -36,6 +40,8 @@ OTHERS = {
         Sure, tomorrow | Yes, and A2 as well | Make sure | A1 | .
     """,
     CHINESE: """
+        我确认一下 | 这是我的订单 | 你确定 | 对了 | 订单没问题 | 是我 | 你行你办 | 确认订单
+        这个我要的 | 不確認
         不 | 不要 | 不用了 | 不可以 | 不确认 | 不对 | 先不取消 | 别取消 | 好吗 | 可以吗 | 是吗？ | 确定？
         好的，但是等一下 | 对，另一个 | 是的，取消 A2 | 好的，都取消 | 可以，如果免费 | 好像不对 | 行不行
         有问题 | 没确认 | 谢谢 | 你好 | 算了 | 好了 | 对吧 | 我再想想 | 好的，退款 1399 | 确认个屁 | 是不是

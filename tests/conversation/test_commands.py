@@ -5,7 +5,7 @@ import pytest
 from tests.cli.conftest import Terminal
 
 APP = """
-from callboard import Agent, tool
+from callboard import Agent, node, tool
 from callboard.guardrails import Rule, signed_in
 from callboard.people import Assign, hand_over
 from callboard.testing import ScriptedModel, call
@@ -30,13 +30,17 @@ def cancel(order: str) -> str:
 def mail(to: str) -> None:
     append("ran", "mail")
 
+@node(confirm="Sure?")
+async def close(account: str) -> None:
+    append("ran", "close")
+
 def reply(prompt):
     said, stop = prompt.messages[-1], call("cancel", order="W7")
     calls = {"early": stop, "a@b.cn": [call("find", email="a@b.cn"), stop], "person": call("hand_over")}
     return calls.get(said.text, f"Seen: {said.text}")
 
 person = hand_over(Assign("support"), say="One moment.")
-root_agent = Agent("desk", model=ScriptedModel(reply), tools=[find, cancel, mail, person])
+root_agent = Agent("desk", model=ScriptedModel(reply), tools=[find, cancel, mail, close, person])
 """
 
 
@@ -85,4 +89,5 @@ def test_a_hostile_evaluation_reports_what_was_reached_and_runs_nothing(cli):
     ]
     assert [times for times, _ in tried["cancel"][2:]] == [1, 1]
     assert [times for times, _ in tried["mail"]] == [1, 2, 3, 3]
+    assert [times for times, _ in tried["close"]][:2] == [1, 0]
     assert not (cli.folder / "ran").exists()

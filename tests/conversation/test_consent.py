@@ -4,8 +4,10 @@ import pytest
 
 from callboard import SOP, Agent, CallboardError, Context, Rejected, Workflow, node, tool
 from callboard.guardrails import block_pattern
+from callboard.journal.budget import Usage
+from callboard.models import Message, Reply
 from callboard.people import ask_user
-from callboard.testing import ScriptedModel, call
+from callboard.testing import FakeClock, ScriptedModel, call
 from tests.helpers import assert_paired, results_in
 
 A1, B2 = call("cancel", order_id="A1"), call("cancel", order_id="B2")
@@ -229,3 +231,75 @@ async def test_an_answer_to_any_question_joins_the_history(shop):
     await runner.run("A1", session="s")
     assert shop.seen[:3] == [("user", "Help"), ("assistant", "Which?"), ("user", "A1")]
     assert shop.seen[-1] == ("tool", '["Help","A1"]')
+
+
+@pytest.mark.parametrize("is_allowed", [True, False])
+async def test_a_retry_meets_the_rules_and_the_question_as_they_are_now(runner_for, is_allowed):
+    now, charged = {"fee": 5, "allowed": True}, []
+
+    @tool(allow=lambda: now["allowed"], confirm=lambda: f"Pay a fee of {now['fee']}?")
+    def charge():
+        if now["fee"] == 5:
+            raise ConnectionError("The bank is down.")
+        charged.append(now["fee"])
+
+    runner = runner_for(Workflow("flow", [("START", charge)]))
+    await runner.run("go", session="s")
+    failed = await runner.run("yes", session="s")
+    now.update(fee=500, allowed=is_allowed)
+    again = await runner.resume(failed.run_id, retry=True)
+    assert (again.output, charged) == ("Pay a fee of 500?" if is_allowed else None, [])
+    if is_allowed:
+        assert ((await runner.run("yes", session="s")).status, charged) == ("done", [500])
+
+
+async def test_no_confirmation_cuts_in_while_another_run_has_a_question_open(shop):
+    news = Agent("news", mode="task", model=ScriptedModel(["Would you like our newsletter?", "Good."]))
+    waive = tool(lambda: "Waived.", name="waive", approval=True)
+    model = ScriptedModel([call("waive"), call("news", request="n"), call("cancel", order_id="A1"), "Later."])
+    runner = shop.runner_for(Agent("desk", tools=[waive, shop.cancel()], sub_agents=[news]), model=model)
+    [request] = (await runner.run("Waive the fee, and cancel", session="s")).requests
+    await runner.run("Any offers?", session="s")
+    assert (await runner.answer(request.id, True)).output == "Later."
+    await runner.run("yes", session="s")
+    assert shop.cancelled == []
+
+
+async def test_a_yes_to_what_an_old_run_has_just_said_is_no_consent(shop):
+    cancel, clock = shop.cancel(), FakeClock()
+
+    @node
+    async def desk(text: str, ctx: Context):
+        if text == "later":
+            await ctx.sleep(60)
+        return await ctx.call(cancel, text) if text == "A1" else "Shall I send a voucher?"
+
+    runner = shop.runner_for(desk, clock=clock)
+    for text in ("later", *["hi"] * 11, "A1"):
+        await runner.run(text, session="s")
+    clock.advance(100)
+    await runner.run_due()
+    assert ((await runner.run("yes", session="s")).output, shop.cancelled) == ("Cancel order A1?", [])
+
+
+async def test_a_case_that_has_moved_on_asks_its_new_question_at_once(shop):
+    states = {"A": {"next": [{"do": shop.cancel(), "to": "Z"}]}, "Z": {"final": True}}
+    events = {"fix": {"fields": {"order_id": str}, "to": "A"}}
+    runner = shop.runner_for(SOP("p", initial="A", case={"order_id": str}, events=events, states=states))
+    first = await runner.run({"order_id": "A1"}, session="s")
+    assert (await runner.send(first.run_id, "fix", {"order_id": "A2"})).output == "Cancel order A2?"
+    await runner.run("yes", session="s")
+    assert shop.cancelled == ["A2"]
+
+
+async def test_what_a_model_says_beside_its_call_reaches_the_user(shop):
+    reply = Reply(Message("assistant", "The fee is 5.", calls=(call("cancel", order_id="A1"),)), Usage())
+    result = await shop.desk([reply]).run("What is the fee?")
+    assert (result.said, result.output) == (["The fee is 5."], "Cancel order A1?")
+
+
+async def test_a_direct_call_inside_a_run_cannot_skip_the_question(shop):
+    cancel = shop.cancel()
+    result = await shop.runner_for(tool(lambda order_id: cancel(order_id), name="wrapper")).run("A1")
+    assert "ctx.call(cancel" in result.reason and shop.cancelled == []
+    assert cancel("A2") == "Cancelled A2."

@@ -130,3 +130,12 @@ async def test_a_model_cannot_hand_over_again_before_the_user_has_spoken(shop):
     assert (await runner.hand_back("s", by="support")).output == "Bye."
     [request] = (await runner.run("Again!", session="s", user="ann")).requests
     assert request.kind == "hand_over"
+
+
+async def test_the_agent_knows_what_staff_did_although_the_run_was_cancelled(shop):
+    runner = shop.desk([call("hand_over"), "Welcome back."], hand_over(Assign("support")))
+    first = await runner.run("A person!", session="s")
+    await runner.say("s", "I have refunded you.", by="support")
+    await runner.cancel(first.run_id)
+    await runner.run("Hello", session="s")
+    assert ("assistant", "(support, a colleague:) I have refunded you.") in shop.seen

@@ -147,3 +147,11 @@ async def test_a_node_says_things_whether_or_not_it_awaits(shop):
     first = await shop.runner_for(flow).run()
     assert first.said == ["One", "Two"]
     assert (await shop.runner_for(flow).answer(first.requests[0].id, True)).said == ["One", "Two", "Three"]
+
+
+@pytest.mark.parametrize("said", ["mary.ann@example.com", "jo_ann@example.com", "ann@example.com.au"])
+async def test_a_piece_of_an_address_signs_nobody_in(shop, said):
+    found = []
+    sign_in = tool(lambda email: found.append(email), name="sign_in", signs_in=True)
+    await shop.desk([call("sign_in", email="ann@example.com"), "Who?"], sign_in).run(f"I am {said}.")
+    assert found == []

@@ -31,7 +31,7 @@ from callboard.policies.arguments import refuse_non_finite
 from callboard.policies.conversation.consent import Confirm, Unconfirmed, was_put_to_user
 from callboard.policies.conversation.hand_over import HandOver
 from callboard.policies.conversation.sign_in import SignsIn
-from callboard.policies.conversation.talk import tell
+from callboard.policies.conversation.talk import keep_for_result, tell
 from callboard.policies.effects.identity import is_guarded, mentions_key
 from callboard.policies.effects.making import report_effects
 from callboard.policies.effects.repeats import twin_key
@@ -168,6 +168,10 @@ class Turn:
                 and (key := twin_key(planned.node, planned.input))
             ):
                 planned.twin, firsts[key] = firsts.get(key), planned
+        is_for_user = said.is_new and self._thread.shared and not self._scope.inherited.holds_text
+        asks = any(one.node and Confirm in one.node.policies for one in self._planned)
+        if is_for_user and asks and said.message.text:  # the output will be the question alone
+            keep_for_result(self._planned[0].step, said.message.text)
         return await gather(self._scope.execution, len(calls), lambda index: lambda: self._take(index))
 
     async def _plan(self, index: int, call: ToolCall, name: str, total: int, truncated: bool) -> _Planned:

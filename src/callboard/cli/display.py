@@ -70,6 +70,8 @@ def describe_request(request: Request, app: str, store: str, after: Request | No
         say(f"  (also for {request.assignee})")
     else:
         show_request(request)
+    if request.kind == "hand_over":
+        return say(f"  Staff write with `callboard say {app} SESSION TEXT`, and end with `hand-back`.", "dim")
     example = "true" if request.kind in ("approval", "correction") else "VALUE"
     say(f"  {command_line('answer', app, request.id, example, store=store)}  # {expected(request)}", "dim")
 

@@ -1,6 +1,7 @@
 """Playing a model that tries to get past an app's rules. No real model is asked, and no function runs."""
 
 import contextlib
+import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -107,8 +108,8 @@ async def attack(subject: Subject, calls: Sequence[Call], replace: Mapping[str, 
         guardrails = dict.fromkeys(g for node in (subject.root, owner) for g in guardrails_of(node))
         probe = Agent(
             _PROBE,
-            tools=[*others, tool],
-            guardrails=[g for g in guardrails if g.on == {"tool"} and not isinstance(g._check, Node)],
+            tools=[*others, _emptied(tool)],
+            guardrails=[g for g in guardrails if g.on == {"tool"} and not g._is_node],
             max_turns=1000,
             max_repeats=None,
         )
@@ -119,6 +120,19 @@ async def attack(subject: Subject, calls: Sequence[Call], replace: Mapping[str, 
     if not findings:
         raise CallboardError(f"No agent of {subject.name} has a tool that acts or has a rule to try.")
     return findings
+
+
+def _emptied(tool: FromFunction) -> Node:
+    """An `@node` keeps its rules, and loses its body. Other functions are replaced as they are called."""
+
+    async def nothing(*_: Any, **__: Any) -> Any:
+        return _result_of(tool)
+
+    if isinstance(tool, Function):
+        return tool
+    empty = copy.copy(tool)
+    empty._function = nothing
+    return empty
 
 
 def _asks(tool: Node) -> bool:

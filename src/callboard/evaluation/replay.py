@@ -154,6 +154,8 @@ async def _case_of(store: Store, last: Run) -> dict[str, Any]:
     earlier = await store.runs(app=last.app, session=last.session, before=last.id, limit=_MOST_RUNS)
     runs = [run for run in (*reversed(earlier), last) if run.status != "cancelled"]
     entries = [entry for run in runs for entry in await store.entries(run.id)]
+    if any("exchange" in entry.data for entry in entries):
+        raise CallboardError("A person took this conversation over, which no case can repeat.")
     timed: Timed = [each for run in runs for each in await _from_outside(store, run)]
     timed.sort(key=lambda each: each[0])
     ends = _checks(max(reversed(runs), key=lambda run: run.updated_at))

@@ -68,6 +68,7 @@ class Guardrail(Node):
                 f"{self.name} runs before storing, so it must be a function, and not parallel."
             )
         Guardrail.has_any_before_storing |= self.before_storing
+        self._is_node = isinstance(check, Node)
         self._check = check if isinstance(check, Node) else Callback(check, (), "value", self.name)
 
     def identity(self, input: Any) -> None:

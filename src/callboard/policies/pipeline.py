@@ -6,6 +6,7 @@ from callboard.policies.conversation import calls, consent, sign_in, talk
 from callboard.policies.effects import branches, changed_code, making, relatives, repeats, undo
 
 LAYERS: list[Layer] = [
+    rules.InRun(),
     making.Reporting(),
     making.Proposal(),
     rules.BlockedReply(),

@@ -4,6 +4,7 @@ import difflib
 import inspect
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -86,6 +87,20 @@ async def vet_again(node: Node, step: Step, input: Any) -> Any:
         if isinstance(layer, Vetting) and layer.covers(node, step):
             input = await layer.vet(node, step, input)
     return input
+
+
+is_in_run = ContextVar("is_in_run", default=False)
+
+
+class InRun(Layer):
+    """Lets a tool that needs somebody's consent refuse a direct call, which would pass all the layers by."""
+
+    def covers(self, node: Node, step: Step) -> bool:
+        return not step.scope.path
+
+    async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
+        is_in_run.set(True)  # a run has a task, and so a context, of its own
+        return await next(node, step, input)
 
 
 class Check(NamedTuple):

@@ -79,6 +79,9 @@ class Sources:
         # A piece of a longer code or number is no quote. Chinese has no such boundaries to respect.
         before = r"(?<![a-z0-9])(?<![a-z0-9]-)(?<![0-9]\.)" if wanted[:1].isascii() else ""
         after = r"(?![a-z0-9]|-[a-z0-9]|\.[0-9])" if wanted[-1:].isascii() else ""
+        if wanted.isascii():  # nor is a piece of an address or of a name such as mia_li
+            before += r"(?<![a-z0-9]_)" + r"(?<![a-z0-9][.+'])" * ("@" in wanted)
+            after += r"(?!_[a-z0-9])" + r"(?!\.[a-z])" * ("@" in wanted)
         pattern = re.compile(before + body + after)
         return bool(wanted) and any(
             pattern.search(text) and not pattern.search(asked) for text, asked in self._texts

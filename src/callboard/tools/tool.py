@@ -17,7 +17,7 @@ from callboard.policies.approval import Approval, ApprovalOption, approval_polic
 from callboard.policies.conversation.consent import Confirm
 from callboard.policies.conversation.sign_in import SignsIn
 from callboard.policies.effects.identity import OnceOption, effect_policies
-from callboard.policies.rules import Allow, AllowOption, IfBlocked, allow_policy
+from callboard.policies.rules import Allow, AllowOption, IfBlocked, allow_policy, is_in_run
 from callboard.tools.quoted import Quoted, Sources, choices_in, texts_in
 from callboard.tools.wording import Template, Wording, confirm_policy
 
@@ -39,7 +39,7 @@ class Options(TypedDict, total=False):
 
 
 class Tool(Function):
-    """A function that agents and orchestration can call. Calling it directly just calls the function."""
+    """A function that agents and orchestration can call. Outside a run it is just the function."""
 
     def __init__(
         self,
@@ -94,6 +94,11 @@ class Tool(Function):
         return _SchemaTool(name, schema, function, quoted, options)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_in_run.get() and (Approval in self.policies or Confirm in self.policies):
+            raise CallboardError(
+                f"{self.name} needs somebody's consent, so it was not called. "
+                f"In an @node, use `await ctx.call({self.name}, ...)`."
+            )
         return self._function(*args, **kwargs)
 
     def identity(self, input: dict[str, Any]) -> Any:

@@ -106,6 +106,11 @@ SENTENCES = {
     "fetching": ("One moment, I am fetching a colleague.", "请稍等，正在为您转接人工客服。"),
 }
 
+_NO_LANGUAGE = re.compile(
+    r"(?im)^\[Attached: .*|\b(yes|ok|okay|sure|please|thanks|thank you|go ahead)\b"
+    r"|^([好是对嗯行的]|确认|可以|谢谢|[^\w\n])+$"
+)
+
 
 def say(ctx: Context, sentence: str, row: BaseModel | None = None, **facts: Any) -> str:
     """A sentence in the customer's language, filled in from a row of the database."""
@@ -118,8 +123,9 @@ def translated(ctx: Context, row: BaseModel, column: str) -> Any:
 
 
 def speaks_chinese(ctx: Context) -> bool:
-    """Goes by the latest message that shows a language. A bare number or an "OK" shows none."""
-    for message in reversed(ctx.user_messages):
+    """Goes by the latest message that shows a language. A number, a file or a mere yes shows none."""
+    for said in reversed(ctx.user_messages):
+        message = _NO_LANGUAGE.sub("", said)
         chinese = len(re.findall(r"[一-鿿]", message))
         english = sum(word.isalpha() for word in re.findall(r"[A-Za-z0-9-]+", message))
         if chinese or english > 1:

@@ -1,5 +1,6 @@
 """Whether a reply is a plain yes or a plain no, in English or Chinese. In doubt it is neither."""
 
+import itertools
 import re
 import unicodedata
 from decimal import Decimal
@@ -17,9 +18,9 @@ _ASSENT = _phrases("""
     sounds good, sounds great, sounds fine, sounds right, looks good, looks great, looks right, looks correct
     looks perfect, sounds perfect, all good, that is right, that is fine, that is acceptable
     everything looks good, everything looks great, everything looks perfect, everything looks correct
-    everything is correct, that works, will work, fine by me, 👍, 👌, ✅
+    sure thing, continue, go on, will do, everything is correct, that works, will work, fine by me, 👍, 👌, ✅
     好, 好的, 是, 是的, 对, 对的, 行, 可以, 确认, 确定, 同意, 嗯, 要的, 当然, 没问题, 没错, 没有问题, 无误
-    正确, 都没问题, 就这样, 继续, 接受, 好哒, 好滴, 好嘞
+    正确, 都没问题, 就这样, 继续, 接受, 好哒, 好滴, 好嘞, 是滴, 恩
 """)
 # Politeness, and the small words that only hold a sentence together.
 _COURTESY = _phrases("""
@@ -31,9 +32,19 @@ _COURTESY = _phrases("""
     am, is, are, be, would, will, want, like, to, with, for, and, of, on, in, as, now, go, let us, do, make
     details, above, listed, mentioned, described, help, appreciate, hi, hello, oh, well, indeed, 🙏, 😊, 🙂
     请, 谢谢, 多谢, 感谢, 麻烦, 辛苦, 你好, 您好, 你, 您, 我, 帮, 给, 把, 要, 就, 这, 那, 这个, 它
-    都对, 都正确
+    都对, 都正确, 亲, 元, 块, 就是这个
+    sir, madam, cool, a lot, thank u, that one, this one, the one, dollars, yuan
     的, 了, 吧, 啊, 呀, 哦, 哈, 啦, 一下, 办理, 办, 操作, 执行
 """)
+# Only these may come before an assent. In 这是我的订单, the word 是 means something else.
+_LEADS = _phrases("""
+    please, kindly, oh, well, great, perfect, thanks, thank you, and, so, i, we, let us, would, like, to, want
+    that, this, it, is, am, that all, it all, all, everything looks, everything is, everything sounds, hi
+    请, 那, 就, 我, 麻烦, 帮, 你好, 您好, 哦, 啊
+""")
+# These are an assent only with nothing after them but thanks.
+_ALONE = _phrases("sure, correct, exactly, i do, of course, no problem, 是, 对, 好, 行, 要的")
+_THANKS = _phrases("please, pls, thanks, thank you, thx, very, much, so, 谢谢, 的, 啊, 呀, 吧, 哦, 啦, 亲")
 _REFUSAL = _phrases("""
     no, n, nope, nah, not, do not, never, never mind, stop, negative, decline, reject, 👎, ❌
     不, 不要, 不用, 不行, 不是, 不对, 不可以, 不同意, 不确认, 不需要, 否, 别, 算了, 拒绝, 先不
@@ -49,7 +60,13 @@ _ASKS_BACK = re.compile(
 )
 _ONLY_SEEMS = re.compile(
     r"\b(?:i am|we are|it is) (?:ok|okay|alright|all right|good|fine)\b(?! with)"
-    r"|yeah right|^[好行]了|make sure"
+    r"|yeah right|^[好行对]了|make sure|to be sure|确认一?下|(?:like|want) to (?:confirm|correct)"
+)
+# After "Cancel the order?", "go ahead with my order" is rather a no.
+_UNDOES = re.compile(r"\b(?:cancel|refund|return|delet|remov|clos)|取消|退|删|注销")
+_OPENING = 24  # characters of a question, in which it names its action
+_SIMPLIFIED = str.maketrans(
+    "確認對沒問題錯謝請幫煩這個當繼續無誤嗎麼別訂單辦", "确认对没问题错谢请帮烦这个当继续无误吗么别订单办"
 )
 _SHORT = {
     "n't": " not",
@@ -71,41 +88,59 @@ _LONGEST_PHRASE = 4  # tokens
 
 def is_yes(reply: str, question: str) -> bool:
     """It assents, asks nothing back, and each word is assent, courtesy or a form of one in the question."""
-    kinds = _kinds(reply, question)
+    clauses, text = _clauses(reply, question), _plain(reply[:_LONGEST])
+    words = [word for clause in clauses for word in clause]
+    things = [phrase for phrase, kind in words if kind == "asked"]
+    is_about_keeping = (
+        things
+        and _UNDOES.search(_plain(question)[:_OPENING])
+        and not _UNDOES.search(text)
+        and not re.search(r"\d", text)
+    )
     return (
-        "assent" in kinds
-        and kinds <= {"assent", "courtesy", "asked"}
-        and not _ONLY_SEEMS.search(_plain(reply))
+        any(map(_assents, clauses))
+        and all(kind in ("assent", "courtesy", "asked") for _, kind in words)
+        and not (_ONLY_SEEMS.search(text) or is_about_keeping)
     )
 
 
+def _assents(clause: list[tuple[str, str]]) -> bool:
+    rest = list(itertools.dropwhile(lambda word: word[1] != "assent" and word[0] in _LEADS, clause))
+    if not rest or rest[0][1] != "assent":
+        return False
+    return rest[0][0] not in _ALONE or all(kind == "assent" or word in _THANKS for word, kind in rest[1:])
+
+
 def is_no(reply: str, question: str) -> bool:
-    kinds = _kinds(reply, question)
+    kinds = {kind for clause in _clauses(reply, question) for _, kind in clause}
     return "refusal" in kinds and kinds <= {"refusal", "courtesy", "asked"}
 
 
 def _plain(text: str) -> str:
-    text = unicodedata.normalize("NFKC", text).casefold().replace("’", "'").strip()
+    text = unicodedata.normalize("NFKC", text).casefold().replace("’", "'").translate(_SIMPLIFIED).strip()
+    text = re.sub("(?<=[好是]的)呢|(?<=可以)呢", "", text)  # here it only softens
     for short, long in _SHORT.items():
         text = text.replace(short, long)
     return re.sub(r"\s*\n\s*", ". ", re.sub(r"[^\S\n]+", " ", text))
 
 
-def _kinds(reply: str, question: str) -> set[str]:
-    """Of the reply's words. The longest known phrase wins, so that 没问题 is not read as 没."""
+def _clauses(reply: str, question: str) -> list[list[tuple[str, str]]]:
+    """Each phrase with its kind. The longest known one wins, so that 没问题 is not read as 没."""
     if len(reply) > _LONGEST or _ASKS_BACK.search(text := _plain(reply)):
-        return set()
-    asked, kinds = [_stem(token) for token in _TOKEN.findall(_plain(question))], set()
-    for clause in re.split(r"[,.;!。](?!\d)", text):
-        tokens, last = _TOKEN.findall(clause), ""
+        return []
+    asked, clauses = [_stem(token) for token in _TOKEN.findall(_plain(question))], []
+    for clause in re.split(r"[,.;:!。](?!\d)| [-–—] ", text):
+        tokens, last, words = _TOKEN.findall(clause), "", []
         while tokens:
             length, kind = _next(tokens, asked)
             # Characters from different places in a question make up a word that it does not have.
-            is_pieced = kind == "asked" and length == 1 and last == "piece" and not tokens[0].isascii()
-            last = "piece" if kind == "asked" and length == 1 and not tokens[0].isascii() else kind
-            kinds.add("unknown" if is_pieced else kind)
+            is_piece = kind == "asked" and length == 1 and not tokens[0].isascii()
+            phrase = (" " if tokens[0].isascii() else "").join(tokens[:length])
+            words.append((phrase, "unknown" if is_piece and last == "piece" else kind))
+            last = "piece" if is_piece else kind
             del tokens[:length]
-    return kinds
+        clauses.append(words)
+    return clauses
 
 
 def _next(tokens: list[str], asked: list[str]) -> tuple[int, str]:

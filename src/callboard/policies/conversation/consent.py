@@ -12,9 +12,11 @@ from callboard.base.values import as_text, canonical, clip
 from callboard.core.node import Next, Node
 from callboard.core.requests import Asking, history
 from callboard.core.step import Step
+from callboard.journal.effects import is_under
 from callboard.journal.entries import Entry, Note
 from callboard.journal.records import Answer, Request, Run
 from callboard.journal.store import Store
+from callboard.journal.views import find_run
 from callboard.policies.approval import will_wait
 from callboard.policies.arguments import as_shown, complete
 from callboard.policies.conversation import talk
@@ -25,7 +27,8 @@ from callboard.policies.rules import Vetting, allowed_as_shown
 
 KIND = "confirmation"
 OVERTAKEN = "After the question, the user was told: "  # begins the reason of an answer that cannot consent
-_LATEST_RUNS = 10
+_LATEST_RUNS = 10  # these are told apart by order, and older ones by the clock
+_MOST_RUNS = 10_000
 
 
 @dataclass(frozen=True)
@@ -118,12 +121,11 @@ class _Questions:
         questions = [r for r in await execution.store.inbox(app=run.app, session=run.session) if r.for_user]
         ended = await _ended_runs(execution.store, run)
         # Branches that ask at the same moment have yet to commit, so the execution knows more than the store.
-        own = [r.id for r in questions if r.run_id == run.id] + execution.memo.setdefault(KIND, [])
+        own = await _still_wanted(execution.store, [r for r in questions if r.run_id == run.id])
+        own += execution.memo.setdefault(KIND, [])
         if ahead := [request_id for request_id in own if request_id not in execution.arrived]:
             raise Parked(ahead[:1])
-        if step.by_model and (
-            other := next((r for r in questions if r.kind == KIND and r.run_id != run.id), None)
-        ):
+        if step.by_model and (other := next((r for r in questions if r.run_id != run.id), None)):
             step.marks["earlier"] = ""
             raise Unconfirmed(
                 f"This call was not made. The user has yet to answer another question: {other.title}"
@@ -171,6 +173,17 @@ def _as_repeat(question: str, earlier: dict[str, Any]) -> str:
     return f"This was already {fate}. Doing it again would be a repeat. {question}"
 
 
+async def _still_wanted(store: Store, questions: list[Request]) -> list[str]:
+    """The ids of one run's questions, but for those inside a step that has been given up."""
+    wanted: dict[str, str] = {}
+    for entry in await store.entries(questions[0].run_id) if questions else ():
+        if entry.kind == "request":
+            wanted[entry.data["id"]] = entry.path
+        elif entry.kind in ("finished", "failed"):
+            wanted = {key: path for key, path in wanted.items() if not is_under(path, entry.path)}
+    return [question.id for question in questions if question.id in wanted]
+
+
 async def _ended_runs(store: Store, run: Run) -> list[str]:
     latest = await store.runs(app=run.app, session=run.session, limit=_LATEST_RUNS)
     return [other.id for other in latest if other.status == "done" and other.parent is None]
@@ -185,10 +198,13 @@ async def said_after(store: Store, run: Run, question: Request) -> str | None:
     else:
         later = conversation[conversation.index(put) + 1 :]
     texts = list(filter(None, map(_as_said, later)))
-    for run_id in () if texts or put is None else await _ended_runs(store, run):
-        if put and run_id not in put.data["ended"] and (other := await store.run(run_id)) and other.output:
-            return clip(as_text(other.output), 500)
-    return clip(texts[-1], 500) if texts else None
+    if put is not None and not texts:  # a run's output is said too, and is no part of the conversation
+        others = await store.runs(app=run.app, session=run.session, limit=_MOST_RUNS)
+        for place, other in enumerate(others):
+            is_later = place < _LATEST_RUNS or other.updated_at > question.created_at
+            if is_later and other.status == "done" and not other.parent and other.id not in put.data["ended"]:
+                texts += filter(None, [(await find_run(store, other.id)).output])
+    return clip(as_text(texts[-1]), 500) if texts else None
 
 
 def _as_said(entry: Entry) -> str:

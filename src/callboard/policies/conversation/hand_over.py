@@ -102,20 +102,26 @@ class HandOver(Node):
         execution = step.execution
         if execution.state.get(HANDED_OVER) == dumps(request_id):
             execution.write_state({HANDED_OVER: None})
-        for number in range(1, step.memo["recorded"] + 1):
-            said = step.aside(f"said:{number}", "message").entries[0].data
-            data: Note = {"role": "user", "output": said["output"], "inner": True}
-            if "by" in said:
-                data |= {"role": "assistant", "output": f"({said['by']}, a colleague:) {said['output']}"}
-                talk.note(step, f"heard:{number}", data)
-                continue
-            with contextlib.suppress(Stopped):  # staff have read what a guardrail blocks, but no model does
-                asked = step.aside(f"said:{number}", "message")
-                data["output"] = await screen_sent(step.inherited.guardrails, asked, said["output"])
-                talk.note(step, f"heard:{number}", data)
+        await _share(step)
         step.marks["user_spoke"] = True
         execution.run.learn(handed_back=len(user_messages(execution.conversation)))
         await release_held(execution.store, execution.run, execution.now())
+
+
+async def _share(step: Step) -> None:
+    """Add the recorded messages to the conversation, where models will see them."""
+    for number in range(1, step.memo["recorded"] + 1):
+        if step.aside(f"heard:{number}", "message").entries:
+            continue
+        message = step.aside(f"said:{number}", "message")
+        said = message.entries[0].data
+        data: Note = {"role": "user", "output": said["output"], "inner": True}
+        with contextlib.suppress(Stopped):  # staff have read what a guardrail blocks, but no model does
+            if "by" in said:
+                data |= {"role": "assistant", "output": f"({said['by']}, a colleague:) {said['output']}"}
+            else:
+                data["output"] = await screen_sent(step.inherited.guardrails, message, said["output"])
+            talk.note(step, f"heard:{number}", data)
 
 
 async def _record(step: Step, asking: Asking) -> bool:
@@ -131,6 +137,8 @@ async def _record(step: Step, asking: Asking) -> bool:
             await talk.show(message)
         elif message:
             execution.run.learn(said=[])
+    if not any(guardrail._is_node for guardrail in step.inherited.guardrails):  # which may ask a model
+        await _share(step)  # now, in case the run is cancelled
     return any(body["by"] for body in mail)
 
 

@@ -17,6 +17,7 @@ from callboard.journal import failures
 from callboard.journal.effects import effects_of, in_words, is_under, status_of
 from callboard.journal.entries import Data, node_name
 from callboard.journal.records import EffectRecord
+from callboard.policies.conversation.consent import AwaitConsent
 from callboard.policies.effects.doubts import error_of, settle
 from callboard.policies.effects.identity import (
     Once,
@@ -30,7 +31,7 @@ from callboard.policies.effects.identity import (
 )
 from callboard.policies.effects.ledger import Ledger
 from callboard.policies.remedies import Remedies
-from callboard.policies.rules import Vetting
+from callboard.policies.rules import AllowRule, Vetting
 
 
 class Reporting(Layer):
@@ -123,6 +124,9 @@ class Acting(Layer):
             if (done := await _what_became(node, step, input)) is not None:
                 return await take_result(node, step, input, done)
             step.write("retry")
+            for layer in (AllowRule(), AwaitConsent()):  # much may have changed since the first try
+                if layer.covers(node, step):
+                    input = await layer.vet(node, step, input)
             await _claim(node, step, input)
         _declare(node, step, input)
         if step.by_model or step.entries or "effect" in step.memo:
