@@ -1,5 +1,8 @@
 """The rules as the command line shows, tries and follows them."""
 
+import os
+import pty
+
 import pytest
 
 from tests.cli.conftest import Terminal
@@ -72,6 +75,7 @@ def test_a_confirmation_and_a_hand_over_across_processes(cli):
     assert "Cancelled." in cli("run", "app.py", "-m", "好的", *whose).out
     assert "One moment." in cli("run", "app.py", "-m", "person", *whose).out
     assert cli("say", "app.py", "s", "Hello", "--by", "support").code == 0
+    assert "support> Hello" in cli("run", "app.py", "-m", "Hi", *whose).out
     assert "Sent a new one" in cli("hand-back", "app.py", "s", "--note", "Sent a new one").out
 
 
@@ -91,3 +95,17 @@ def test_a_hostile_evaluation_reports_what_was_reached_and_runs_nothing(cli):
     assert [times for times, _ in tried["mail"]] == [1, 2, 3, 3]
     assert [times for times, _ in tried["close"]][:2] == [1, 0]
     assert not (cli.folder / "ran").exists()
+
+
+def test_a_yes_that_was_typed_ahead_answers_nothing(cli):
+    ours, theirs = pty.openpty()
+    os.write(ours, b"a@b.cn\nyes\n")
+    with cli.start("run", "app.py", stdin=theirs) as chat:
+        seen = ""
+        while not seen.partition("Cancel W7?")[2].endswith("you> "):
+            seen += chat.stdout.read(1)
+        os.write(ours, b"/exit\n")
+        assert "Cancelled" not in chat.communicate()[0]
+    os.close(ours)
+    os.close(theirs)
+    assert (cli.folder / "ran").read_text(encoding="utf-8").split() == ["find"]

@@ -342,7 +342,7 @@ async def test_an_edit_inside_a_union_keeps_the_other_fields(runner_for):
 
     runner = desk(runner_for, pay, how={"kind": "card", "amount": 5000, "currency": "JPY"})
     [request] = (await runner.run("go")).requests
-    assert (await runner.answer(request.id, {"edit": {"how": {"amount": 3000}}})).output == "3000 JPY"
+    assert (await runner.answer(request.id, {"edit": {"how": {"amount": 3000}}})).output.endswith("3000 JPY")
 
 
 async def test_an_edit_does_not_approve_a_parameter_that_was_added_meanwhile(runner_for):

@@ -10,6 +10,7 @@ import dataclasses
 import hashlib
 import json
 import math
+import re
 import sys
 from collections import deque
 from collections.abc import Callable, Collection
@@ -286,6 +287,11 @@ def picture(value: Any) -> Any:
 def digest(*parts: Any, length: int = 16) -> str:
     """A short, stable hash of JSON values, whatever the order of their keys."""
     return hashlib.sha256(_SORTING.encode(parts).encode()).hexdigest()[:length]
+
+
+def figures_in(text: str) -> set[str]:
+    """Its amounts and codes."""
+    return set(re.findall(r"[A-Za-z]*\d(?:[\w.,-]*[A-Za-z\d])?", text, re.ASCII))
 
 
 def decode_edit(edit: Any, before: Any, annotation: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import secrets
@@ -72,6 +73,7 @@ def run(
         elif message is None:
             _chat(desk, session or f"ses_{secrets.token_hex(4)}", user, files)
         else:
+            _print_staff(desk, session, 0)
             exit_for(_send(desk, message, session, user, files, chatting=False))
 
 
@@ -131,7 +133,9 @@ def _chat(desk: Desk, session: str, user: str | None, files: Sequence[str]) -> N
         waiting[run.id] = wait_for(runner.resume(run.id))
         desk.report(waiting[run.id], desk.view(chatting=True))
     last: list[Result] = []
+    heard = _print_staff(desk, session, 0)
     for message in _typed_lines(prompt="" if desk.as_json else "you> "):
+        heard = _print_staff(desk, session, heard)
         for run_id, before in list(waiting.items()):  # someone may have answered in another terminal
             waiting[run_id] = wait_for(runner.get(run_id))
             if waiting[run_id].status not in ("running", before.status):
@@ -139,11 +143,33 @@ def _chat(desk: Desk, session: str, user: str | None, files: Sequence[str]) -> N
         if message.strip():
             last, files = [_send(desk, message, session, user, files, chatting=True)], ()
             waiting[last[0].run_id] = last[0]
+            if any(request.kind == "confirmation" for request in last[0].requests):
+                _drop_typed_ahead()
         waiting = {key: result for key, result in waiting.items() if result.status in ("waiting", "running")}
     if not desk.as_json:
         whose = ("--user", user) if user else ()
         say(f"\nTo come back: {desk.command('run', '--session', session, *whose)}", "dim")
     exit_for(*([] if sys.stdin.isatty() else last))
+
+
+def _print_staff(desk: Desk, session: str | None, heard: int) -> int:
+    """In a hand-over: what staff have written since the user did, and after the first `heard` messages."""
+    requests = wait_for(desk.store.inbox(app=desk.runner.app, session=session)) if session else []
+    if desk.as_json or not (request := next((one for one in requests if one.kind == "hand_over"), None)):
+        return 0
+    mail = [body for body in wait_for(desk.store.mail(request.run_id)) if body.get("for") == request.id]
+    for body in reversed(list(itertools.takewhile(lambda body: body["by"], reversed(mail[heard:])))):
+        say(f"{body['by']}> ", "bold cyan", end="")
+        say(body["text"])
+    return len(mail)
+
+
+def _drop_typed_ahead() -> None:
+    """A yes that was typed before a question was shown is no answer to it."""
+    if sys.stdin.isatty() and sys.platform != "win32":
+        import termios
+
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
 
 
 def _typed_lines(prompt: str) -> Iterator[str]:

@@ -18,7 +18,7 @@ _ASSENT = _phrases("""
     sounds good, sounds great, sounds fine, sounds right, looks good, looks great, looks right, looks correct
     looks perfect, sounds perfect, all good, that is right, that is fine, that is acceptable
     everything looks good, everything looks great, everything looks perfect, everything looks correct
-    sure thing, continue, go on, will do, everything is correct, that works, will work, fine by me, 👍, 👌, ✅
+    sure thing, continue, go on, everything is correct, that works, will work, fine by me, 👍, 👌, ✅
     好, 好的, 是, 是的, 对, 对的, 行, 可以, 确认, 确定, 同意, 嗯, 要的, 当然, 没问题, 没错, 没有问题, 无误
     正确, 都没问题, 就这样, 继续, 接受, 好哒, 好滴, 好嘞, 是滴, 恩
 """)
