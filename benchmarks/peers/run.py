@@ -5,6 +5,7 @@ an environment of its own. Every measurement is a fresh process, and the contend
 """
 
 import argparse
+import compileall
 import json
 import os
 import statistics
@@ -106,14 +107,14 @@ def report(samples):
     disk, durable = median(US, "loop", "disk"), "LangGraph, durable"
     print("\n| Ratio | Measured | Target |\n|---|--:|--:|")
     for title, ratio, target in [
-        ("Loop CPU, to the best peer in memory", median(US, "loop") / best_in_memory("loop"), 0.5),
+        ("Loop CPU, to the best peer in memory", median(US, "loop") / best_in_memory("loop"), 0.33),
         ("Disk, to the tool results", disk / 200_000, 2.5),
         ("Disk, 200 calls to 100", disk / median(f"{US}, half the loop", "half_loop", "disk"), 2),
-        ("Chain CPU, to durable LangGraph", median(US, "chain") / median(durable, "chain"), 0.33),
-        ("Fan-out CPU, to durable LangGraph", median(US, "fan_out") / median(durable, "fan_out"), 0.15),
+        ("Chain CPU, to durable LangGraph", median(US, "chain") / median(durable, "chain"), 0.15),
+        ("Fan-out CPU, to durable LangGraph", median(US, "fan_out") / median(durable, "fan_out"), 0.1),
         ("Fan-out CPU, 10,000 to 1,000", median(US, "fan_out") / median(US, "fan_out_small"), 12),
         ("1,000 runs, to the best in memory", median(US, "many", "wall") / best_in_memory("many", "wall"), 1),
-        ("Start CPU, to the best peer", median(US, "start") / best_in_memory("start"), 0.9),
+        ("Start CPU, to the best peer", median(US, "start") / best_in_memory("start"), 0.6),
     ]:
         if ratio > 0:
             print(f"| {title} | {ratio:.2f}{'' if ratio <= target else ' (missed)'} | {target} |")
@@ -129,6 +130,7 @@ def main():
     options = parser.parse_args()
     names = [name for name in CONTENDERS if any(part.lower() in name.lower() for part in options.only)]
     pythons = {name: python_for(CONTENDERS[name][0], options.environments.resolve()) for name in names}
+    compileall.compile_dir(HERE.parents[1] / "src", quiet=1)  # as pip has done for the peers
     samples = {}
     with subprocess.Popen([sys.executable, HERE / "server.py"], stdout=subprocess.PIPE) as server:
         try:

@@ -31,6 +31,7 @@ from callboard.outline.parts import walk_all
 from callboard.policies.conversation import consent, hand_over
 from callboard.policies.effects.ledger import late_outcomes
 from callboard.policies.guardrails import Guardrail, guardrails_of, screen_unstored
+from callboard.policies.keeping import Keeper
 from callboard.policies.notices import Notice, Notifying
 from callboard.policies.pipeline import LAYERS, Lent
 from callboard.sop.cases import CaseAccess, accept_event
@@ -74,7 +75,8 @@ class Host:
         )
         if notify is not None:
             self.services.observers.append(functools.partial(Notifying, notify))
-        self.driver = _open_driver(self.services, root, temporal, lease_seconds)
+        self.keeper = Keeper()
+        self.driver = _open_driver(self.services, root, self.keeper, temporal, lease_seconds)
         self.case_access = CaseAccess(store, clock, self.advance)
 
     async def submit(self, message: Message) -> Run:
@@ -237,6 +239,7 @@ class Host:
 
     async def close(self) -> None:
         await self.driver.close()
+        await self.keeper.close()
         await late_outcomes(self.store, GRACE_SECONDS)
         await close_connections()
         await self.store.close()
@@ -280,20 +283,25 @@ def _has_raised(request: Request) -> bool:
     return request.kind == "unknown_outcome" and "error" in request.payload
 
 
-def _open_driver(services: Services, root: Node, temporal: Any, lease_seconds: float) -> Driver:
+def _open_driver(
+    services: Services, root: Node, keeper: Keeper, temporal: Any, lease_seconds: float
+) -> Driver:
     """With `_execute_here`, the only way into the cluster's code. Most processes never import it."""
     if temporal is None:
-        return EmbeddedDriver(services, root, _execute_here, lease_seconds)
+        return EmbeddedDriver(services, root, functools.partial(_execute_here, keeper=keeper), lease_seconds)
     require("cluster", "temporalio")
     from callboard.cluster.driver import TemporalDriver
 
     return TemporalDriver(services, root, temporal)
 
 
-async def _execute_here(driver: Driver, lease: Lease, run: Run) -> None:
+async def _execute_here(driver: Driver, lease: Lease, run: Run, keeper: Keeper | None = None) -> None:
     """A run that a cluster has begun to spread can still be finished without one."""
     if run.parent is None and LOANS not in run.meters:
-        return await execute_plainly(driver, lease, run)
+        if keeper is None:
+            return await execute_plainly(driver, lease, run)
+        execute = functools.partial(driver.execute, root=driver.root, lease=lease)
+        return await keeper.execute(driver.services, lease, run, execute)
     from callboard.cluster.parent import execute_in_family
 
     await execute_in_family(driver, lease, run, spreads=False)

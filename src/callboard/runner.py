@@ -21,7 +21,7 @@ from callboard.journal.budget import Budget, check_budget
 from callboard.journal.entries import Entry
 from callboard.journal.records import Answer, Artifact, Request, Run
 from callboard.journal.store import Removed
-from callboard.journal.views import Result, RunEvent, event_of, find_run, result_of
+from callboard.journal.views import Result, RunEvent, event_of, find_run
 from callboard.memory.index import locate
 from callboard.models import Model, load_model
 from callboard.policies.effects.doubts import settle_from_outside
@@ -348,7 +348,7 @@ class Runner:
             # If the type has changed since the run ended, its output is still there as plain JSON.
             with contextlib.suppress(ValidationError, PydanticUserError):
                 run.output = restore(run.output, self._host.root.output_type)
-        return await result_of(self._host.store, run)
+        return await self._host.keeper.result(self._host.services, run)
 
 
 def host_of(runner: Runner) -> Host:

@@ -69,7 +69,7 @@ class Telemetry:
         self._provider.force_flush()
 
     def _observe(self, execution: Execution) -> None:
-        spans = _Spans(self, execution)
+        spans = execution.memo.setdefault("spans", _Spans(self, execution))  # a kept run goes on with its own
         execution.on_replay.append(spans.recall)
         execution.on_commit.append(spans.report)
 

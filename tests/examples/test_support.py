@@ -226,6 +226,28 @@ def test_a_spreadsheets_export_is_read(data, encoding):
     assert (order.item, order.amount, order.delivered_on) == ("台灯", Decimal("1299.50"), date(2026, 9, 6))
 
 
+@pytest.mark.parametrize(
+    ("day", "other", "amount"),
+    [
+        ("9/6/2026", "9/16/2026", "$1,299.50"),
+        ("06.09.26 14:30", "31.08.2026", "1.299,50 €"),
+        ("46271", "46272.5", "1.2995E+03"),
+        ("6-Sep-26", "9/9/2026", "￥1 299.5"),
+        ("Sunday, September 6th, 2026", "20260907", "1299.50元"),
+    ],
+)
+def test_dates_and_amounts_are_read_as_spreadsheets_save_them(data, day, other, amount):
+    rows = [f"A-{n};lamp;home;{amount};delivered;{each};intact" for n, each in enumerate([day, other])]
+    lines = ["order_id;item;category;amount;status;delivered_on;condition", *rows]
+    (data / "orders.csv").write_text("\n".join(lines), encoding="utf-8")
+    with open_shop() as shop:
+        order = shop.order("A-0")
+    assert (order.amount, order.delivered_on) == (Decimal("1299.50"), date(2026, 9, 6))
+    edit(data / "orders.csv", f"A-1;lamp;home;{amount}", "A-1;lamp;home;£5 or $6")
+    with pytest.raises(CallboardError, match="Use one currency"), open_shop():
+        pass
+
+
 @pytest.mark.parametrize("category", ["Home.", "ｈｏｍｅ"])
 def test_a_loosely_typed_row_still_finds_its_policy(data, category):
     edit(data / "orders.csv", "towel set,毛巾套装,home", f"towel\xa0set\0,毛巾套装,{category}")

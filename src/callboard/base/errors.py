@@ -69,8 +69,8 @@ class Parked(Unwind):
     def together(cls, waits: Iterable["Parked"]) -> "Parked":
         waits = list(waits)
         return cls(
-            (request for wait in waits for request in wait.requests),
-            min((wait.wake_at for wait in waits if wait.wake_at is not None), default=None),
+            frozenset().union(*[wait.requests for wait in waits]),
+            min([wait.wake_at for wait in waits if wait.wake_at is not None], default=None),
         )
 
 

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -71,10 +71,7 @@ class Execution:
         self.store = services.store
         self.now = services.clock
         self.run = run
-        self.sink: Sink | None = None
         self.spreader: Spreader | None = None
-        self.journal = Writer(self.store, lease, run, self.summary, self._announce)
-        self.outbox = Outbox()
         self.meter = Meter("", run.budget, run.usage, run.seconds, self.now(), set_aside=self._set_aside)
         self.instructions: list[str] = []  # what the user has added since the run began
         self.state: dict[str, str] = {}
@@ -95,11 +92,20 @@ class Execution:
         self._last_position = 0
         self._announced = run.seq
         self._meters: dict[str, Meter] = {}
+        self.begin(lease)
+
+    def begin(self, lease: Lease) -> None:
+        self.journal = Writer(self.store, lease, self.run, self.summary, self._announce)
+        self.sink: Sink | None = None
+        self.outbox = Outbox()
         self.on_commit: list[Callable[[Entry], None]] = []
         self.on_replay: list[Callable[[list[Entry]], None]] = []  # told of each scope that is read back
         self.on_close: list[Callable[[], None]] = []  # once all that can be committed is
-        for observe in tuple(services.observers):
+        for observe in tuple(self.services.observers):
             observe(self)
+
+    def call_root(self, call: Callable[[], Coroutine[Any, Any, Any]]) -> Coroutine[Any, Any, Any]:
+        return call()  # `policies.keeping` may go on with an earlier call instead
 
     @property
     def resumed_at(self) -> int:
@@ -195,9 +201,10 @@ class Execution:
         return answer
 
     def can_wake(self, parked: Parked) -> bool:
+        keys = parked.requests
         if parked.wake_at is not None and parked.wake_at <= self.now():
             return True
-        return any(key in self.answers or key in self.arrived for key in parked.requests)
+        return not (self.answers.keys().isdisjoint(keys) and self.arrived.isdisjoint(keys))
 
     def write(self, scope: str, name: str, kind: EntryKind, data: Data, shared: bool = False) -> Entry:
         """Append an entry; a shared one also joins the session's conversation."""

@@ -20,6 +20,7 @@ from callboard.journal import failures
 from callboard.journal.entries import StepType
 
 Branch = Callable[[], Awaitable[Any]]
+Hold = Callable[[Parked], Awaitable[bool]]  # waits in place until the run is woken, or declines
 _POLL_SECONDS = 0.05
 
 
@@ -29,6 +30,7 @@ async def gather(
     branch: Callable[[int], Branch],
     limit: int | None = None,
     after: Mapping[int, set[int]] | None = None,
+    hold: Hold | None = None,
 ) -> list[Any]:
     """Run `branch(0)` to `branch(count - 1)`, at most `limit` at a time, and return results in order.
 
@@ -59,7 +61,7 @@ async def gather(
     at_first_held = set(held)
     free = ((index, keeping_result(index)) for index in range(count) if index not in at_first_held)
     group = Group(execution, limit, free)
-    await group.run()
+    await group.run(hold)
     return results
 
 
@@ -85,12 +87,15 @@ class Group:
         """No other unfinished branch may have this index."""
         self._ready.append((index, branch))
 
-    async def run(self) -> None:
+    async def run(self, hold: Hold | None = None) -> None:
         try:
             while True:
                 self._wake_parked()
                 self._start_ready()
                 if not self._running:
+                    if hold and self._parked and not self._errors and await hold(self._waits()):
+                        self._inbox = -1  # so that it looks at them all again
+                        continue
                     break
                 self._changed.clear()
                 with contextlib.suppress(TimeoutError):
@@ -106,7 +111,10 @@ class Group:
         if self._errors:
             raise min(self._errors.items(), key=_precedence)[1]
         if self._parked:
-            raise Parked.together(parked for _, parked in self._parked.values())
+            raise self._waits()
+
+    def _waits(self) -> Parked:
+        return Parked.together([parked for _, parked in self._parked.values()])
 
     def _start_ready(self) -> None:
         while not self._errors and len(self._running) < self._limit:
@@ -119,7 +127,7 @@ class Group:
         try:
             await branch()
         except Parked as parked:
-            self._park(index, branch, parked.with_traceback(None))
+            self._park(index, branch, Parked(parked.requests, parked.wake_at))  # without its frames
         except (Exception, Unwind) as error:
             self._errors[index] = error
         finally:
@@ -140,10 +148,10 @@ class Group:
     def _wake_parked(self) -> None:
         timer_due = self._wake_at is not None and self._wake_at <= self._execution.now()
         if timer_due or self._inbox != self._execution.run.inbox:
-            parked, self._parked = self._parked, {}
-            self._inbox, self._wake_at = self._execution.run.inbox, None
-            for index, (branch, wait) in parked.items():
-                self._park(index, branch, wait)
+            self._inbox, parked, can_wake = self._execution.run.inbox, self._parked, self._execution.can_wake
+            for index in [index for index, (_, wait) in parked.items() if can_wake(wait)]:
+                self._ready.appendleft((index, parked.pop(index)[0]))
+            self._wake_at = min([w.wake_at for _, w in parked.values() if w.wake_at], default=None)
 
 
 def _precedence(item: tuple[int, BaseException]) -> tuple[bool, bool, int]:
@@ -213,7 +221,7 @@ class Parallel(Node):
 
             return run
 
-        outputs = await gather(step.execution, len(input), branch, self._limit)
+        outputs = await gather(step.execution, len(input), branch, self._limit, hold=step.memo.get("hold"))
         pages.close()
         return {"outputs": outputs, "errors": errors} if errors else outputs
 

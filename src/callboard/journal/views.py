@@ -47,14 +47,17 @@ async def find_run(store: Journals, run_id: str) -> Run:
     return run
 
 
-async def result_of(store: Store, run: Run) -> Result:
-    askers = [run.id, *run.child_ids] if run.status in ("waiting", "running") else []
-    requests = [request for asker in askers for request in await store.inbox(run_id=asker)]
+async def result_of(store: Store, run: Run, requests: Any = None, effects: Any = None) -> Result:
+    """Its open requests and its effects are read, unless the caller has them."""
+    if requests is None:
+        askers = [run.id, *run.child_ids] if run.status in ("waiting", "running") else []
+        requests = [request for asker in askers for request in await store.inbox(run_id=asker)]
     output, said = output_of(run, requests), list(run.facts.get("said", ()))
     # A cancelled run that was at rest can do nothing more, even while its session is too busy to record that.
     is_over = run.cancelling and run.status in ("waiting", "stopped") and not requests
     status, origin = "cancelled" if is_over else run.status, next(reversed(run.forked_from), None)
-    effects = [effect_of(record) for record in await effects_of(store, run) if not is_inherited(record, run)]
+    if effects is None:
+        effects = [effect_of(each) for each in await effects_of(store, run) if not is_inherited(each, run)]
     return Result(
         run.id, run.session, status, output, run.reason, requests, run.usage, run.state, effects, origin, said
     )

@@ -141,10 +141,11 @@ def _constants(expression: ast.expr) -> Iterator[Label]:
 
 
 def _tree(node: FromFunction) -> ast.Module | None:
-    if not inspect.isroutine(node._signature._target) or node._signature.name == "<lambda>":
+    function = node._signature._target
+    if not inspect.isroutine(function) or function.__name__ == "<lambda>":
         return None  # a lambda's source is its whole line, with whatever else stands on it
     try:
-        return ast.parse(textwrap.dedent(inspect.getsource(node._signature._target)))
+        return ast.parse(textwrap.dedent(inspect.getsource(function)))
     except (OSError, TypeError, SyntaxError):
         return None
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from callboard.tables.reading import DELIMITERS, delimited_lines
 from callboard.tables.table import EXACT_DIGITS, SEARCHED_ROWS, Line, Typed, check_size, filled, top_of
-from callboard.tables.workbook import Workbook, explained
 
 _FIGURE = re.compile(r"\W{0,2}\d[\d\W]*")
 
@@ -25,6 +24,8 @@ def delimited_as_text(text: str) -> str:
 
 def workbook_as_text(data: bytes) -> tuple[str, list[str]]:
     """Each sheet under its name, and the names of those that are hidden and so left out."""
+    from callboard.tables.workbook import Workbook, explained  # few programs need its imports
+
     with explained():
         book = Workbook(data)
         used = {name: sheet["is_visible"] for name, sheet in book.sheets.items() if sheet["rows"]}

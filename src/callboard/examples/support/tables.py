@@ -1,14 +1,16 @@
 """The shop's CSV files: what each row holds, in the spellings that people and spreadsheets use."""
 
+import contextlib
 import logging
 import re
 import unicodedata
-from datetime import date, timedelta
+from collections.abc import Iterable
+from datetime import date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, ValidationInfo, model_validator
 
 from callboard import CallboardError
 from callboard.tables import read_table
@@ -17,6 +19,14 @@ NUMBER = r"[A-Za-z_-]*[0-9][A-Za-z0-9_-]*"  # of an order or a parcel
 
 _CHINESE = {"待发货": "preparing", "已发货": "shipped", "已签收": "delivered"}
 _CHINESE |= {"未拆封": "unopened", "完好": "intact", "破损": "damaged"}
+_CURRENCY = re.compile(r"US\$|[$€£¥元]|CNY|RMB|USD|EUR|GBP", re.IGNORECASE)
+_SAME_CURRENCY = {"元": "¥", "CNY": "¥", "RMB": "¥", "USD": "$", "US$": "$", "EUR": "€", "GBP": "£"}
+_ORDERS = {
+    "": ["%Y %m %d", "%d %b %Y", "%d %b %y", "%b %d %Y", "%a %b %d %Y", "%a %d %b %Y"],
+    "day first": ["%d %m %Y", "%d %m %y"],
+    "month first": ["%m %d %Y", "%m %d %y"],
+    "year first": ["%y %m %d"],
+}
 
 
 def _narrow(text: str) -> str:
@@ -36,21 +46,48 @@ def _number(text: str) -> str:
 
 
 def _money(text: str) -> str:
-    figure = re.sub(r"[\s'¥元]|CNY|RMB", "", _narrow(text))
+    figure = re.sub(r"[\s']", "", _CURRENCY.sub("", _narrow(text)))
     if re.fullmatch(r"\d{1,3}(\.\d{3})+,\d\d?|\d+,\d\d?", figure):  # a decimal comma
         return figure.replace(".", "").replace(",", ".")
     if re.fullmatch(r"(\d{1,3}(,\d{3})+|\d+)(\.\d\d?)?", figure):
         return figure.replace(",", "")
-    raise ValueError("write an amount in yuan, like 1899.00")
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", figure) and (exact := Decimal(figure)) == round(exact, 2):
+        return f"{exact:.2f}"
+    if re.fullmatch(r"\d{1,3}\.\d{3}", figure):
+        raise ValueError("its point may mark thousands or decimals. Write an amount like 1899.00")
+    raise ValueError("write an amount that is not negative, with two decimals at most, like 1899.00")
 
 
-def _day(text: str) -> date:
-    text = _narrow(text)
+def _currencies(cells: Iterable[str]) -> set[str]:
+    signs = {sign.upper() for cell in cells for sign in _CURRENCY.findall(_narrow(cell))}
+    return {_SAME_CURRENCY.get(sign, sign) for sign in signs}
+
+
+def _readings(text: str) -> dict[str, date]:
+    """The days that a cell may mean, by the order of its parts, or under "" if that is plain."""
+    text = re.sub(r"[ T,]+\d\d?:\d\d.*", "", _narrow(text))  # the time of day
     if ago := re.fullmatch(r"today-(\d{1,4})", text.lower()):  # keeps sample orders fresh
-        return date.today() - timedelta(days=int(ago[1]))
-    if parts := re.fullmatch(r"(\d{4})[-/.年](\d\d?)[-/.月](\d\d?)日?([ T]\d.*)?", text):
-        return date(*map(int, parts.groups()[:3]))
-    raise ValueError("write a date with the year first, like 2026-09-06")
+        return {"": date.today() - timedelta(days=int(ago[1]))}
+    if re.fullmatch(r"[3-6]\d{4}([.,]\d+)?", text):  # a spreadsheet's count of days
+        return {"": date(1899, 12, 30) + timedelta(days=int(text[:5]))}
+    parts, found = " ".join(re.findall(r"\d+|(?<![\da-z])[a-z]+", text.lower())), {}
+    parts = re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1 \2 \3", re.sub(r"(?<=[a-z]{3})[a-z]+", "", parts))
+    for order, formats in _ORDERS.items():
+        for each in formats:
+            with contextlib.suppress(ValueError):
+                found[order] = datetime.strptime(parts, each).date()
+    return {"": found[""]} if "" in found else found
+
+
+def _day(text: str, info: ValidationInfo) -> date:
+    """9/6/2026 is read only if the rest of its column shows which comes first, as 9/16/2026 does."""
+    if not (readings := _readings(text)):
+        raise ValueError("that is no date. Write one like 2026-09-06")
+    shown = (info.context or {}).get("orders", readings)
+    days = sorted({day for order, day in readings.items() if order in shown} or set(readings.values()))
+    if len(days) > 1:
+        raise ValueError(f"write a date with the year first, since it may be {' or '.join(map(str, days))}")
+    return days[0]
 
 
 def _last_four(text: str) -> str:
@@ -118,6 +155,13 @@ Row = TypeVar("Row", bound=BaseModel)
 def read_rows(path: Path, kind: type[Row], unique: str = "") -> list[Row]:
     """The rows of a file, or an error that names the line and the cause."""
     table = read_table(path, *(name for name, field in kind.model_fields.items() if field.is_required()))
+    if len(signs := _currencies(str(line.get("amount", "")) for line in table)) > 1:
+        raise CallboardError(f"{path} has amounts in {' and '.join(sorted(signs))}. Use one currency.")
+    table.notes += [
+        f"Its amounts are in {sign}, but replies say ¥. Edit wording.py." for sign in signs - {"¥"}
+    ]
+    days = (_readings(str(line.get("delivered_on", ""))) for line in table)
+    context = {"orders": set(_ORDERS).intersection(*(day for day in days if day and "" not in day))}
     for note in table.notes:
         logging.getLogger(__name__).warning("%s: %s", path, note)
     rows: dict[object, Row] = {}
@@ -125,7 +169,7 @@ def read_rows(path: Path, kind: type[Row], unique: str = "") -> list[Row]:
         place = f"{path}, line {line.number}"
         cells = {name: _tidy(str(line[name])) for name in kind.model_fields if line.get(name)}
         try:
-            row = kind.model_validate(cells)
+            row = kind.model_validate(cells, context=context)
         except ValidationError as error:
             raise CallboardError(f"{place}: {_fault(error, cells)}.") from None
         key = getattr(row, unique, line.number)

@@ -165,7 +165,8 @@ def variant_of(node: Function, services: Services) -> str:
     """Tells a factory's closures, or objects' methods, apart. Nothing, unless the app has several."""
     known = services.memo.setdefault("variants", weakref.WeakKeyDictionary())
     if node not in known:
-        own, others = _variant(node), (*services.functions(), *_tools_named(node.name))
+        own = _variant(node)
+        others = (*services.functions(), *_tools_named(node.name)) if own else ()  # it walks the whole app
         namesakes = (o for o in others if (o.name, function_name(o)) == (node.name, function_name(node)))
         known[node] = own if own and any(_variant(other) != own for other in namesakes) else ""
     return known[node]  # type: ignore[no-any-return]

@@ -1,0 +1,158 @@
+"""A long run waits in memory, and comes to just what a replay of its journal would."""
+
+import asyncio
+import contextvars
+
+import pytest
+
+from callboard import Agent, Budget, Context, node, tool
+from callboard.memory import Window
+from callboard.policies import keeping
+from callboard.runner import host_of
+from callboard.testing import FakeClock, ScriptedModel, call
+
+tenant = contextvars.ContextVar("tenant", default=None)
+
+
+class Shop:
+    """Its `flow` has a long past, and then pays once for each answer."""
+
+    def __init__(self):
+        self.paid, self.entered, self.left = [], 0, 0
+
+        async def pay(number: int, ctx: Context) -> int:
+            self.paid.append((number, ctx.state.get("rate"), tenant.get()))
+            return number
+
+        @node
+        async def flow(rate: int, ctx: Context) -> int:
+            if rate:
+                ctx.state["rate"] = rate
+                return rate
+            self.entered += 1
+            try:
+                await ctx.map(tool(abs, repeatable=True), range(keeping.LONG))
+                for number in range(6):
+                    await ctx.ask("Pay?", bool)
+                    await ctx.call(pay, number)
+            finally:
+                self.left += 1
+            return number
+
+        self.flow = flow
+
+
+async def answer(runner, result, times=1):
+    for _ in range(times):
+        result = await runner.answer(result.requests[0].id, True)
+    return result
+
+
+async def test_it_is_replayed_once_and_unwinds_when_the_runner_closes(runner_for):
+    shop = Shop()
+    runner = runner_for(shop.flow)
+    result = await answer(runner, await runner.run(0), 4)
+    assert (shop.entered, shop.left, len(result.effects)) == (2, 1, 4)
+    await runner.close()
+    assert shop.left == 2
+    assert (await answer(runner_for(shop.flow), result, 2)).output == 5
+    assert [paid[0] for paid in shop.paid] == list(range(6))
+
+
+async def test_whatever_else_has_happened_meanwhile_counts(runner_for):
+    shop = Shop()
+    one, other = runner_for(shop.flow), runner_for(shop.flow)
+    result = await answer(one, await one.run(0, session="s"))
+    result = await answer(other, result)  # another process takes it further
+    result = await answer(one, result)
+    await other.run(7, session="s")  # another run changes the state
+    result = await answer(one, result)
+    tenant.set("b")  # another caller has other context variables
+    result = await answer(one, result)
+    assert (await one.cancel(result.run_id)).status == "cancelled"
+    assert shop.paid == [(0, None, None), (1, None, None), (2, None, None), (3, 7, None), (4, 7, "b")]
+    await other.close()
+    assert shop.entered == shop.left
+
+
+async def test_only_so_many_are_kept(runner_for, monkeypatch):
+    monkeypatch.setattr(keeping, "_MOST_RUNS", 2)
+    shop = Shop()
+    runner = runner_for(shop.flow, store="memory")
+    results = [await answer(runner, await runner.run(0)) for _ in range(4)]
+    await runner.inbox()
+    assert shop.entered - shop.left == 2
+    assert [(await answer(runner, result, 5)).output for result in results] == [5] * 4
+    assert len(shop.paid) == 24
+
+
+def test_each_call_may_come_from_a_new_event_loop(runner_for):
+    shop = Shop()
+    runner = runner_for(shop.flow)
+    result = asyncio.run(runner.run(0))
+    for _ in range(6):
+        result = asyncio.run(answer(runner, result))
+    assert (result.output, len(shop.paid), shop.entered) == (5, 6, shop.left)
+
+
+async def approvals(make):
+    @tool(approval=True)
+    async def pay(number: int) -> int:
+        if number == 25:
+            raise ValueError("No such account")
+        return number
+
+    @node
+    async def payroll(ctx: Context) -> int:
+        return len(await ctx.map(pay, range(30), on_error="collect"))
+
+    runner = make(payroll)
+    yield (first := await runner.run(key="k"))
+    for number, request in enumerate(first.requests):
+        yield await runner.answer(request.id, number % 7 > 0, by="ann")
+
+
+async def sleeps(make):
+    @node
+    async def watch(ctx: Context) -> None:
+        for number in range(20):
+            ctx.state["n"] = await ctx.call(abs, number)
+            await ctx.sleep("1h")
+
+    clock = FakeClock()
+    runner = make(watch, clock=clock, budget=Budget(seconds=60))  # waiting is not work
+    yield await runner.run()
+    for _ in range(20):
+        clock.advance(hours=1)
+        yield (await runner.run_due())[0]
+
+
+async def task(make):
+    def reply(prompt):
+        is_desk = any(spec.name == "intake" for spec in prompt.tools)
+        return call("intake", request="x") if is_desk else " ".join(m.text[-2:] for m in prompt.messages)
+
+    intake = Agent("intake", mode="task", description="Asks.", memory=Window(8), budget=Budget(seconds=60))
+    clock = FakeClock()
+    runner = make(Agent("desk", sub_agents=[intake]), model=ScriptedModel(reply), clock=clock)
+    for number in range(25):
+        clock.advance(hours=1)
+        yield await runner.run(f"message {number}", session="s")
+
+
+@pytest.mark.parametrize("story", [approvals, sleeps, task])
+async def test_it_gives_the_results_and_the_journal_that_replays_give(runner_for, monkeypatch, story):
+    async def told(long):
+        def make(root, **options):
+            runners.append(runner_for(root, store="memory", **options))
+            return runners[-1]
+
+        monkeypatch.setattr(keeping, "LONG", long)
+        runners, seen = [], []
+        async for result in story(make):
+            effects = [(each.path, each.status, each.arguments, each.result) for each in result.effects]
+            seen.append((result.status, result.output, [each.path for each in result.requests], effects))
+        entries = await host_of(runners[0]).store.entries(result.run_id)
+        return seen, [(entry.path, entry.kind, entry.data.get("output")) for entry in entries]
+
+    assert await told(20) == await told(10**6)
