@@ -120,8 +120,8 @@ class Desk:
             say(f"{where} is waiting.{f' Its next timer is in {wait}.' if wait else ''}", "yellow")
         else:
             say(f"{where} is {result.status}.", "green" if result.status == "done" else "yellow")
-        for request in result.requests:
-            describe_request(request, self.app, self.location)
+        for before, request in zip([None, *result.requests], result.requests, strict=False):
+            describe_request(request, self.app, self.location, before)
 
 
 def exit_for(*results: Result) -> None:
