@@ -297,7 +297,11 @@ class SQLListings(Base):
                 await self._execute(f"UPDATE runs SET due_at = 0 WHERE {ahead}", *values)
 
     async def due(self, app: str, now: float) -> dict[str, list[str]]:
-        await self._wake_those_ahead(app, now)
+        # A worker that has just started sees to what is due first.
+        sql = "SELECT 1 FROM runs INDEXED BY runs_due WHERE app = ? AND due_at <= ? LIMIT 1"
+        if app in self._checked_at or not await self._select(sql, app, now, make=row):
+            await self._wake_those_ahead(app, now)
+        self._checked_at.setdefault(app, -CLOCK_SLACK)
         # Sorted here: asked for this order, a database may walk every run to get it.
         sql = "SELECT number, session, id FROM runs INDEXED BY runs_due WHERE app = ? AND due_at <= ?"
         due: dict[str, list[str]] = {}
