@@ -4,8 +4,8 @@ Each handing-in is one move, so the case has its fields as they come. Between mo
 
 - `passed`: by state, the values with which the case last left it. Coming back with them, they were refused.
 - `heard`: by field, how many messages the customer had sent when it was set. Only a later one corrects it.
-- Until the state is left: `entered`, how many messages the customer had sent before it; `advice` for the agent's
-  next try; `idle` if its last one brought nothing; and `doubted`, the fields whose corrections were refused.
+- Until the state is left: `entered`, how many messages the customer had sent before it; `advice` for the
+  agent's next try; `idle` if its last one brought nothing; `doubted`, fields whose corrections were refused.
 """
 
 import contextlib
@@ -95,7 +95,7 @@ class _Form:
                     taken.accepted |= self._field(name, value, said, context)
                 except ValueError as error:
                     taken.problems[name] = f"{error}."
-        # Any other value must be an answer: the customer has been asked here, and has not changed the subject.
+        # Any other value must be an answer: the customer was asked here, and has kept to the subject.
         is_asked = len(said) > self._entered and taken.accepted.keys() <= self.rule["fields"].keys()
         words = Sources(lambda: [([self._opening, *said], None)])
         for name in [] if is_asked else taken.accepted.keys() & self.rule["fields"].keys():
