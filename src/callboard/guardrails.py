@@ -15,6 +15,7 @@ from callboard.models import Model
 from callboard.policies.conversation.sign_in import signed_in
 from callboard.policies.guardrails import Guardrail, Place, Rewrite
 from callboard.policies.rules import Block, Rule
+from callboard.policies.unstored import Redaction
 
 __all__ = [
     "Block",
@@ -94,7 +95,9 @@ def redact(*kinds: str, on: Places = "input") -> Guardrail:
         cleaned = _map_texts(value, lambda text: redacted(text, kinds or KINDS))
         return None if cleaned == value else Rewrite(cleaned)
 
-    return Guardrail(check, on=on, name="redact", before_storing=True)
+    redaction = Redaction(check, on=on, name="redact", before_storing=True)
+    redaction.kinds = kinds or KINDS
+    return redaction
 
 
 def _texts(value: Any) -> list[str]:
@@ -111,12 +114,17 @@ def _texts(value: Any) -> list[str]:
 def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, list):
         return [_map_texts(item, change) for item in value]
-    if isinstance(value, dict) and not is_file(value):
+    if is_file(value) and "/" in str(value["media_type"]) and _BASE64.fullmatch(str(value["data"])):
+        return value | {"name": _map_texts(value["name"], change)}
+    if isinstance(value, dict):
         return {change(key): _map_texts(item, change) for key, item in value.items()}
-    if type(value) is int:  # a phone number may well be one
-        return value if change(str(value)) == str(value) else change(str(value))
+    if type(value) is int or (type(value) is float and value.is_integer()):  # a phone number may well be one
+        digits = str(int(value))
+        return value if change(digits) == digits else change(digits)
     return change(value) if isinstance(value, str) else value
 
+
+_BASE64 = re.compile(r"[A-Za-z0-9+/_-]*+={0,2}")
 
 # Full-width forms to ASCII, one character for one, so that positions in the text stay the same.
 HALF_WIDTH = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | {0x3000: 0x20, 0xA0: 0x20}

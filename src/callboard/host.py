@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import json
 import time
@@ -34,6 +35,7 @@ from callboard.policies.guardrails import Guardrail, guardrails_of, screen_unsto
 from callboard.policies.keeping import Keeper
 from callboard.policies.notices import Notice, Notifying
 from callboard.policies.pipeline import LAYERS, Lent
+from callboard.policies.unstored import kinds_redacted, screen_answer, screen_name
 from callboard.sop.cases import CaseAccess, accept_event
 from callboard.stores.paging import each_run
 from callboard.tools import attachments
@@ -73,6 +75,8 @@ class Host:
             ),
             observers=[self.feed.observe],
         )
+        if kinds := kinds_redacted(self.services.before_storing):  # for commands that lack the app's code
+            self.services.observers.append(lambda execution: execution.run.learn(redacts=kinds))
         if notify is not None:
             self.services.observers.append(functools.partial(Notifying, notify))
         self.keeper = Keeper()
@@ -81,8 +85,14 @@ class Host:
 
     async def submit(self, message: Message) -> Run:
         """Store a message, and give the run that has it."""
+        if message.files and self.services.before_storing:
+            message = dataclasses.replace(message, files=await self._renamed(message.files))
         intake = Intake(message, self.driver, self.app)
         return await intake.submit(self.budget, lambda: self.check_models(self.budget))
+
+    async def _renamed(self, files: Iterable[attachments.Attachment]) -> list[tuple[str, bytes]]:
+        guardrails, attached = self.services.before_storing, attachments.attached(files)
+        return [(await screen_name(guardrails, file.name), content) for file, content in attached]
 
     async def answer(self, request_id: str, value: Any, by: str | None, reason: str | None) -> Run:
         """Store an answer, and give the run that can now go on."""
@@ -95,7 +105,7 @@ class Host:
                 f"in session {run.session}."
             )
         await check_voter(store, request, by)
-        value = await self.unstored(jsonable(value, "The answer")) if request.for_user else value
+        value = await screen_answer(self.services.before_storing, request, value)
         check_answer(request, jsonable(value, "The answer"))
         value = with_rest(
             request, zoned(value, "The answer")
@@ -156,7 +166,7 @@ class Host:
         **details: Any,
     ) -> None:
         """Store an event for a case, with its `id`, `by`, `reason`, `path`, `move` and `sender`."""
-        attached = attachments.attached(files)
+        attached = attachments.attached(await self._renamed(files) if self.services.before_storing else files)
         if fields and self.services.before_storing:
             fields = await self.unstored(jsonable(fields, "The event's fields"))
         details["reason"] = await self.unstored(details.get("reason"))

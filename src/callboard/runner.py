@@ -28,7 +28,7 @@ from callboard.policies.effects.doubts import settle_from_outside
 from callboard.policies.notices import Notice
 from callboard.policies.supervision import GuardrailsOption, RemediesOption, supervised
 from callboard.sop import Case, Migration, Transition
-from callboard.sop.cases import audit_trail, list_cases
+from callboard.sop.cases import audit_trail, list_cases, note_resumed
 from callboard.sop.migration import migrate_cases
 from callboard.stores import DEFAULT_STORE, Location, delete_for_good, open_store
 from callboard.tools.attachments import Attachment
@@ -243,7 +243,9 @@ class Runner:
             self._host.case_access, self.app, self._host.root, run_ids, states=states, dry_run=dry_run, by=by
         )
 
-    async def fork(self, run_id: str, path: str, *, key: str | None = None, **edit: Any) -> Result:
+    async def fork(
+        self, run_id: str, path: str, *, key: str | None = None, by: str | None = None, **edit: Any
+    ) -> Result:
         """Run again from the step at `path`, in a new session. Edit its `input`, `output` or `answer`.
 
         Repeating a `key` returns the fork that it first made.
@@ -252,7 +254,7 @@ class Runner:
 
         host = self._host
         return await self._advance(
-            await fork(host.services, host.root, await host.own(run_id), path, edit, key=key)
+            await fork(host.services, host.root, await host.own(run_id), path, edit, by=by, key=key)
         )
 
     async def repeats(self, run_id: str, path: str, **edit: Any) -> list[dict[str, Any]]:
@@ -268,7 +270,9 @@ class Runner:
         found = await forks_of(self._host.store, await self._host.own(run_id))
         return [await self.get(link["run_id"]) for link in found]
 
-    async def resume(self, run_id: str, *, budget: Budget | None = None, retry: bool = False) -> Result:
+    async def resume(
+        self, run_id: str, *, budget: Budget | None = None, retry: bool = False, by: str | None = None
+    ) -> Result:
         """Go on with a run that crashed, stopped or failed.
 
         A function that raised is put to a person, unless you `retry` it. One that was cut off always is.
@@ -276,8 +280,10 @@ class Runner:
         check_budget(budget)
         if budget is not None and budget.cost is not None:
             self._host.check_models(budget)
-        result = await self._advance(await self._host.own(run_id), resume=True, budget=budget)
-        if retry and await self._host.retry_failed(await self._host.own(result.run_id)):
+        run = await self._host.own(run_id)
+        await note_resumed(self._host.store, run, by, self._host.now())
+        result = await self._advance(run, resume=True, budget=budget)
+        if retry and await self._host.retry_failed(await self._host.own(result.run_id), by):
             return await self.get(result.run_id)
         return result
 

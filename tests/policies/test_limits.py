@@ -406,3 +406,20 @@ async def test_no_trimming_cancelling_or_failure_leaves_a_call_without_its_resul
 def test_faulty_limits_are_refused_when_built(build, words):
     with pytest.raises(CallboardError, match=words):
         build()
+
+
+async def test_an_instruction_during_the_last_model_call_gets_a_turn_that_a_replay_keeps(runner_for):
+    @tool(approval=True)
+    def send():
+        return "sent"
+
+    async def script(prompt):
+        if prompt.messages[-1].text == "go":
+            await runner.instruct(await stored(runner).keyed("desk", "k"), "Send it too")
+            return "Written."
+        return call("send") if prompt.messages[-1].text == "Send it too" else "Sent."
+
+    runner = runner_for(desk := Agent("desk", model=ScriptedModel(script), tools=[send]))
+    waiting = await runner.run("go", key="k")
+    result = await runner_for(desk).answer(waiting.requests[0].id, True)
+    assert (result.output, len(desk.model.prompts)) == ("Sent.", 3)

@@ -102,11 +102,21 @@ class Invocation:
     async def run(self) -> Any:
         try:
             for number in itertools.count(1):
-                if done := await self._take_turn(f"turn:{number}"):
+                done = await self._take_turn(turn := f"turn:{number}")
+                if done and not await self._goes_on(turn, done):
                     return await self._finish(done)
         except Stopped as stop:
             stop.output = self._work_so_far if stop.output is None else stop.output
             raise
+
+    async def _goes_on(self, turn: str, done: _Done) -> bool:
+        """For an instruction that came during its last turn, unless a model above it will hear that."""
+        if self._step.by_model or not await self._prompter.has_missed_instruction(turn):
+            return False
+        if done.reply is not None and self._step.is_root:
+            await self._tell_user(f"{turn}/reply", await self._screened(done.reply))
+        self._progress.reset()
+        return True
 
     async def last_answer(self, turn: str, instruction: str) -> Any:
         """One turn without tools, on the thread as it stands."""

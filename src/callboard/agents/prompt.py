@@ -19,6 +19,7 @@ from callboard.core.function import Function
 from callboard.core.node import Node, perform
 from callboard.core.state import PINNED
 from callboard.core.step import Scope, Step
+from callboard.journal.effects import is_under
 from callboard.memory.kinds import SCRATCHPAD, Scratchpad, with_changes
 from callboard.memory.tokens import estimate
 from callboard.models import ContextLengthError, Prompt, RefusalError
@@ -47,7 +48,8 @@ class Prompter:
         self._history = History(leader._history, scope, thread)
         self._recalled: dict[str, list[str]] = {}
         self._pad: tuple[Any, str] = None, ""  # as last shown, and the shape of the prompt then
-        self._instructions_heard = 0
+        self._instructions_read = 0
+        self._unheard: list[tuple[str, str]] = []  # past the guardrails, each with its step's name
         self._news: list[str] | None = None
 
     async def ask(self, turn: str, member: Member, check: Callable[[], None], last: bool = False) -> Said:
@@ -156,14 +158,35 @@ class Prompter:
 
     async def _hear_instructions(self) -> None:
         """Take in what the user has added to the run, and a cancellation, before the model is asked again."""
-        execution = self._scope.execution
-        await execution.check_inbox()
-        if execution.closing:
+        await self._scope.execution.check_inbox()
+        if self._scope.execution.closing:
             raise Interrupted
-        while self._instructions_heard < len(execution.instructions) and not self._scope.inherited.is_helper:
-            text = execution.instructions[self._instructions_heard]
-            self._instructions_heard += 1
-            name = f"instruction:{self._instructions_heard}"
+        await self._read_instructions()
+        while self._unheard:
+            name, text = self._unheard.pop(0)
+            self._thread.say(name, "user", text, aside=True)
+
+    async def has_missed_instruction(self, turn: str) -> bool:
+        """Whether there is one that neither this agent nor any that it called has heard."""
+        scope, execution, name = self._scope, self._scope.execution, f"{turn}/missed"
+        if name not in scope.unvisited:
+            await execution.check_inbox()
+            await self._read_instructions()
+            if not self._unheard:
+                return False
+            await execution.journal.committed()
+            entries = await execution.store.entries(execution.run.id)
+            heard = {entry.name for entry in entries if is_under(entry.scope, scope.path)}
+            if all(step in heard for step, _ in self._unheard):
+                return False
+        return bool(scope.note(name, lambda: True))
+
+    async def _read_instructions(self) -> None:
+        execution = self._scope.execution
+        while self._instructions_read < len(execution.instructions) and not self._scope.inherited.is_helper:
+            text = execution.instructions[self._instructions_read]
+            self._instructions_read += 1
+            name = f"instruction:{self._instructions_read}"
             try:
                 text = await screen_sent(
                     self._scope.inherited.guardrails, Step(self._scope, name, "message", []), text
@@ -172,7 +195,7 @@ class Prompter:
                 if stop.path != f"{self._scope.path}/{name}":
                     raise
                 continue  # the verdict is in the journal, and the run goes on without it
-            self._thread.say(name, "user", text, aside=True)
+            self._unheard.append((name, text))
 
     async def call(self, name: str, function: Callable[[Context[Any]], Any]) -> Any:
         async def work(ctx: Context) -> Any:

@@ -29,11 +29,13 @@ from callboard.cli.terminal import (
 )
 from callboard.core.artifacts import find as find_artifact
 from callboard.forking.family import forks_of
+from callboard.guardrails import redacted
 from callboard.host import cancel_without_code
 from callboard.journal.entries import Status
 from callboard.journal.records import Artifact, Run
 from callboard.journal.store import Store
 from callboard.journal.views import Result, find_run, result_of
+from callboard.policies.unstored import OWN_CHECK
 from callboard.sop import Transition
 from callboard.sop.cases import audit_trail
 from callboard.stores import open_store
@@ -182,7 +184,14 @@ def cancel(names: tuple[str, ...], store: str, temporal: str | None, as_json: bo
     app, run_id = names[0] if len(names) == 2 else None, names[-1]
 
     async def work(opened: Store) -> Result:
-        await cancel_without_code(opened, await find_run(opened, run_id), **order)
+        run = await find_run(opened, run_id)
+        if (kinds := run.facts.get("redacts")) and order["reason"]:
+            if OWN_CHECK in kinds:
+                raise CallboardError(
+                    "Its app checks a reason before storing it. Name the app: cancel APP RUN."
+                )
+            order["reason"] = redacted(order["reason"], kinds)
+        await cancel_without_code(opened, run, **order)
         return await result_of(opened, await find_run(opened, run_id))
 
     if app is None:

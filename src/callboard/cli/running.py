@@ -190,7 +190,8 @@ def _typed_lines(prompt: str) -> Iterator[str]:
     "--retry", is_flag=True, help="Run each function that raised again. Without RUN, in all failed runs."
 )
 @_budget_options
-def resume(run_id: str | None, retry: bool, **options: Any) -> None:
+@click.option("--by", help="Who resumes it, for the audit trail.")
+def resume(run_id: str | None, retry: bool, by: str | None, **options: Any) -> None:
     """Go on with a run. Without RUN, with all that crashed or have a timer due."""
     limits = _take_limits(options)
     if run_id is None and limits:
@@ -200,11 +201,11 @@ def resume(run_id: str | None, retry: bool, **options: Any) -> None:
         if run_id is not None:
             own = wait_for(host_of(desk.runner).own(run_id)).budget  # whose other limits stay
             budget = dataclasses.replace(own, **limits) if limits else None
-            results = [desk.advance(desk.runner.resume(run_id, budget=budget, retry=retry))]
+            results = [desk.advance(desk.runner.resume(run_id, budget=budget, retry=retry, by=by))]
         else:
             results = desk.advance(desk.runner.run_due())
             for failed in wait_for(host_of(desk.runner).failed_runs()) if retry else ():
-                results.append(desk.advance(desk.runner.resume(failed, retry=True)))
+                results.append(desk.advance(desk.runner.resume(failed, retry=True, by=by)))
             results = list({result.run_id: result for result in results}.values())
         if desk.as_json:
             print_json(results if run_id is None else results[0])

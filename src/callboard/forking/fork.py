@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from callboard.agents.toolset import SPEAKER
-from callboard.base.errors import CallboardError
+from callboard.base.errors import CallboardError, Conflict
 from callboard.base.values import digest, dumps, jsonable
 from callboard.core.execution import Services
 from callboard.core.node import Node
@@ -24,6 +24,7 @@ from callboard.journal.store import Store
 from callboard.journal.views import find_run, seen_by
 from callboard.policies.effects.ledger import session_effects
 from callboard.policies.guardrails import screen_unstored
+from callboard.policies.unstored import screen_answer
 from callboard.stores.paging import each_run
 
 _SESSION_PREFIX = "fork_"
@@ -52,13 +53,34 @@ async def fork(
     """
     if key is not None and not (isinstance(key, str) and key):
         raise CallboardError(f"The key must be text that is not empty, not {key!r}.")
-    store = services.store
+    store, now = services.store, services.clock()
+    edit = await _unstored(services, run, path, jsonable(edit, "The edit"))
+    prefix = await prefix_of(store, root, run, path, edit, by=by, now=now)
+    told = {"run_id": run.id, "path": path, "edit": edit, "by": by}
+    record = told | {"at": now, "seq": prefix.entries[-1].seq}
+    make = functools.partial(_store, services, run=run, record=record, prefix=prefix)
+    name = secrets.token_hex(16) if key is None else key if by is None else dumps([by, key])
+    made = await _once(store, run, name, is_branch, make)
+    if key is not None and not is_branch:
+        [first] = await store.entries(made.id, "", limit=1)
+        if any(first.data["forks"][-1][part] != told[part] for part in told):
+            raise Conflict(
+                f"The key {key!r} was already used for another step or edit, in the fork {made.id}. "
+                "Give each fork a key of its own."
+            )
+    return made
+
+
+async def _unstored(services: Services, run: Run, path: str, edit: dict[str, Any]) -> dict[str, Any]:
+    """An input or an answer is screened as it would have been in the original."""
+    store, guardrails = services.store, services.before_storing
     if "input" in edit and path == run.root:
-        screened, _ = await screen_unstored(services.before_storing, jsonable(edit["input"], "The edit"))
-        edit = edit | {"input": screened}
-    prefix = await prefix_of(store, root, run, path, edit, by=by, now=services.clock())
-    make = functools.partial(_store, services, run=run, path=path, prefix=prefix)
-    return await _once(store, run, key or secrets.token_hex(16), is_branch, make)
+        return edit | {"input": (await screen_unstored(guardrails, edit["input"]))[0]}
+    if "answer" in edit and guardrails:
+        asked = [e.data["id"] for e in await store.entries(run.id) if (e.path, e.kind) == (path, "request")]
+        if asked and (found := await store.request(asked[-1])):
+            return edit | {"answer": await screen_answer(guardrails, found[0], edit["answer"])}
+    return edit
 
 
 async def branch_before(services: Services, root: Node, kept: Run, dropped: Run, key: str) -> str:
@@ -108,7 +130,7 @@ async def _once(
                 tries += 1  # a crash left that one half made
 
 
-async def _store(services: Services, lease: Lease, run: Run, path: str, prefix: Prefix) -> Run:
+async def _store(services: Services, lease: Lease, run: Run, record: dict[str, Any], prefix: Prefix) -> Run:
     store, (first, *rest) = services.store, prefix.entries
     inherited = await _inherited(store, run, prefix)
     is_shared = trunk_of(lease.session) == trunk_of(run.session)
@@ -124,8 +146,9 @@ async def _store(services: Services, lease: Lease, run: Run, path: str, prefix: 
     state = _with_speaker(await state_at(store, source, prefix), [*earlier, *prefix.entries])
     files = [artifact.id for artifact in await store.artifacts(source.id, prefix.next)]
     files += _ARTIFACT_ID.findall(dumps([entry.data for entry in rest if entry.seq > prefix.cut]))
-    entries = [with_data(first, forked_from={"run_id": run.id, "path": path}), *rest]
-    effects = [record for record in known if (record.run_id, record.path, record.attempt) in inherited]
+    forks = [*(fork for fork in first.data.get("forks", ()) if fork["seq"] <= prefix.cut), record]
+    entries = [with_data(first, forked_from={"run_id": run.id, "path": record["path"]}, forks=forks), *rest]
+    effects = [one for one in known if (one.run_id, one.path, one.attempt) in inherited]
     await _copy(store, lease, run, forked, entries, files, effects, state)
     return forked
 
@@ -181,7 +204,7 @@ async def _copy_history(
         if run is not None and first:
             copy = _blank(run, lease.session, run.created_at)
             copy.status, copy.due_at = "done", None
-            copy.output = run.output if run.status == "done" else None
+            copy.output = run.output if run.status == "done" and run.state is None else None
             files = [artifact.id for artifact in await store.artifacts(run_id)]
             effects = [record for record in known if record.run_id == run_id and record.tries]
             await _copy(

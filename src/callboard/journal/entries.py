@@ -57,6 +57,7 @@ class Input(TypedDict, total=False):
     by: str | None  # a member of staff, who wrote it in the user's session
     rewritten_by: list[str]  # the guardrails that changed it before it was stored
     forked_from: dict[str, str]  # run_id and path
+    forks: list[dict[str, Any]]  # this one's and its originals': run_id, path, edit, by, at, and its last seq
     copy_of: str  # in a fork's session: the earlier run whose conversation this one holds
 
 

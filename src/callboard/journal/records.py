@@ -21,6 +21,7 @@ class Facts(TypedDict, total=False):
 
     said: list[str]  # to the user, on the way, since they last spoke
     by: str  # the member of staff who wrote its input
+    redacts: list[str]  # what its app redacts before storing; "*" where only the app's code can tell
     handed_back: int  # how many messages the user had sent when a hand-over ended
     guarded: bool  # it has proposed a guarded effect
     doubts: bool  # one of its effects has been in doubt

@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapp
 from dataclasses import dataclass
 from typing import Any
 
-from callboard.base.errors import CallboardError
+from callboard.base.errors import CallboardError, Conflict
 from callboard.base.options import closest
-from callboard.base.values import clip, jsonable, refuse_deep
-from callboard.journal.effects import is_under
+from callboard.base.values import clip, dumps, jsonable, refuse_deep
+from callboard.journal.effects import effects_of, is_under
 from callboard.journal.entries import Status
 from callboard.journal.records import Answer, Artifact, Request, Run
 from callboard.journal.store import Store
@@ -39,8 +39,8 @@ class Case:
 
 async def audit_trail(store: Store, run: Run) -> list[Transition]:
     """Of all the procedures in a run."""
-    orders = [body["cancel"] for body in await store.mail(run.id) if "cancel" in body] if run.inbox else []
-    trail = Trail(run, await store.entries(run.id), {k: v for order in orders for k, v in order.items()})
+    effects = await effects_of(store, run) if run.cases and run.cancelling else []
+    trail = Trail(run, await store.entries(run.id), await store.mail(run.id), effects)
     for record in reversed(await store.effects(run.app, run_id=run.id)) if trail.rows else ():
         trail.add_verdict(record)
     return trail.rows
@@ -73,14 +73,21 @@ class Sender:
     is_requester: bool
     is_staff: bool  # they may send the events that do not say who may
     is_admin: bool
+    is_beneficiary: bool = False  # the run acts for them, as the forks of their cases also do
 
     def may_send(self, event: Json, case: Json) -> bool:
         if "by" not in event or self.is_admin:
             return self.is_staff
+        if self.is_requester or self.is_beneficiary:  # no role of theirs counts in their own case
+            return self.is_requester and REQUESTER in event["by"]
         named = (name for text in event["by"] if text != REQUESTER for name in people_in(text, case))
-        return (self.is_requester and REQUESTER in event["by"]) or not {self.name, *self.roles}.isdisjoint(
-            named
-        )
+        return not {self.name, *self.roles}.isdisjoint(named)
+
+    def refusal(self, name: str, event: Json) -> str:
+        if "by" in event and (self.is_requester or self.is_beneficiary):
+            return f"The event {name!r} is not for {self.name} to send in a case of their own."
+        allowed = ", ".join(event.get("by", ["staff"]) if self.is_staff else ["staff"])
+        return f"The event {name!r} is for {allowed} to send, not for {self.name}."
 
 
 async def legal_events(store: Store, run: Run, sender: Sender | None = None) -> dict[str, Json]:
@@ -93,18 +100,35 @@ async def legal_events(store: Store, run: Run, sender: Sender | None = None) -> 
     }
 
 
-async def requesters_fields(store: Store, run: Run) -> Json:
-    """What the requester has given or may change, and the reasons that the procedure passes on."""
+async def requesters_fields(store: Store, run: Run, fields: Json | None = None) -> Json:
+    """Of these fields, or the case's: what its requester gave or may change, and what it shows them."""
     if run.root not in run.cases:
         return {}
-    case, definition = run.cases[run.root]["case"], await pinned_definition(store, run, run.root)
+    case = run.cases[run.root]["case"] if fields is None else fields
+    definition = await pinned_definition(store, run, run.root)
     given = (await store.entries(run.id, "", limit=1))[0].data["input"]
-    names = {definition.get("message"), *(given if isinstance(given, dict) else ())}
+    names = {
+        definition.get("message"),
+        *definition.get("shows", ()),
+        *(given if isinstance(given, dict) else ()),
+    }
     for state in definition["states"].values():
         names |= {state.get("decide", {}).get("reason_into"), *state.get("collect", {}).get("fields", ())}
         theirs = (event for event in state.get("events", {}).values() if REQUESTER in event.get("by", ()))
         names |= {name for event in theirs for name in event["fields"]["properties"]}
     return {name: value for name, value in case.items() if name in names}
+
+
+async def requesters_output(store: Store, run: Run, output: Any) -> Any:
+    """A case's output is all of its fields, the staff's too."""
+    is_case = run.state is not None and isinstance(output, dict)
+    return await requesters_fields(store, run, output) if is_case else output
+
+
+async def note_resumed(store: Store, run: Run, by: str | None, now: float) -> None:
+    """For the trail of a case that is about to be resumed."""
+    if by is not None and run.cases and run.status in ("failed", "stopped"):
+        await store.post(run.id, {"resumed": {"by": by, "at": now, "seq": run.seq}})
 
 
 def overdue(run: Run, now: float) -> bool:
@@ -217,7 +241,7 @@ async def accept_event(
     move: int | None = None,
     sender: Sender | None = None,
 ) -> None:
-    """Store an event, unless one with this `id` was stored before. The run is then due."""
+    """Store an event, unless it was stored before with this `id`. The run is then due."""
     refuse_deep(fields, "One of the event's fields")
     values = jsonable({} if fields is None else fields, "The event's fields")
     if not isinstance(values, dict):
@@ -229,10 +253,21 @@ async def accept_event(
             raise CallboardError(f"An event's {name} must be text that is not empty, not {text!r}.")
     if move is not None and (isinstance(move, bool) or not isinstance(move, int)):
         raise CallboardError(f"move= takes the case's `move`, a whole number, not {move!r}.")
-    store, key = access.store, None if id is None else f"event:{run.id}:{id}"
+    store, named = access.store, [file for file, _ in files]
+    # A sender's ids are their own. Format 1 stored everyone's as those of the store's own users.
+    keys = [] if id is None else [f"event:{run.id}:{id}"]
+    keys += [f"sent:{run.id}:{dumps([sender.name, id])}"] if keys and sender else []
+    key = keys[-1] if keys else None
 
     async def is_delivered() -> bool:
-        return key is not None and await store.keyed(run.app, key) is not None
+        taken = [one for one in keys if await store.keyed(run.app, one)]
+        earlier = await _sent_with(store, run, id, sender) if taken else []
+        if earlier and not any(_is_same(event, values, named, reason, *pair) for pair in earlier):
+            raise Conflict(
+                f"The id {id!r} was already used for another event or other fields, so this one was not "
+                "sent. Give each event an id of its own."
+            )
+        return bool(earlier) or key in taken
 
     while not await is_delivered():
         run, gates = await access.look(run.id)
@@ -250,10 +285,9 @@ async def accept_event(
             at = await _addressee(store, run, gates, event, path)
             rule = gates[at].payload["events"][event]
             if sender is not None and not sender.may_send(rule, run.cases[at]["case"]):
-                allowed = ", ".join(rule.get("by", ["staff"]) if sender.is_staff else ["staff"])
-                raise ForbiddenEvent(f"The event {event!r} is for {allowed} to send, not for {sender.name}.")
+                raise ForbiddenEvent(sender.refusal(event, rule))
             given, remark = _without_note(values, reason, rule)
-            given = _checked(event, given, [file for file, _ in files], gates[at], run.cases[at]["case"])
+            given = _checked(event, _filled(event, given, named, gates[at]), gates[at], run.cases[at]["case"])
         except CallboardError:
             if await is_delivered():  # by a twin that got here first
                 break
@@ -265,6 +299,35 @@ async def accept_event(
         message = {"event": event, "fields": given} | ({"id": id} if id else {})
         if await store.answer(gates[at].id, Answer(message, access.clock(), by, remark), key):
             break
+
+
+async def _sent_with(
+    store: Store, run: Run, id: str | None, sender: Sender | None
+) -> list[tuple[Answer, Request]]:
+    """The events that have this id, each with the gate that it answered."""
+    answers = await store.answers(run.id)  # first, since they move from there to the journal
+    for entry in await store.entries(run.id):
+        if entry.kind == "answer" and (data := entry.data)["type"] == "wait":
+            answers[data["id"]] = Answer(data["value"], data["at"], data["by"], data["reason"])
+    return [
+        (answer, found[0])
+        for gate, answer in answers.items()
+        if isinstance(answer.value, dict) and answer.value.get("id") == id
+        if sender is None or sender.name == answer.by
+        if (found := await store.request(gate)) and found[0].kind == GATE
+    ]
+
+
+def _is_same(
+    event: str, values: Json, files: list[Artifact], reason: str | None, earlier: Answer, gate: Request
+) -> bool:
+    if earlier.value["event"] != event:
+        return False
+    given, remark = _without_note(values, reason, gate.payload["events"][event])
+    try:
+        return (_filled(event, given, files, gate), remark) == (earlier.value["fields"], earlier.reason)
+    except CallboardError:
+        return False
 
 
 def _is_ready(run: Run, path: str, gate: Request, event: str, now: float) -> bool:
@@ -320,11 +383,15 @@ def _without_note(values: Json, reason: str | None, rule: Json) -> tuple[Json, s
     return rest, " ".join(filter(None, [reason, note])) or None
 
 
-def _checked(event: str, values: Json, files: list[Artifact], gate: Request, case: Json) -> Json:
+def _filled(event: str, values: Json, files: list[Artifact], gate: Request) -> Json:
     rule = gate.payload["events"][event]
     if files:
         values = values | filled_with_files(f"The event {event}", files, rule["fields"]["properties"])
-    values = with_iso_dates(values, rule["fields"], gate.payload if "zone" in gate.payload else None)
+    return with_iso_dates(values, rule["fields"], gate.payload if "zone" in gate.payload else None)
+
+
+def _checked(event: str, values: Json, gate: Request, case: Json) -> Json:
+    rule = gate.payload["events"][event]
     if problem := misfit(values, rule["fields"]):
         raise CallboardError(f"The event {event} was refused: {problem}.")
     if guards.first(rule["ways"], case | values, gate.payload["unset"]) is None:

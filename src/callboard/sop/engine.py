@@ -123,7 +123,7 @@ class Engine:
             step.start(sop=sop.name, version=self.at.version, scale=self.at.scale)
             self._pinned(sop._version, sop._definition)
             row = {"from": None, "to": sop._definition["initial"], "rule": "start", "fields": case}
-            row["actor"] = self._execution.run.user
+            row["actor"] = self._execution.run.facts.get("by") or self._execution.run.user
             first = self._scope.step("0:start", Move.kind).finish(row)
             self.at = self.at.after(first)
         elif saved := self._execution.run.cases.get(step.path):
@@ -477,6 +477,8 @@ class Engine:
             way = state["decide"]["choices"][label]
             row["rule"] = f"choice {label}"
             row["fields"] = chosen(state["decide"], label) | _told(state["decide"], doing)
+            shown = [*seen(state["decide"], case), *fields.placeholders(state["decide"]["title"])]
+            row["decided"] = {name: doing.get("assignee") for name in shown if name in case}
         elif doing["rule"] == "collect":
             way, said = await collecting.collect(self._definition, self.at, actions, self._step, move, scope)
             row |= said
@@ -493,7 +495,8 @@ class Engine:
         if "undo" in way:
             self._save(undoing=True)
             await perform(self._execution.services.lent.undo, scope.step("~undo", "node"), self._step.path)
-        row = await take(way, row | ({"timer": None} if "tick" in doing else {}), case, actions, move, scope)
+        row |= {"timer": None} if "tick" in doing else {}
+        row = await take(way, row, self.at, actions, move, scope)
         return row | ({"timer": self._next_time(doing["rule"])} if "tick" in doing else {})
 
     def _event(self, row: Json) -> tuple[Json, Json]:

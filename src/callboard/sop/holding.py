@@ -40,12 +40,23 @@ def can_be_held(execution: Execution, requests: list[Request], wake_at: float | 
     return waits and "unknown_outcome" not in kinds and not execution.run.child_ids
 
 
+def made_under(path: str, records: Iterable[EffectRecord]) -> list[Json]:
+    """The effects of a move that stand, or may."""
+    return [
+        {name: getattr(record, name) for name in ("tool", "arguments", "status", "result")}
+        for record in records
+        if record.status not in ("waiting", "declined", "undone")
+        and not record.unmade
+        and is_under(home_of(record)[0], path)
+    ]
+
+
 async def withdraw(move: Step, reason: str) -> list[Json]:
     """Decline the calls that wait inside a move, and give the effects that it has made.
 
     It first parks until each effect in doubt is settled. The caller must finish the move before it awaits.
     """
-    execution, ledger, made = move.execution, Ledger.of(move), []
+    execution, ledger, made = move.execution, Ledger.of(move), list[Json]()
     await execution.journal.committed()
     found = await effects_of(execution.store, execution.run)
     records = [record for record in found if is_under(home_of(record)[0], move.path)]
@@ -54,8 +65,7 @@ async def withdraw(move: Step, reason: str) -> list[Json]:
             record = await settle(
                 move.aside(f"doubt:{digest(record.path, record.attempt, length=8)}"), record
             )
-        if record.status in ("done", "failed") and not record.unmade:
-            made.append({name: getattr(record, name) for name in ("tool", "arguments", "status", "result")})
+        made += made_under(move.path, [record])
     indexed = await ledger.find(run_id=execution.run.id, statuses=["waiting"])
 
     def declined(record: EffectRecord) -> EffectRecord:

@@ -19,7 +19,9 @@ from callboard.core.step import Scope, Step
 from callboard.journal import failures
 from callboard.policies.effects.doubts import must_try_again
 from callboard.sop.actions import as_action, input_for
+from callboard.sop.decided import kept_to
 from callboard.sop.reading import Json
+from callboard.sop.snapshot import Snapshot
 
 Work = Callable[[Step, Scope], Awaitable[Json]]
 
@@ -35,7 +37,7 @@ class Move(Node):
         return await self._work(step, await step.enter(doing=self._doing))
 
 
-async def take(way: Json, row: Json, case: Json, actions: dict[str, Any], move: Step, scope: Scope) -> Json:
+async def take(way: Json, row: Json, at: Snapshot, actions: dict[str, Any], move: Step, scope: Scope) -> Json:
     """Complete `row` by taking a transition. The case changes state only once the action has finished."""
     taken = row | ({"to": way["to"]} if "to" in way else {"to": row["from"], "stays": True})
     taken["fields"] = row.get("fields", {}) | way.get("set", {})
@@ -45,8 +47,9 @@ async def take(way: Json, row: Json, case: Json, actions: dict[str, Any], move: 
     if name not in actions:
         return taken | {"error": ask_about_missing(name, scope)}
     try:
-        action = as_action(actions[name])
-        input = input_for(action, case | taken["fields"], way.get("input"))
+        action, case = as_action(actions[name]), at.case | taken["fields"]
+        input = input_for(action, case, way.get("input"))
+        action = kept_to(at.still_decided(row, case), action, case, way.get("input"), input)
         result = await attempt(action, name, input, move, scope, "on_error" in way)
     except Exception as error:
         if "on_error" not in way or isinstance(error, Unrecorded):

@@ -46,6 +46,7 @@ class SOP(Composite):
         events: Those that are legal in every open state.
         calendar: When people work: `zone`, `country`, `hours`, `holidays` and `workdays`.
         message: The field that takes an input of plain text.
+        shows: The fields that its requester may read over HTTP, besides those that they give.
         max_moves: How many moves a case may make without waiting.
         time_scale: How many times faster the timers of new cases run; by default CALLBOARD_TIME_SCALE.
     """
@@ -62,6 +63,7 @@ class SOP(Composite):
         actions: Actions = None,
         description: str = "",
         message: str | None = None,
+        shows: Sequence[str] | None = None,
         max_moves: int | None = None,
         time_scale: float | None = None,
         events: Mapping[str, Any] | None = None,
@@ -69,6 +71,7 @@ class SOP(Composite):
     ) -> None:
         given = {"name": name, "initial": initial, "states": states, "case": case, "message": message}
         given |= {"description": description or None, "max_moves": max_moves}  # type: ignore[dict-item]
+        given |= {"shows": shows}  # type: ignore[dict-item]
         self._build(given | {"events": events, "calendar": calendar}, Faults(), actions, time_scale)
 
     @classmethod

@@ -18,7 +18,18 @@ from callboard.sop import fields, guards
 from callboard.sop.faults import Faults, Place, suggest
 
 Json = dict[str, Any]
-_TOP = ("name", "description", "initial", "case", "message", "max_moves", "calendar", "events", "states")
+_TOP = (
+    "name",
+    "description",
+    "initial",
+    "case",
+    "message",
+    "shows",
+    "max_moves",
+    "calendar",
+    "events",
+    "states",
+)
 _STATE = ("description", "next", "judge", "decide", "collect", "events", "after", "every", "at", "final")
 _WAY = ("when", "do", "input", "into", "set", "to", "on_error", "undo")
 _JUDGE = ("agent", "instruction", "tools", "sees", "into", "choices", "otherwise", "on_error")
@@ -61,6 +72,10 @@ class Reader:
             definition["description"] = self._text(top["description"], ("description",))
         if "message" in top:
             definition["message"] = self._field(top["message"], ("message",))
+        if "shows" in top:
+            listed = [(spot, self._text(name, spot)) for spot, name in _each(top["shows"], ("shows",))]
+            definition["shows"] = [name for _, name in listed]
+            self.reads += listed
         most = definition["max_moves"] = top.get("max_moves", 100)
         if type(most) is not int or most < 1:
             self.faults.error(("max_moves",), "max_moves must be a whole number of 1 or more.")

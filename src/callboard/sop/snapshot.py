@@ -37,6 +37,7 @@ class Snapshot:
     undoing: bool = False  # `doing` has begun to undo, so nothing may overtake it
     talk: Json = field(default_factory=dict)  # what `collect` remembers: see `collecting`
     gave_up: bool = False
+    decided: Json = field(default_factory=dict)  # see `decided.Decided`
 
     def but(self, **changes: Any) -> "Snapshot":
         changed = object.__new__(Snapshot)  # each wake makes a dozen, and `replace` is ten times as slow
@@ -51,6 +52,11 @@ class Snapshot:
     def is_leaving(self) -> bool:
         """Whether a move is held that the state's `next`, `judge` or `decide` would compete with."""
         return any(held["leaves"] for held in self.held)
+
+    def still_decided(self, row: Json, case: Json) -> Json:
+        """What deciders have been shown, by this move or before, that is the same in `case`."""
+        shown = self.decided | row.get("decided", {})
+        return {name: who for name, who in shown.items() if case.get(name) == self.case.get(name)}
 
     def beginning(self, doing: Json, leaves: bool, seq: int) -> "Snapshot":
         """A new move out of the state overtakes all that are held."""
@@ -93,10 +99,12 @@ class Snapshot:
     def after(self, finished: Entry) -> "Snapshot":
         """A move's audit row is all that it changes, so the journal can always give the snapshot again."""
         row, trigger = finished.data["output"], trigger_of(self.doing or {})
+        case = self.case | changes_of(row)
         moved = self.but(
             move=self.move + 1,
             state=row["to"],
-            case=self.case | changes_of(row),
+            case=case,
+            decided=self.still_decided(row, case),
             version=row.get("version", self.version),
             automatic=self.automatic + 1 if row.get("automatic") else 0,
             doing=None,

@@ -1,17 +1,17 @@
 """A case's audit trail: its moves, and all that people decided on the way. It is read from the journal."""
 
 import dataclasses
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from callboard.core.requests import asked_again
 from callboard.journal.effects import is_under
 from callboard.journal.entries import Entry, node_name
 from callboard.journal.records import EffectRecord, Run
 from callboard.policies.polls import SEAT
-from callboard.sop.holding import GATE
+from callboard.sop.holding import GATE, made_under
 from callboard.sop.reading import Json
 from callboard.sop.snapshot import cause_of, trigger_of
 
@@ -47,11 +47,25 @@ class _Begun:
     edits: list[Json]
 
 
+@dataclass
+class _Answered:
+    """A step's latest answer, which validation may yet refuse or change."""
+
+    title: str
+    row: Transition | None
+    edit: Json | None = None
+
+
 class Trail:
-    def __init__(self, run: Run, entries: Iterable[Entry], cancel: Json) -> None:
-        """`cancel` has the `by` and `reason` of the order to cancel the run, if there was one."""
+    def __init__(self, run: Run, entries: list[Entry], mail: list[Json], effects: list[EffectRecord]) -> None:
+        """`effects` are needed only of a run that was cancelled."""
         self.rows: list[Transition] = []
-        self._run, self._cancel = run, cancel
+        self._run, self._effects = run, effects
+        self._cancel = {key: value for body in mail for key, value in body.get("cancel", {}).items()}
+        # What was done to the run from outside, each after the entry `seq`.
+        self._acts = [body["resumed"] | {"rule": "resumed"} for body in mail if "resumed" in body]
+        self._acts += [fork | {"rule": "forked"} for fork in entries[0].data.get("forks", ())]
+        self._answered: dict[str, _Answered] = {}  # by path
         self._states: dict[str, str] = {}  # by the path of each case
         self._ended: set[str] = set()
         self._is_cancelling = False
@@ -60,6 +74,8 @@ class Trail:
         self._calls: dict[str, Entry] = {}  # by path, each function's latest start
         for entry in entries:
             self._read(entry)
+            for act in [act for act in self._acts if act["seq"] <= entry.seq]:
+                self._from_outside(act)
 
     def add_verdict(self, record: EffectRecord) -> None:
         """An effect that was settled from outside its run has no entry."""
@@ -69,6 +85,17 @@ class Trail:
             values = {"arguments": record.arguments, "answer": verdict["value"]}
             self._note(verdict["at"], case, "settled", verdict, action=record.tool, values=values)
             self.rows.insert(place, self.rows.pop().model_copy(update={"from_": state, "to": state}))
+
+    def _from_outside(self, act: Json) -> None:
+        path = act.get("path") or min(self._states.keys() - self._ended, key=len, default="")
+        if self._case_of(path) is None:  # its case may be yet to open
+            return
+        self._acts.remove(act)
+        edit = act.get("edit", {})
+        if path == self._run.root and "input" in edit:
+            self.rows[0] = self.rows[0].model_copy(update={"actor": act["by"]})
+        values = {"run_id": act["run_id"], "step": path, **edit} if "edit" in act else {}
+        self._note(act["at"], path, act["rule"], act, values=values)
 
     def _case_of(self, path: str) -> str | None:
         return max((case for case in self._states if is_under(path, case)), key=len, default=None)
@@ -81,6 +108,8 @@ class Trail:
 
     def _read(self, entry: Entry) -> None:
         data, kind, path = entry.data, entry.kind, entry.path
+        if kind in ("request", "started", "failed") and (answered := self._answered.pop(path, None)):
+            self._follow_up(answered, entry)
         if data.get("type") == "move":
             self._move(entry)
         elif data.get("type") == "sop" and kind == "finished":
@@ -99,7 +128,9 @@ class Trail:
                 request, data=request.data | {"assignee": data["assignee"]}
             )
         elif kind == "answer" and path in self._open and (SEAT in entry.name or not _is_decision(entry)):
-            self._answer(entry, self._open.pop(path))
+            request, count = self._open.pop(path), len(self.rows)
+            edit = self._answer(entry, request)
+            self._answered[path] = _Answered(request.data["title"], next(iter(self.rows[count:]), None), edit)
         elif kind == "started" and "input" in data:
             self._calls[path] = entry
         elif "undoes" in data and (call := self._calls.get(data["undoes"][0])):
@@ -166,7 +197,8 @@ class Trail:
         asked |= {"assignee": request.data["assignee"]} if SEAT in request.name else {}
         self._note(time, request.path, rule, who, action=payload.get("tool"), values=asked | shown | values)
 
-    def _answer(self, entry: Entry, request: Entry) -> None:
+    def _answer(self, entry: Entry, request: Entry) -> Json | None:
+        """Gives the edit that it made, if any."""
         data, kind, payload = entry.data, request.data["kind"], request.data["payload"]
         value, time = data["value"], data["at"]
         if why := data.get("uncounted"):
@@ -187,16 +219,36 @@ class Trail:
             told = {"by": data["by"], "tool": payload.get("tool"), name: edit}
             for path, begun in self._begun.items():
                 begun.edits += [told] if is_under(entry.path, path) else []
+            return told
+        return None
+
+    def _follow_up(self, answered: _Answered, entry: Entry) -> None:
+        """A move's row lists only the edits that its action was given, as it was given them."""
+        edit, problem = answered.edit, None
+        if entry.kind == "request":
+            asked, found, why = entry.data["title"].rpartition(_REFUSED)
+            problem = why.removesuffix(")") if found and asked in answered.title else None
+        if problem is not None:
+            refused = {"rule": "refused", "error": problem}
+            self.rows = [row.model_copy(update=refused) if row is answered.row else row for row in self.rows]
+        if problem is not None or (entry.kind == "failed" and entry.path not in self._calls):
+            for begun in self._begun.values():
+                begun.edits = [other for other in begun.edits if other is not edit]
+        elif entry.kind == "request" and edit and edit["tool"] and "edits" in (entry.data["payload"] or ()):
+            now = entry.data["payload"]["arguments"]
+            edit["arguments"] = {name: now.get(name, value) for name, value in edit["arguments"].items()}
 
     def _cancelled(self, entry: Entry) -> None:
         who = {"by": entry.data.get("by"), "reason": "The case was cancelled."}
         while self._begun:
-            self._abandon(entry.at, next(iter(self._begun)), who, [])
+            path = next(iter(self._begun))
+            self._abandon(entry.at, path, who, made_under(path, self._effects))
         self._withdraw(entry.at, list(self._open.values()), who)
         for case in [case for case in self._states if case not in self._ended]:
             self._note(entry.at, case, "cancelled", who | {"reason": self._cancel.get("reason")})
 
 
+_REFUSED = asked_again("", "").removesuffix(")")
 _SHOWN = ("arguments", "proposal", "draft", "case")
 _UNCOUNTED = {
     "withdrawn": "The other votes settled it.",

@@ -19,7 +19,7 @@ from callboard.journal.entries import Status
 from callboard.journal.records import EffectRecord, Request, Run
 from callboard.journal.views import output_of
 from callboard.runner import Runner, host_of
-from callboard.sop.cases import overdue
+from callboard.sop.cases import overdue, requesters_output
 from callboard.stores.sql.listing import amount_of
 from callboard.stores.sql.search import Searching
 from callboard.web import outcomes, shapes
@@ -80,9 +80,10 @@ class Service:
         return "running" if is_due else run.status
 
     async def view(self, run: Run, caller: Caller) -> shapes.Run:
-        view = self._summary(run, caller, await self.input_of(run))
+        view = await self._summary(run, caller, await self.input_of(run))
         requests = await self.store.inbox(run_id=run.id) if run.status in ("waiting", "running") else []
-        view["output"] = output_of(run, requests) if requests else view["output"]
+        if requests:
+            view["output"] = output_of(run if caller.can("read") else _without_output(run), requests)
         view["said"] = run.facts.get("said", [])
         view["handed_over"] = any(request.kind == "hand_over" for request in requests)
         view["requests"] = [
@@ -109,7 +110,7 @@ class Service:
         return shapes.Json(await self.view(await self.find(run_id, caller), caller), status_code)
 
     async def row(self, run: Run, caller: Caller) -> shapes.Run:
-        view = self._summary(run, caller, input := await self.input_of(run))
+        view = await self._summary(run, caller, input := await self.input_of(run))
         text, _ = outcomes.words_and_files(input or "")
         view["input"] = one_line(text[: 4 * _PREVIEW_LENGTH], _PREVIEW_LENGTH)
         view["output"] = shortened(view["output"], _PREVIEW_LENGTH)
@@ -130,16 +131,18 @@ class Service:
         first = await self.store.entries(run.id, "", limit=1)
         return first[0].data["input"] if first else None
 
-    def _summary(self, run: Run, caller: Caller, input: Any) -> shapes.Run:
+    async def _summary(self, run: Run, caller: Caller, input: Any) -> shapes.Run:
         # A reason, and the work so far of a run that did not finish, may quote a tool or a prompt.
-        is_staff = caller.can("read")
+        is_staff, output = caller.can("read"), unzoned(run.output, self.root.output_type)
+        if not is_staff:
+            output = await requesters_output(self.store, run, output) if run.status == "done" else None
         return shapes.Run(
             id=run.id,
             session=run.session,
             user=run.user,
             status=self.status(run),
             title=outcomes.title_of(self.root, run, input, is_staff),
-            output=unzoned(run.output, self.root.output_type) if is_staff or run.status == "done" else None,
+            output=output,
             reason=run.reason if is_staff else None,
             usage=usage_view(run.usage) if is_staff else None,
             created_at=run.created_at,
@@ -153,6 +156,10 @@ class Service:
             requests=[],
             effects=[],
         )
+
+
+def _without_output(run: Run) -> Run:
+    return dataclasses.replace(run, output=None)
 
 
 def _concerns_customer(record: EffectRecord) -> bool:

@@ -7,6 +7,7 @@ from callboard.base.values import as_text, clip, digest
 from callboard.journal.entries import STEP_TYPES, Entry, node_name
 from callboard.journal.records import Run
 from callboard.journal.store import Store
+from callboard.sop.cases import requesters_output
 from callboard.web.outcomes import words_and_files
 from callboard.web.shapes import MessageEvent, StepEvent
 
@@ -67,7 +68,11 @@ class Transcript:
             said = data["output"]
             return self._from_app(entry, said.get("text", "") if isinstance(said, dict) else said)
         if entry.kind == "finished" and entry.path == self._root:
-            return self._from_app(entry, data["output"], unless_said=True)
+            output = data["output"]
+            if data["type"] == "sop" and not self._is_staff:
+                run = await self._store.run(entry.run_id)
+                output = await requesters_output(self._store, run, output) if run and run.state else None
+            return self._from_app(entry, output, unless_said=True)
         return self._step(entry) if self._is_staff else None
 
     def _from_user(self, entry: Entry, value: Any) -> MessageEvent:

@@ -2,7 +2,7 @@
 
 import os
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -25,7 +25,9 @@ read_receipt = Agent(
 def _book(ctx: Context, kind: str, amount: float) -> str:
     """The key makes a second try at the same call book nothing, so each action is `repeatable`."""
     path = Path(os.environ.get("EXPENSE_BOOKS", ".callboard/books.db"))
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        path.touch(0o600, exist_ok=False)  # for no other user of this machine
     with closing(sqlite3.connect(path)) as db, db:
         db.execute("CREATE TABLE IF NOT EXISTS books (key PRIMARY KEY, claim, person, kind, amount)")
         row = ctx.idempotency_key, ctx.run_id, ctx.user, kind, amount

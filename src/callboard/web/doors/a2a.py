@@ -23,10 +23,12 @@ from callboard.base.values import as_text, digest
 from callboard.intake import Message
 from callboard.journal.records import Run
 from callboard.policies.conversation import hand_over
+from callboard.sop.cases import requesters_output
 from callboard.stores.paging import each_run
 from callboard.toolbox.remote import ONCE, data_of
 from callboard.tools.attachments import mentioned
 from callboard.web.access import Caller, as_refusal
+from callboard.web.disclosure import users_files
 from callboard.web.doors.turns import Turn, check_name, file_name, lines_of, run_with_key, user_of
 from callboard.web.service import Service
 
@@ -277,10 +279,10 @@ class _Tasks(RequestHandler):
         return task
 
     async def _add_results(self, task: types.Task, run: Run, uploads: set[str]) -> None:
-        if run.output is not None:
-            part = {"text": run.output} if isinstance(run.output, str) else {"data": run.output}
+        if (output := await requesters_output(self._service.store, run, run.output)) is not None:
+            part = {"text": output} if isinstance(output, str) else {"data": output}
             ParseDict({"artifactId": "output", "name": "output", "parts": [part]}, task.artifacts.add())
-        for file in await self._service.store.artifacts(run.id):
+        for file in await users_files(self._service.store, run):
             is_sent = file.id not in uploads and file.size <= _LARGEST_FILE
             if is_sent and (found := await self._service.store.artifact(run.app, run.session, file.id)):
                 raw = types.Part(raw=found[1], filename=file.name, media_type=file.media_type)

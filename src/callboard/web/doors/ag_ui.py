@@ -115,7 +115,7 @@ async def _events(
         outcome = core.RunFinishedInterruptOutcome(interrupts=[_interrupt(question)])
     elif turn.run.cancelling or turn.run.status == "cancelled":
         outcome = core.RunFinishedCancelledOutcome()
-    result = turn.run.output if turn.run.status == "done" else None
+    result = await turn.output()
     metadata = {"run": turn.run.id, "status": turn.run.status}
     yield core.RunFinishedEvent(
         thread_id=thread, run_id=run, outcome=outcome, result=result, metadata=metadata

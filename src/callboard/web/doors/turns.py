@@ -20,6 +20,7 @@ from callboard.journal.entries import Entry
 from callboard.journal.records import Request, Run
 from callboard.journal.views import find_run
 from callboard.policies.conversation import hand_over
+from callboard.sop.cases import requesters_output
 from callboard.web.access import Caller, Refused
 from callboard.web.service import Service
 from callboard.web.transcript import Transcript
@@ -230,6 +231,10 @@ class Turn:
     @property
     def has_failed(self) -> bool:
         return not self.is_overtaken and self._service.status(self.run) in ("failed", "stopped")
+
+    async def output(self) -> object:
+        run = self.run
+        return await requesters_output(self._service.store, run, run.output) if run.status == "done" else None
 
     async def requests(self) -> list[Request]:
         askers = [] if self.is_overtaken else [self.run.id, *self.run.child_ids]

@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from callboard.base.errors import CallboardError
+from callboard.base.errors import CallboardError, Conflict
 from callboard.journal.records import Run
 from callboard.sop import SOP
 from callboard.sop.cases import (
@@ -16,6 +16,7 @@ from callboard.sop.cases import (
     move_of,
     requesters_fields,
 )
+from callboard.sop.guards import GuardError
 from callboard.sop.stats import stats_of
 from callboard.web import shapes
 from callboard.web.access import Caller, Refused
@@ -67,14 +68,25 @@ async def send_event(
     if not (run and is_ours and body.event in await legal_events(store, run, _sender(caller, run))):
         run = await service.find(run_id, caller)
     sender, files = _sender(caller, run), [file.decoded() for file in body.files]
-    key = idempotency_key if sender.is_staff or not idempotency_key else f"{caller.name}:{idempotency_key}"
     try:
         await service.host.send(
-            run, body.event, body.fields, files, id=key, by=caller.name, move=body.move, sender=sender
+            run,
+            body.event,
+            body.fields,
+            files,
+            id=idempotency_key,
+            by=caller.name,
+            move=body.move,
+            sender=sender,
         )
     except (StaleEvent, ForbiddenEvent) as error:
         raise Refused(409 if isinstance(error, StaleEvent) else 403, str(error)) from None
-    except IllegalEvent as error:  # its text may quote a guard, or what staff have been asked
+    except Conflict as error:
+        raise Coded(409, "conflict", error) from None
+    except (
+        IllegalEvent,
+        GuardError,
+    ) as error:  # it may quote a guard, a field or a request
         theirs = ", ".join(await legal_events(store, run, sender)) or "none"
         refusal = IllegalEvent(f"The case does not take {body.event!r} now. Your events: {theirs}.")
         raise Coded.instead_of(error if sender.is_staff else refusal, "bad_event") from None
@@ -98,7 +110,8 @@ _UNSEEN: dict[str, object] = {
 
 
 def _sender(caller: Caller, run: Run) -> Sender:
-    return Sender(caller.name, caller.roles, caller.owns(run), caller.can("approve"), caller.can("manage"))
+    rights = caller.owns(run), caller.can("approve"), caller.can("manage")
+    return Sender(caller.name, caller.roles, *rights, f"{run.user or ''}/".startswith(f"{caller.name}/"))
 
 
 def _fields(run: Run) -> dict[str, object]:

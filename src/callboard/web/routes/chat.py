@@ -13,9 +13,11 @@ from callboard.base.text import NotText, decode
 from callboard.base.values import dumps
 from callboard.intake import Message, TakesFiles
 from callboard.journal.records import Artifact
+from callboard.sop.cases import note_resumed
 from callboard.tools import attachments
 from callboard.web import shapes
 from callboard.web.access import LOCAL, Caller, Refused
+from callboard.web.disclosure import is_users, users_files
 from callboard.web.problems import Coded
 from callboard.web.routes import lists
 from callboard.web.service import Anyone, Key, Service, Shared, Speaker, log
@@ -85,9 +87,7 @@ async def cancel_run(
     run, body = await service.find(run_id, caller), body or shapes.Cancellation(undo=False)
     if body.undo or not caller.owns(run):
         caller.need("manage")
-    await service.host.cancel(
-        run, undo=body.undo, by=caller.name if body.undo or body.reason else None, reason=body.reason
-    )
+    await service.host.cancel(run, undo=body.undo, by=caller.name, reason=body.reason)
     log.info("%s cancelled %s", caller.name, run_id)
     return await service.reply(run_id, caller)
 
@@ -100,6 +100,7 @@ async def retry_run(run_id: Name, service: Shared, caller: Speaker) -> Json:
     if view["status"] != "running":  # or else they have asked twice
         if not view.get("can_retry"):
             raise Coded(409, "not_retryable", f"Run {run_id} cannot be tried again. Send a new message.")
+        await note_resumed(service.store, run, caller.name, service.now())
         await service.host.resume_later(run)
     return await service.reply(run_id, caller, 202)
 
@@ -127,7 +128,8 @@ async def stream_run(
 @router.get("/runs/{run_id}/artifacts", response_model=shapes.Listing[shapes.Artifact])
 async def list_artifacts(run_id: Name, service: Shared, caller: Anyone) -> Json:
     """The files that were sent with a run, or that it made."""
-    artifacts = await service.store.artifacts((await service.find(run_id, caller)).id)
+    run, store = await service.find(run_id, caller), service.store
+    artifacts = await store.artifacts(run.id) if caller.can("read") else await users_files(store, run)
     return Json({"items": [dataclasses.asdict(artifact) for artifact in artifacts]})
 
 
@@ -166,6 +168,7 @@ async def _artifact(
     service: Service, caller: Caller, run_id: str, artifact_id: str
 ) -> tuple[Artifact, bytes]:
     run = await service.find(run_id, caller)
-    if found := await service.store.artifact(run.app, run.session, artifact_id):
+    is_theirs = caller.can("read") or await is_users(service.store, run, artifact_id)
+    if is_theirs and (found := await service.store.artifact(run.app, run.session, artifact_id)):
         return found
     raise Refused(404, f"Run {run_id} has no artifact {artifact_id!r}.")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 from fastapi import APIRouter
 from pydantic import PydanticUserError, ValidationError
 
-from callboard.base.errors import CallboardError
+from callboard.base.errors import CallboardError, Conflict
 from callboard.base.signature import schema_of
 from callboard.base.values import canonical, explain, loads
 from callboard.core.requests import schema_problem
@@ -62,7 +62,10 @@ async def fork_run(
             raise Coded(400, "bad_edit", f"That {name} does not fit {body.path}: {problem}", problem)
     if body.dry_run:
         return Json(shapes.Fork(run=None, repeats=again))
-    forked = await fork(services, root, run, body.path, edit, by=caller.name, key=idempotency_key)
+    try:
+        forked = await fork(services, root, run, body.path, edit, by=caller.name, key=idempotency_key)
+    except Conflict as error:
+        raise Coded(409, "conflict", error) from None
     log.info("%s forked %s from %s", caller.name, forked.id, run.id)
     service.host.start(forked)
     return Json(shapes.Fork(run=await service.view(forked, caller), repeats=again))

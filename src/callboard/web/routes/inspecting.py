@@ -13,6 +13,7 @@ from callboard.journal.budget import Usage
 from callboard.journal.entries import Data, Entry, Status
 from callboard.journal.records import Run
 from callboard.models import Message, Prompt
+from callboard.sop.cases import note_resumed
 from callboard.stores.sql.search import Search
 from callboard.trace import Span, flat_spans, span_at
 from callboard.web import shapes
@@ -207,6 +208,7 @@ async def resume_run(
         budget = dataclasses.replace(run.budget, **body.budget.model_dump(exclude_unset=True))
         host.check_models(budget)
     log.info("%s resumed %s", caller.name, run_id)
+    await note_resumed(service.store, run, caller.name, service.now())
     if body and body.retry:
         await host.advance(run, resume=True, budget=budget)
         await host.retry_failed(await service.find(run_id, caller), caller.name)
