@@ -170,3 +170,64 @@ async def test_a_choice_that_the_customer_was_never_asked_for_is_refused(runner_
     script += ["How?", finish(method="credit")]
     await talk(runner_for, refund, script, "Refund A1", "It is A2", "存到余额")
     assert done == ["checked A1", "checked A2", "refunded A2 by credit"]
+
+
+def two_steps(done, how, kind=str):
+    def look_up(order_id) -> None:
+        done.append(f"checked {order_id}")
+
+    def pay(order_id) -> None:
+        done.append(f"refunded {order_id}")
+
+    states = {
+        "WHICH": {"collect": {"fields": ["order_id"]}, "next": "CHECK"},
+        "CHECK": {"next": {"do": look_up, "to": "HOW"}},
+        "HOW": {"collect": how, "next": {"do": pay, "to": "DONE"}},
+        "DONE": {"final": True},
+    }
+    case = {"text": "str = ''", "order_id": kind, "method": ["card", "credit"]}
+    return SOP("refund", initial="WHICH", message="text", case=case, states=states)
+
+
+HOW = {"fields": ["method"], "corrected": {"order_id": "CHECK"}}
+
+
+@pytest.mark.parametrize("more", [{}, {"corrected": {"order_id": "CHECK"}}])
+async def test_a_field_that_is_listed_again_is_verified_again_when_it_changes(runner_for, done, more):
+    sop = two_steps(done, {"fields": ["order_id", "method"]} | more)
+    script = [
+        finish(order_id="A1"),
+        "How?",
+        finish(order_id="A2"),
+        "How?",
+        finish(order_id="A3", method="card"),
+    ]
+    await talk(runner_for, sop, script, "Refund A1", "No, A2", "Sorry, A3, by card")
+    assert done == ["checked A1", "checked A2", "checked A3", "refunded A3"]
+
+
+async def test_an_overlooked_correction_of_the_states_own_field_holds_the_case(runner_for):
+    states = {"ASK": {"collect": {"fields": ["order_id", "method"]}, "next": "DONE"}, "DONE": {"final": True}}
+    sop = SOP("refund", initial="ASK", message="text", states=states)
+    script = [finish(order_id="A1"), "How?", finish(method="card"), finish(order_id="A2")]
+    results, _ = await talk(runner_for, sop, script, "Refund A1", "A2, not A1. By card")
+    assert results[-1].output["order_id"] == "A2"
+
+
+async def test_a_long_whole_number_is_an_identifier(runner_for, done):
+    script = [
+        *("Which?", finish(order_id=12345), "Which?", finish(order_id=48213), "How?"),
+        *(finish(method="card"), finish(order_id=48214)),
+    ]
+    said = "A refund", "No idea", "48,213", "Sorry, 48214, by card"
+    await talk(runner_for, two_steps(done, HOW, int), script, *said)
+    assert done == ["checked 48213", "checked 48214", "refunded 48214"]
+
+
+async def test_a_correction_in_other_words_waits_until_the_customer_has_been_asked(runner_for, done):
+    script = [finish(order_id="kettle"), "How?", finish(order_id="sofa"), "The sofa?"]
+    sop = two_steps(done, HOW)
+    await talk(runner_for, sop, script, "Refund the kettle", "The couch, I mean")
+    assert done == ["checked kettle"]
+    await talk(runner_for, sop, [finish(order_id="sofa"), "How?"], "Yes")
+    assert done == ["checked kettle", "checked sofa"]

@@ -37,6 +37,7 @@ from callboard.tools.quoted import Quoted, Sources
 
 _PLAIN = Agent("collect")
 _MOST_MESSAGES = 30
+_GROUPED = re.compile(r"\d+(?:,\d{3})+")
 _IDENTIFIER = re.compile(r"(?=.*[\d@])[!-~]+")
 
 
@@ -98,7 +99,9 @@ class _Form:
         # Any other value must be an answer: the customer was asked here, and has kept to the subject.
         is_asked = len(said) > self._entered and taken.accepted.keys() <= self.rule["fields"].keys()
         words = Sources(lambda: [([self._opening, *said], None)])
-        for name in [] if is_asked else taken.accepted.keys() & self.rule["fields"].keys():
+        talk = self._at.talk
+        settled = talk.get("doubted", ()) if len(said) > talk.get("messages", 0) else ()
+        for name in [] if is_asked else [name for name in taken.accepted if name not in settled]:
             try:
                 if not _is_identifier(taken.accepted[name], self.types[name]):
                     words.check(arguments[name], Quoted())
@@ -106,9 +109,11 @@ class _Form:
                 del taken.accepted[name]
                 taken.problems[name] = f"The customer has not given {name}. Do not guess it."
         case = self._at.case | taken.accepted
-        for name in self.rule["corrected"].keys() - taken.accepted.keys() - taken.problems.keys():
-            later = " ".join(said[self._at.talk.get("heard", {}).get(name, 0) :])
-            if rival := _rival(case.get(name), later, case.values()):  # a model may overlook a correction
+        noted = self.rule["corrected"].keys() | (self.rule["fields"].keys() & talk.get("heard", {}).keys())
+        for name in sorted(noted - taken.accepted.keys() - taken.problems.keys()):
+            later = " ".join(said[talk.get("heard", {}).get(name, 0) :])
+            value = str(case[name]) if _is_identifier(case.get(name), self.types[name]) else None
+            if rival := _rival(value, later, case.values()):  # a model may overlook a correction
                 taken.problems[name] = (
                     f"{name} is noted as {case[name]}, but the customer has since said {rival}."
                 )
@@ -134,7 +139,8 @@ class _Form:
             return {name: at.case[name]} if len(said) > at.talk["messages"] else {}
         if is_known and (_is_same(value, at.case[name]) or len(said) <= since):
             return {}
-        if _is_identifier(value, schema):
+        is_grouped = type(value) is int and f"{value:,}" in _GROUPED.findall(" ".join(said[since:]))
+        if _is_identifier(value, schema) and not is_grouped:
             later = Sources(lambda: [(list(said[since:]), None)], "what the customer has said since")
             try:
                 (later if is_known and since else sources).check(value, Quoted())
@@ -144,9 +150,11 @@ class _Form:
 
 
 def _is_identifier(value: Any, schema: Json) -> bool:
-    return bool(
-        isinstance(value, str) and _IDENTIFIER.fullmatch(value) and not schema.keys() & {"enum", "format"}
-    )
+    if schema.keys() & {"enum", "format"}:
+        return False
+    if type(value) is int and schema.get("type") == "integer":  # a short or round one may be said in words
+        return len(str(abs(value)).rstrip("0")) >= 4
+    return bool(isinstance(value, str) and _IDENTIFIER.fullmatch(value))
 
 
 def _is_same(one: Any, other: Any) -> bool:
@@ -272,16 +280,30 @@ async def collect(
     return way, row | said_of_it
 
 
+def _ways_back(definition: Json, at: Snapshot) -> dict[str, str]:
+    """By field, where a change takes the case. Listing a field again must not get round its check."""
+    states, order = definition["states"], in_order(definition)
+    rule, before = states[at.state]["collect"], order[: order.index(at.state)]
+    ways = {name: to for name, to in rule["corrected"].items() if name not in rule["fields"]}
+    passed = [state for state in before if state in at.talk.get("passed", {})]
+    for name in (name for name in rule["fields"] if at.case.get(name) not in (None, "")):
+        asked = (state for state in passed if name in states[state].get("collect", {}).get("fields", ()))
+        if to := next((to for to in (rule["corrected"].get(name), *asked) if to in before), None):
+            ways[name] = to
+    return ways
+
+
 def _outcome(definition: Json, at: Snapshot, taken: Taken, missing: list[str]) -> tuple[Json, Json]:
-    rule, accepted, problems = definition["states"][at.state]["collect"], taken.accepted, taken.problems
+    accepted, problems = taken.accepted, taken.problems
     heard = at.talk.get("heard", {}) | dict.fromkeys(accepted, taken.heard)
     row: Json = {"fields": accepted} | ({"reason": " ".join(problems.values())} if problems else {})
     doubted = [name for name in problems if name not in missing and at.case.get(name) not in (None, "")]
     doubted += [name for name in at.talk.get("doubted", ()) if name not in accepted]
-    earlier = {name: to for name, to in rule["corrected"].items() if name not in rule["fields"]}
+    earlier = _ways_back(definition, at)
     if changed := [name for name in earlier if accepted.get(name, at.case.get(name)) != at.case.get(name)]:
         first = min(changed, key=lambda name: in_order(definition).index(earlier[name]))
-        return {"to": earlier[first]}, row | {"rule": f"corrected {first}", "talk": {"heard": heard}}
+        kept = {"heard": heard, "passed": {state: {} for state in at.talk.get("passed", {})}}
+        return {"to": earlier[first]}, row | {"rule": f"corrected {first}", "talk": kept}
     passed = dict(at.talk.get("passed", {}))
     if any(name in accepted for name in missing):
         passed.pop(at.state, None)
