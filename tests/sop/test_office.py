@@ -358,3 +358,11 @@ async def test_votes_and_dates_are_evaluated_recorded_and_replayed(runner_for, e
     clock.advance(days=20)
     await runner.run_due()
     (await evaluate(expense(), [await record(result.run_id, store=store)], replay=True)).check()
+
+
+async def test_a_guard_compares_times_across_zones(runner_for):
+    states = {"A": {"next": [{"when": "sent <= due", "to": "END"}, "LATE"]}, "LATE": {"final": True}, **END}
+    case, calendar = {"sent": "datetime", "due": "datetime"}, {"zone": "Asia/Shanghai"}
+    runner = runner_for(SOP("bid", initial="A", case=case, calendar=calendar, states=states))
+    for sent, state in {"2027-01-01T12:00Z": "LATE", "2027-01-01T19:00+09:00": "END"}.items():
+        assert (await runner.run({"sent": sent, "due": "2027-01-01 18:00"})).state == state

@@ -1,10 +1,12 @@
 """Guards: expressions over a case's fields. They can compare and count, and none can run for long."""
 
 import ast
+import contextlib
 import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
 from functools import lru_cache
 from typing import Any
 
@@ -16,6 +18,7 @@ from callboard.sop.faults import suggest
 
 _MOST_DIGITS = 100
 _LONGEST_TEXT = 1_000_000
+_MOMENT = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]{5,15}(?:Z|[+-]\d\d:\d\d)")
 
 
 def _on_numbers(sign: str, operation: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -23,6 +26,18 @@ def _on_numbers(sign: str, operation: Callable[[Any, Any], Any]) -> Callable[[An
         if isinstance(left, str | bytes | list | tuple) or isinstance(right, str | bytes | list | tuple):
             raise TypeError(f"{sign} takes only numbers")
         return operation(left, right)
+
+    return apply
+
+
+def _by_time(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]:
+    """As text, 12:00 in London would come before 18:00 in Shanghai."""
+
+    def apply(left: Any, right: Any) -> bool:
+        if all(isinstance(side, str) and _MOMENT.fullmatch(side) for side in (left, right)):
+            with contextlib.suppress(ValueError):
+                left, right = datetime.fromisoformat(left), datetime.fromisoformat(right)
+        return compare(left, right)
 
     return apply
 
@@ -67,7 +82,12 @@ def _matches(text: Any, pattern: str) -> bool:
     return bool(_matcher(pattern)(text.encode(errors="replace").decode()))
 
 
-OPERATORS = {ast.Mult: _on_numbers("*", operator.mul), ast.Mod: _on_numbers("%", operator.mod)}
+OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    **{ast.Mult: _on_numbers("*", operator.mul), ast.Mod: _on_numbers("%", operator.mod)},
+    **{ast.Eq: _by_time(operator.eq), ast.NotEq: _by_time(operator.ne)},
+    **{ast.Lt: _by_time(operator.lt), ast.LtE: _by_time(operator.le)},
+    **{ast.Gt: _by_time(operator.gt), ast.GtE: _by_time(operator.ge)},
+}
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f.__name__: f for f in (len, abs, sum, any, all)},
     **{f.__name__: _extreme(f) for f in (min, max)},
