@@ -38,8 +38,15 @@ async def find_open(store: Journals, request_id: str) -> Request:
 
 async def check_voter(store: Journals, request: Request, name: str | None, is_voting: bool = True) -> None:
     """One person counts once. The count holds to that too, should two answers race."""
-    if request.votes is None or name is None:
+    if request.votes is None:
         return
+    if not (name and str(name).strip()):
+        if request.votes["need"] == 1:
+            return
+        raise CallboardError(
+            f"Request {request.id} needs {request.votes['need']} people, so a vote must have a name. "
+            "Give it with by= in Python, or --by on the command line."
+        )
     others = set(request.votes["requests"]) - {request.id}
     voters = [answer.by for key, answer in (await store.answers(request.run_id)).items() if key in others]
     voters += [vote["by"] for vote in request.votes["cast"]]

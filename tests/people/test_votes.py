@@ -224,3 +224,15 @@ async def test_a_clock_that_was_ahead_stalls_no_reminder_and_no_sleep(runner_for
         clock.advance(days=days)
         await runner.run_due()
     assert sorted(told) == ["opened", "reminded", "reminded", "reminded", "woke"]
+
+
+async def test_where_several_must_agree_a_vote_needs_a_name_however_it_is_typed(runner_for, paying, paid):
+    runner = runner_for(paying(Assign(["a", "b"], need="all")))
+    first, second = (await runner.run(4)).requests
+    for name in (None, " "):
+        with pytest.raises(CallboardError, match="must have a name"):
+            await runner.answer(first.id, True, by=name)
+    await runner.answer(first.id, True, by="Li Min")
+    with pytest.raises(CallboardError, match="already voted"):
+        await runner.answer(second.id, True, by="Ｌｉ　ｍｉｎ")
+    assert paid == []

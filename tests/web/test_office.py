@@ -95,3 +95,13 @@ async def test_a_cancelled_case_is_in_no_state(api):
         ("REVIEW", 1)
     ]
     assert (await api.as_("ann").send("GET", "stats")).status_code == 403
+
+
+async def test_a_voter_can_pass_on_their_second_request_but_not_to_the_requester(api):
+    finance, manager = (await opened(api)).requests
+    await api.runner.reassign(manager.id, "fay")
+    await api.runner.answer(manager.id, True, by="fay")
+    for name, status in {"ann": 400, "fay": 400, "李敏": 200}.items():
+        reply = await api.as_("fay").send("POST", f"requests/{finance.id}/reassign", json={"assignee": name})
+        assert (name, reply.status_code) == (name, status)
+    assert (await api.runner.answer(finance.id, True, by="李敏")).state == "PAID"

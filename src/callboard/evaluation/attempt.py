@@ -131,6 +131,7 @@ class Player:
             return await self._input(Turn(input="Yes" if value is True else value or "No"))
         value = first_fitting([value, *readings(as_text(value), request)], request)
         self.said.append(f"A person, asked {shown(request.title)}: {shown(value, 2000)}")
+        by = by or (f"voter {len(request.votes['cast']) + 1}" if request.votes else None)
         self._note(await self._runner.answer(request.id, value, by=by, reason=reason))
 
     async def _event(self, turn: Turn) -> None:

@@ -6,6 +6,7 @@ The asking step records the request and its outcome as if one person had answere
 import contextlib
 import dataclasses
 import itertools
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
@@ -189,7 +190,8 @@ def _escalations(terms: Terms) -> list[Terms]:
 
 
 def is_same_person(one: str | None, other: str | None) -> bool:
-    return bool(one and other and one.strip().casefold() == other.strip().casefold())
+    spelt = {"".join(unicodedata.normalize("NFKC", name or "").casefold().split()) for name in (one, other)}
+    return bool(one and other) and len(spelt) == 1
 
 
 def _counted(seats: list[Step]) -> list[tuple[int, Answer]]:

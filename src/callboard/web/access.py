@@ -114,8 +114,8 @@ class Caller(identity.Caller):
     def sees(self, run: Run) -> bool:
         return self.can("read") or self.owns(run)
 
-    def refusal(self, request: Request, run: Run) -> str | None:
-        """Why they may not answer a request of this run, if they may not."""
+    def refusal(self, request: Request, run: Run, *, is_passing: bool = False) -> str | None:
+        """Why they may not answer a request of this run, or pass it on, if they may not."""
         if request.for_user:
             is_asked = run.user == self.name or (self is LOCAL and run.user is None)
             return None if is_asked else "is a question to the customer, whose own message answers it"
@@ -123,7 +123,8 @@ class Caller(identity.Caller):
             return None
         if not self.can("approve") or request.assignee not in (None, self.name, *self.roles):
             return f"is assigned to {request.assignee or 'staff'}"
-        if request.votes and any(vote["by"] == self.name for vote in request.votes["cast"]):
+        # One who has voted must be able to pass on a second request of theirs, or nobody could answer it.
+        if request.votes and not is_passing and any(v["by"] == self.name for v in request.votes["cast"]):
             return "is about something on which you have voted, and one person counts once"
         return (
             "belongs to a run that you began, so someone else must answer it"

@@ -45,7 +45,9 @@ async def reassign_request(
     request_id: Name, body: shapes.NewAssignee, service: Shared, caller: Approver
 ) -> Json:
     """Pass on a request that you could answer. It keeps its id and its deadline."""
-    found = await _open_to(caller, request_id, service)
+    found = await _open_to(caller, request_id, service, is_passing=True)
+    if body.assignee.strip() == (await service.host.own(found.run_id)).user and not caller.can("manage"):
+        raise CallboardError(f"{body.assignee} began this run, so cannot answer it. Pass it to someone else.")
     try:
         await service.runner.reassign(request_id, body.assignee, by=caller.name, reason=body.reason)
     except CallboardError as error:
@@ -69,7 +71,7 @@ async def say_to_customer(
     return await service.reply(run.id, caller, 202)
 
 
-async def _open_to(caller: Caller, request_id: str, service: Service) -> Request:
+async def _open_to(caller: Caller, request_id: str, service: Service, is_passing: bool = False) -> Request:
     found = await service.store.request(request_id)
     owner = found and await service.store.run(found[0].run_id)
     if found is None or owner is None or owner.app != service.runner.app:
@@ -78,7 +80,7 @@ async def _open_to(caller: Caller, request_id: str, service: Service) -> Request
     if status == "open" and request.deadline is not None and request.deadline <= service.now():
         await service.host.advance(owner)  # it may have been escalated to someone else by now
         request, status = await service.store.request(request_id) or found
-    if refusal := caller.refusal(request, owner):
+    if refusal := caller.refusal(request, owner, is_passing=is_passing):
         raise Coded(403, "not_assignee", f"Request {request_id} {refusal}.")
     return request
 
