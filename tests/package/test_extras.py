@@ -46,6 +46,9 @@ found = asyncio.run(Documents("docs").search(runner, "refunds"))
 assert sorted(each.source for each in found) == ["a.docx", "a.pdf", "a.pptx"], found
 """,
     "calendar": "import callboard.examples.expense",
+    "a2a": "import a2a.client; from callboard.toolbox import remote_agent; remote_agent('http://127.0.0.1:1')",
+    "calendar": "import callboard.people, holidays; holidays.country_holidays('CN', years=2026)",
+    "notify": "from callboard.people import Notify; Notify({'ops': 'json://127.0.0.1:1'})",
     "cluster": 'load("callboard.cluster"), load("callboard.stores")',
     "embeddings": 'load("callboard.models.embeddings")',
     "local": 'load("callboard.models.local")',
@@ -103,7 +106,7 @@ def folder(tmp_path_factory):
     return docs.parent
 
 
-@pytest.mark.parametrize("extra", PROGRAMS)
+@pytest.mark.parametrize("extra", EXTRAS)
 def test_an_extra_works_with_only_what_it_declares(extra, folder, tmp_path):
     venv.create(tmp_path, symlinks=True)
     site = Path(sysconfig.get_path("purelib", "venv", {"base": tmp_path}))
