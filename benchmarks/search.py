@@ -6,6 +6,7 @@ It serves the store with the real command, and times whole HTTP requests. Each f
 the first among them, and is set against the same request at a hundredth of the size. The runs are written
 through the store's own interface: conversations of four, half in Chinese, each run with a message and a
 reply. Every second run is a case too. With --store, the file is built if it is missing, and is kept.
+The file is read once beforehand, so that it is in the system's cache, as that of a store in use is.
 """
 
 import argparse
@@ -97,6 +98,9 @@ SEARCHES = {  # each with how many rows it must give, where that is the same at 
 
 def measure(path: Path) -> dict[str, float]:
     found = dict.fromkeys(SEARCHES, 0.0)
+    with path.open("rb") as file:
+        while file.read(2**22):
+            pass
     with served(path) as http:
         for name, (route, query, count) in SEARCHES.items():
             for _ in range(5):

@@ -137,7 +137,7 @@ def mounted(root, prefix="/console", tokens=False, **options):
 def sign_in(page, name):
     page.locator("input[type=password]").fill(next(token.secret for token in TOKENS if token.name == name))
     page.keyboard.press("Enter")
-    page.locator(".nav").wait_for()
+    page.locator(".shell").wait_for()
 
 
 def press(place, name):

@@ -145,7 +145,9 @@ def claims():
     states = {
         "DRAFT": {"events": {"submit": {"fields": {"receipt": "file", "pay_on": "date"}, "to": "REVIEW"}}},
         "REVIEW": {"decide": decide},
-        "APPROVED": {"events": {"annotate": {"fields": {"remark": "str"}}, "close": "CLOSED"}},
+        "APPROVED": {
+            "events": {"annotate": {"fields": {"remark": "str", "seen_at": "datetime"}}, "close": "CLOSED"}
+        },
         "CLOSED": {"final": True},
     }
     events = {"withdraw": {"by": "requester", "to": "CLOSED"}}

@@ -77,6 +77,7 @@ def test_a_refund_is_approved_on_a_phone_after_the_server_was_killed(support, pa
     phone.get_by_role("link", name=LARGE).click()
     expect(phone.locator(".context .message.user")).to_have_text([f"Please refund {LARGE}", "5678", "Yes"])
     assert phone.evaluate("document.documentElement.scrollWidth") == PHONE["viewport"]["width"]
+    expect(phone.locator(".request .actions .button")).to_have_text(["Approve", "Reject"])
     press(phone, "Approve")
     expect(phone.get_by_text("Your answer is recorded")).to_be_visible()
 

@@ -52,6 +52,7 @@ def test_a_full_inbox_is_searched_and_sorted_and_back_keeps_it(page):
 
         page.get_by_role("link", name="Runs", exact=True).click()
         page.get_by_label("Search").fill("水壶")
+        expect(page.locator("tbody a")).to_have_text(["我的水壶漏水了"])
         page.get_by_role("link", name="我的水壶漏水了").click()
         page.get_by_role("link", name="Back").click()
         expect(page.get_by_label("Search")).to_have_value("水壶")
@@ -140,8 +141,8 @@ def test_an_edit_that_a_validator_or_a_plans_rule_refuses_is_not_lost(page, open
         expect(page.locator(".edge text:not(.taken)")).to_contain_text(["feedback", "replan"])
 
 
-def test_cases_are_paged_searched_sent_events_voted_on_and_charted(page, open_page):
-    clock = FakeClock()
+def test_cases_are_paged_searched_sent_events_voted_on_and_charted(open_page):
+    clock, page = FakeClock(), open_page(timezone_id="Asia/Shanghai")
     with mounted(claims(), tokens=True, clock=clock) as app:
         claimed = [{"purpose": f"出差 {number}", "amount": number} for number in range(52)]
         runs = [app.run(claim, user="ann") for claim in claimed]
@@ -154,6 +155,7 @@ def test_cases_are_paged_searched_sent_events_voted_on_and_charted(page, open_pa
         expect(page.locator("tbody tr")).to_have_count(52)
 
         page.get_by_label("Search").fill("出差 37")
+        expect(page.locator("tbody tr")).not_to_have_count(52)
         page.get_by_role("link", name="purpose: 出差 37 · amount: 37").click()
         press(page, "submit")
         page.get_by_label("receipt").set_input_files({"name": "机票.png", "mimeType": "", "buffer": b"x"})
@@ -163,6 +165,9 @@ def test_cases_are_paged_searched_sent_events_voted_on_and_charted(page, open_pa
         expect(page.locator(".pairs").first).to_contain_text("机票.png")
         page.locator(".pending", has_text="finance").click()
         expect(page.locator(".request")).to_contain_text("Nobody has voted yet.")
+        with page.expect_download() as saved:
+            press(page.locator(".request"), "机票.png")
+        assert saved.value.path().read_bytes() == b"x"
         (theirs,) = [r for r in app.wait(app.runner.get(runs[37].run_id)).requests if r.assignee == "李敏"]
         app.wait(app.runner.answer(theirs.id, True, by="李敏", reason="属实"))
         expect(page.locator(".request .trail")).to_have_text(re.compile("^Approved李敏.*属实$"))
@@ -170,7 +175,9 @@ def test_cases_are_paged_searched_sent_events_voted_on_and_charted(page, open_pa
         page.get_by_role("link", name="Open case").click()
         press(page, "annotate")
         page.get_by_label("remark").fill("A remark that is far longer than the purpose of the claim")
+        page.get_by_label("seen_at").fill("2030-01-02T09:30")
         press(page, "Send")
+        expect(page.locator(".pairs").first).to_contain_text("2030-01-02T09:30:00+08:00")
         press(page, "close")
         page.get_by_label("Note").fill("已打款")
         press(page, "Send")

@@ -32,10 +32,12 @@ ROUTES = {
     "GET runs/{run_id}/fork": [401, 403, 403, 403, 200],
     "POST requests/{request_id}/answer": [401, 403, 403, 202, 202],
     "POST requests/{request_id}/say": [401, 403, 403, 400, 400],  # allowed, but it is no hand-over
+    "POST requests/{request_id}/reassign": [401, 403, 403, 200, 200],
+    "GET stats": STAFF,
     "GET states": STAFF,
     "GET cases": STAFF,
-    "GET cases/{run_id}": STAFF,
-    "POST runs/{run_id}/events": [401, 403, 403, 400, 400],  # allowed, but this run is no case
+    "GET cases/{run_id}": OWN,
+    "POST runs/{run_id}/events": [401, 400, 404, 400, 400],  # allowed, but this run is no case
     "GET runs/{run_id}/steps": STAFF,
     "GET runs/{run_id}/step": STAFF,
     "GET costs": STAFF,
@@ -63,6 +65,7 @@ async def test_every_route_for_each_role(api_for):
                 "runs": {"input": "hi", "session": run.session},
                 "answer": {"value": True},
                 "say": {"text": "hello"},
+                "reassign": {"assignee": "finance"},
                 "events": {"event": "resolved"},
                 "fork": {"path": "desk"},
             }.get(path.rpartition("/")[2])

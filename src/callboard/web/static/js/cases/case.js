@@ -20,7 +20,7 @@ export const caseBadges = (run) => [
 ];
 
 export async function casePage(id, signal) {
-  const [bar, body] = [h("div.bar"), h("div.columns")];
+  const [bar, body] = [h("div.bar"), h("div.columns", { "data-run": id })];
   let shown = null;
 
   async function refresh() {

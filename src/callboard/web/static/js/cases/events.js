@@ -29,9 +29,9 @@ function send(id, name, schema, move, refresh) {
         await refresh(); // the dialog stays, so that what was typed can be copied
         throw new Error(t("Not sent: the case has changed since you saw it. Close this and look again."));
       }
-      close();
       announce("inbox");
-      await refresh();
+      await refresh(); // first, or the next button pressed would send the move that has just passed
+      close();
     }
     const content = [
       form && form.element,

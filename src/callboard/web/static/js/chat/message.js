@@ -20,7 +20,7 @@ export function blankMessage({ role, agent, by }, app) {
 export function fillMessage(element, event, app, runId) {
   const [content, value] = [element.querySelector(".content"), event.value ?? event.text];
   const isTyped = event.role === "user" || event.by;
-  element.title = dateTime(event.at);
+  [element.title, element.dataset.run] = [dateTime(event.at), runId];
   fill(
     content,
     value !== "" && (isTyped ? fields(app.input_schema ? structured(value) : value) : prose(value)),

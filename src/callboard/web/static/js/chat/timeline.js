@@ -2,8 +2,8 @@
 
 import { h, oncePerFrame } from "../ui/dom.js";
 
-/** Later than any time: for text that is being written, and then for what is still awaited. */
-export const [WRITING, AWAITED] = [1e15, 2e15];
+/** Later than any time: for text that is being written, a question to the user, and what else is awaited. */
+export const [WRITING, ASKED, AWAITED] = [1e15, 2e15, 3e15];
 
 export function timeline(log) {
   const places = new WeakMap();
@@ -27,7 +27,9 @@ export function timeline(log) {
     let after = null;
     for (let other = log.lastElementChild; other; other = other.previousElementSibling) {
       if (other === element) continue;
-      if (!(places.get(other)?.at > at)) break;
+      // On a coarse clock, a receipt still follows the user's yes, and precedes the reply that tells of it.
+      const yields = element.matches(".made") && other.matches(".assistant, .outcome");
+      if (!(places.get(other)?.at > at || (places.get(other)?.at === at && yields))) break;
       after = other;
     }
     if (element.parentNode !== log || element.nextElementSibling !== after) log.insertBefore(element, after);

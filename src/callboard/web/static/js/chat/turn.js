@@ -14,7 +14,7 @@ import { exact, fields, prose } from "../ui/value.js";
 import { badge, button, complain, notice, section, spinner, technical } from "../ui/widgets.js";
 import { blankMessage, fillMessage } from "./message.js";
 import { endSentences, hasReceipt, receipt, waitSentence } from "./standing.js";
-import { AWAITED, WRITING } from "./timeline.js";
+import { ASKED, AWAITED, WRITING } from "./timeline.js";
 
 const MOST_STEPS = 60;
 const MOST_RECEIPTS = 12;
@@ -38,6 +38,7 @@ export class Turn {
   constructor(run, events, options) {
     this.run = run;
     this.#options = options;
+    this.#footer.dataset.run = run.id;
     this.#after = events ? run.seq : 0;
     events?.forEach((event) => this.#take(event));
     if (events && run.status === "running") this.catchUp();
@@ -201,11 +202,8 @@ export class Turn {
         ),
     );
     const about = () => (run.status === "done" ? null : t("About: {title}", questions[0] ?? run));
-    this.#put(
-      this.#footer,
-      run.status === "waiting" ? AWAITED : Math.max(this.#clock, run.updated_at),
-      about,
-    );
+    const awaited = run.status === "waiting" && (questions.length ? ASKED : AWAITED);
+    this.#put(this.#footer, awaited || Math.max(this.#clock, run.updated_at), about);
 
     // An old turn's files are asked for only when it scrolls into view.
     const list = () => {
@@ -225,7 +223,7 @@ export class Turn {
     const isTelling = (effect, index) => effect.status !== "done" || index >= shown.length - MOST_RECEIPTS;
     this.#receipts = shown.filter(isTelling).map((effect) => {
       const element = h("div.made", receipt(effect));
-      this.#put(element, effect.time - 1e-6); // before the reply that tells of it
+      this.#put(element, effect.time);
       return element;
     });
   }

@@ -74,6 +74,8 @@ const edited = (before, editor) =>
 
 /** [what is proposed, the rest of the payload]. Whatever its keys are called, nothing goes unshown. */
 function parts(payload) {
+  if (isObject(payload?.case) && Object.keys(payload).sort().join() === "case,state")
+    return [payload.case, { [t("State")]: payload.state }];
   if (!isObject(payload) || !(isCall(payload) || "proposal" in payload)) return [payload, {}];
   const { proposal, ...others } = payload;
   if (!isCall(payload)) return [proposal, others];

@@ -25,7 +25,7 @@ export async function requestPage(me, id, signal, { onClosed, next }) {
     h("div.bar.wraps"),
     h("div.stack"),
     h("div.problem"),
-    h("div.stack.problem"),
+    h("div.stack.problem.background"),
   ];
   const log = h("div.log", { role: "log", "aria-label": t("Conversation") });
   const talk = h("div.context", { tabindex: 0 }, log);
@@ -181,10 +181,10 @@ export async function requestPage(me, id, signal, { onClosed, next }) {
   }
 
   const title = me.app.input_schema && !isTalk ? t("The run began with") : t("Conversation");
-  const said = h("section.section.talk", h("h3", title), talk);
+  const said = h("section.section.talk.background", h("h3", title), talk);
   const body = h(
     "div.narrow.stack.request",
-    { class: isTalk && "desk" },
+    { class: isTalk && "desk", "data-run": detail.run.id },
     ending,
     head,
     isTalk ? [background, said] : [said, background],

@@ -26,13 +26,22 @@ async function addressOf(runId, artifact, type) {
 const picture = async (runId, artifact) =>
   h("img.figure", { src: await addressOf(runId, artifact, artifact.media_type), alt: artifact.name });
 
+/** Without a `runId`, it is a file of the run that the nearest `data-run` around it names. */
 function saver(runId, artifact, label) {
-  const save = async () =>
+  const save = async (place) =>
     h("a", {
-      href: await addressOf(runId, artifact, "application/octet-stream"),
+      href: await addressOf(
+        runId ?? place.closest("[data-run]").dataset.run,
+        artifact,
+        "application/octet-stream",
+      ),
       download: artifact.name,
     }).click();
-  return button([icon("download"), h("span.clip", label)], () => save().catch(complain), "small");
+  return button(
+    [icon("download"), h("span.clip", label)],
+    ({ target }) => save(target).catch(complain),
+    "small",
+  );
 }
 
 /** One that came inside its message has no id. */

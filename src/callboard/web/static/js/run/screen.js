@@ -34,6 +34,7 @@ export function runScreen(me) {
   const element = h("div.screen");
 
   async function page({ id, tab = "steps", step }, signal) {
+    element.dataset.run = id;
     const load = (query = {}) => get(runPath(id, "/steps"), query, signal);
     // A long run shows its first rows at once, and the rest when they arrive.
     let trace = await load(tab === "steps" && !step ? { entries: FIRST_ENTRIES } : {});

@@ -118,15 +118,18 @@ export function filterBar({ sorts, more = {}, onChange }) {
     onChange(read());
   }
 
-  function typed(event) {
+  /** Not on leaving a box, which would redraw the list under the click that left it. */
+  function oninput(event) {
+    const address = location.hash;
     clearTimeout(timer);
-    if (!isComposing(event)) timer = setTimeout(changed, 300); // not for an input method's spelling
+    if (event.target.type !== "search") changed();
+    else if (!isComposing(event)) timer = setTimeout(() => location.hash === address && changed(), 300);
   }
 
   const { mine, overdue, ...boxes } = inputs;
   const element = h(
     "div.filters",
-    { role: "search", onchange: changed, oninput: typed, oncompositionend: typed },
+    { role: "search", oninput, oncompositionend: oninput },
     Object.values(boxes),
     h("label.tick", mine, t("Mine")),
     h("label.tick", overdue, t("Overdue")),

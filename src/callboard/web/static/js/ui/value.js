@@ -1,5 +1,6 @@
 // Showing any JSON value to a person.
 
+import { fileChip } from "../run/artifacts.js";
 import { h } from "./dom.js";
 import { asText, isObject } from "./json.js";
 import { t } from "./language.js";
@@ -21,10 +22,16 @@ export function exact(value, tag = "pre.exact") {
   return element;
 }
 
+const isFile = (value) =>
+  Object.keys(value).sort().join() === "id,media_type,name,size" &&
+  /^art_[a-s]{20}$/.test(value.id) &&
+  typeof value.name === "string";
+
 /** Objects as labelled rows, and text word for word: what someone approves must hide nothing. */
 export function fields(value, depth = 0) {
   if (value === null) return h("div.text.muted", "null");
   if (!isObject(value) && !Array.isArray(value)) return exact(value === "" ? '""' : value, "div.text");
+  if (isFile(value)) return h("div", { title: asText(value) }, fileChip(null, value));
   const entries = Object.entries(value);
   if (!entries.length) return h("div.text.muted", asText(value));
   if (depth > 2 || entries.length > MOST_PARTS) return exact(value);
