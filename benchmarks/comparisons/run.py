@@ -1,4 +1,4 @@
-"""Runs three comparisons through `callboard compare`, and prints the rows of docs/guide/evaluation.md.
+"""Runs three comparisons through `callboard compare`, and prints the rows of docs/measurements.md.
 
 python benchmarks/comparisons/run.py [support] [vote] [routing] [--size N] [--seconds S] [--model SPEC]
 
