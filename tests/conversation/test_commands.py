@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 
 import pytest
 
@@ -109,3 +110,10 @@ def test_a_yes_that_was_typed_ahead_answers_nothing(cli):
     os.close(ours)
     os.close(theirs)
     assert (cli.folder / "ran").read_text(encoding="utf-8").split() == ["find"]
+
+
+def test_a_procedures_diagram_has_the_rules_of_its_actions(cli):
+    states = '{"A": {"next": {"do": cancel, "to": "Z"}}, "Z": {"final": True}}'
+    flow = f'from callboard import SOP\nroot_agent = SOP("p", initial="A", states={states})'
+    (cli.folder / "flow.py").write_text(APP + flow, encoding="utf-8")
+    assert re.search("note right of A: cancel .*那是别人的订单", cli("graph", "flow.py").out)

@@ -20,6 +20,7 @@ from callboard.core.step import Step
 from callboard.journal.records import Artifact
 from callboard.outline.mermaid import escape
 from callboard.outline.parts import ITSELF, Composite, Outline
+from callboard.outline.rules import rules_of
 from callboard.sop import checks, fields
 from callboard.sop.actions import by_name, may_set, may_wait
 from callboard.sop.checks import Arrow, arrows
@@ -223,6 +224,10 @@ def state_diagram(sop: SOP) -> str:
             lines += [
                 f"{ids[name]}: {escape(text)}" for text in ([name] if ids[name] == name else []) + [who]
             ]
+        done = dict.fromkeys(arrow.way.get("do") for arrow in arrows(state))
+        ruled = ((action, rules_of(sop._used[action])) for action in done if action in sop._used)
+        if rules := [f"{action} - {rule}" for action, own in ruled for rule in own]:
+            lines.append(f"note right of {ids[name]}: {'<br>'.join(map(escape, rules))}")
         if state.get("final"):
             lines.append(f"{ids[name]} --> [*]")
     return "\n  ".join(["stateDiagram-v2", *lines])
