@@ -1,10 +1,13 @@
 """`Notify`: requests, worded for people, in their chat apps and mail. Apprise speaks to the services."""
 
 import asyncio
+import contextlib
 import functools
 import itertools
+import logging
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Any, Literal
 from urllib.parse import urlencode
@@ -29,6 +32,9 @@ _CHINESE = {
     "Unknown outcome": "结果未知", "Code changed": "代码已变更", "Request": "请求",
     "Reminder": "提醒", "Passed on to you": "已转交给您", "Closed": "已关闭",
     "Approve {call}?": "批准 {call}？",
+    "Approve a repeat of {tool}? An equal call was made or tried before.":
+        "批准重复执行 {tool}？此前已执行或尝试过相同的调用。",
+    "Approve {tool}? An equal call was rejected before.": "批准 {tool}？相同的调用此前已被拒绝。",
     "{tool} may or may not have taken effect.": "{tool} 可能已生效，也可能未生效。",
     "A customer needs a person.": "有客户需要人工服务。",
     "Assignee": "处理人", "Due": "截止时间", "The customer has since said": "客户随后说",
@@ -52,7 +58,12 @@ _KINDS = {
     "hand_over": "Hand-over", "unknown_outcome": "Unknown outcome", "diverged": "Code changed",
 }  # fmt: skip
 # Chat services read mentions and links even in plain text. These look the same, and do nothing.
-_INERT = str.maketrans({"<": "‹", ">": "›", "@": "＠"})
+_INERT = str.maketrans({"<": "‹", ">": "›", "@": "＠", "*": "∗", "`": "ˋ", "~": "∼"})
+_CAUTIONS = {
+    "repeat": "Approve a repeat of {tool}? An equal call was made or tried before.",
+    "rejected": "Approve {tool}? An equal call was rejected before.",
+}
+_is_unlogged = ContextVar("is_unlogged", default=False)
 
 
 class Wording:
@@ -74,9 +85,16 @@ class Wording:
             return self("{tool} may or may not have taken effect.", tool=tool)
         if request.kind == "hand_over":
             return self("A customer needs a person.")
+        if caution := _caution_of(request):
+            return self(caution, tool=tool)
         if request.kind == "approval" and title.startswith(f"Approve {tool}("):
             return self("Approve {call}?", call=title.removeprefix("Approve ").removesuffix("?"))
         return title.partition(" Put the old code back")[0]
+
+
+def _caution_of(request: Request) -> str | None:
+    is_call = request.kind == "approval" and isinstance(request.payload, dict) and "tool" in request.payload
+    return next((text for name, text in _CAUTIONS.items() if is_call and name in request.payload), None)
 
 
 def details_of(request: Request, words: Wording) -> list[tuple[str, str]]:
@@ -91,6 +109,7 @@ def details_of(request: Request, words: Wording) -> list[tuple[str, str]]:
             shown = inner
     pairs = shown.items() if isinstance(shown, dict) else [] if shown is None else [(words("Request"), shown)]
     details = [(str(key), as_text(value)) for key, value in pairs if value is not None]
+    details += [(words("Request"), request.title)] * bool(_caution_of(request))
     details += [(words("The customer has since said"), text) for text in request.said_since]
     if request.deadline is not None:
         details.append((words("Due"), f"{datetime.fromtimestamp(request.deadline, UTC):%Y-%m-%d %H:%M} UTC"))
@@ -232,6 +251,25 @@ async def _outcome(store: Store, request: Request, words: Wording) -> str:
     return one_line(words(f"{verb} by {{by}}.", by=answer["by"] or words("someone")))
 
 
+@contextlib.contextmanager
+def _unlogged() -> Iterator[None]:
+    """Apprise and its HTTP client log whole URLs, and whole notices, for debugging."""
+    token = _is_unlogged.set(True)
+    try:
+        yield
+    finally:
+        _is_unlogged.reset(token)
+
+
+def _may_log(record: logging.LogRecord) -> bool:
+    return not _is_unlogged.get() or (record.name == "apprise" and record.levelno > logging.DEBUG)
+
+
+for _name in ("apprise", "urllib3.connectionpool", "urllib3.connection"):
+    logging.getLogger(_name).addFilter(_may_log)
+
+
+@_unlogged()
 def _opened(name: str, urls: str | Sequence[str]) -> list[Any]:
     """No error shows a URL, since it holds a password or a token."""
     import apprise
@@ -254,6 +292,7 @@ def _recipients(channel: Any) -> int:
     return len(channel.targets) + len(channel.cc) + len(channel.bcc) if channel.protocol == "mailto" else 0
 
 
+@_unlogged()
 def _send(channel: Any, subject: str, lines: list[str], links: list[str]) -> bool:
     import apprise
 
@@ -261,7 +300,7 @@ def _send(channel: Any, subject: str, lines: list[str], links: list[str]) -> boo
     text = re.sub(
         r"(?i)(?<=\w):(?=//)|(?<=www)\.", lambda found: f"[{found[0]}]", text
     )  # ours are the only links
-    text = text if _recipients(channel) else text.translate(_INERT)
+    text = text if _recipients(channel) else text.translate(_INERT).replace("](", "] (")
     # The links must stay, and some services count bytes.
     room = max(channel.body_maxlen - len(f"{subject}{ending}".encode()) - 20, 40)
     text = text if len(text.encode()) <= room else clip(text, room // 3)

@@ -1,5 +1,6 @@
 import email.policy
 import json
+import logging
 import re
 import socket
 
@@ -114,22 +115,31 @@ async def test_a_request_that_is_passed_on_needs_the_new_link(serve, mail, paid)
     await eventually(lambda: paid)
 
 
-async def test_a_group_gets_no_authority(serve, mail):
+async def test_a_group_gets_no_authority(serve, mail, runner_for):
     two = mail.url("a@shop.test,b@shop.test")
     for options in (
         {"channels": {"kim": two}},
         {"channels": {"kim": [mail.url(), mail.url("b@shop.test")]}},
         {"channels": {"*": mail.url()}},
-        {"groups": ["kim"]},
+        {"channels": {"kim": mail.url()}, "groups": ["kim"]},
     ):
-        api = await serve(**options)
-        await api.runner.run("refund A1")
-        assert "/#/inbox" in mail.text() and not any(mail.link(api, n) for n in range(len(mail)))
+        root = shop(print, confirm=None, approval=Assign("kim"))
+        await runner_for(root, store="memory", notify=Notify(**options, console=CONSOLE)).run("refund A1")
+        assert "/#/inbox" in mail.text() and not any("/answer/" in mail.text(n) for n in range(len(mail)))
         mail.clear()
     for name, user in (("finance", None), ("kim", "kim")):  # a role of the tokens, and one's own run
         api = await serve(Assign(name), {name: mail.url()})
         await api.runner.run("refund A1", user=user)
         assert (await api.http.post(mail.link(api), data={"choice": "0"})).status_code == 403
+
+
+async def test_an_earlier_rejection_is_told_in_the_notices_language(mail, runner_for):
+    root = shop(print, confirm=None, approval=Assign("kim"))
+    runner = runner_for(root, store="memory", notify=Notify({"kim": mail.url()}))
+    [request] = (await runner.run("refund 订单", session="s")).requests
+    await runner.answer(request.id, False, by="kim", reason="无收据")
+    await runner.run("refund 订单", session="s")
+    assert mail.text().startswith("批准 refund？相同的调用此前已被拒绝。") and "无收据" in mail.text()
 
 
 async def test_a_link_takes_a_choice_and_a_text(serve, mail):
@@ -166,14 +176,15 @@ async def test_users_text_stays_text_in_chat_services(serve, monkeypatch, caplog
         return reply
 
     posts, clock = {}, FakeClock()
+    caplog.set_level(logging.DEBUG)
     monkeypatch.setattr(requests.Session, "send", stand_in)
     urls = ["feishu://hidden-1", "dingtalk://abc123", "wecombot://key", "slack://T1ABC/B1ABC/Cabc123/#a"]
     api = await serve(channels={"kim": [*urls, "workflows://teams.test/flow/signature"]}, clock=clock)
-    await api.runner.run("refund <!channel><at>all</at>@all[pay](https://evil.test)" + "长" * 3000)
-    assert "Feishu did not take" in caplog.text and "hidden-1" not in caplog.text
+    await api.runner.run("refund <!channel><at>all</at>@all[pay](https://evil.test)[*a*](//b)" + "长" * 3000)
+    assert "Feishu did not take" in caplog.text and not re.search("hidden-1|abc123", caplog.text)
     for [body] in posts.values():
         assert "channel" in body and "inbox" in body and "/answer/" not in body
-        assert not re.search(r"<!|&lt;!|<at|@all|://evil", body)
+        assert not re.search(r"<!|&lt;!|<at|@all|://evil|\]\(|\*a", body)
     posts["is_up"] = [1]
     clock.advance(minutes=1)
     await eventually(lambda: sorted(map(len, posts.values())) == [1, 1, 1, 1, 1, 2])
