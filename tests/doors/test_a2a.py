@@ -27,7 +27,7 @@ async def test_a_task_follows_the_journal(api, paid, streaming):
         assert standing(task) == ("input_required", "Refund order B2?")
         last = peer.events[-1].status_update if streaming else peer.events[-1].task
         assert standing(last) == standing(task)
-        for act in (other.get(task), other.say("yes", task)):
+        for act in (other.get(task), other.say("yes", task), peer.say("yes", task, metadata={"user": "乙"})):
             with pytest.raises(errors.TaskNotFoundError):
                 await act
         assert standing(await other.say("hi", context_id="对话")) == ("completed", "Heard: hi")
@@ -93,6 +93,26 @@ async def test_only_our_user_answers_a_remote_agent(api, paid, runner_for, tmp_p
     clock.advance(minutes=5)
     assert [result.output for result in await runner.run_due()] == ["Result: 已退款 B2"] and paid == ["B2"]
     assert "ended as failed" in (await runner.run("fail")).output
+
+
+async def test_branches_share_a_remote_agents_effects(api, api_for, paid):
+    own = await api_for(front(api.url), tokens=True)
+    await (chat := Chat(own, model="front")).say("refund A1")
+    await chat.say("no")
+    chat = chat.back(2)
+    assert await chat.say("yes") == await chat.back(2).say("yes") == "Result: 已退款 A1"
+    assert "already done" in await chat.back(2).say("ok")
+    assert "already done" in await chat.back(4).say("refund A1 now")
+    assert paid == ["A1"] and all(request.for_user for request in await own.runner.inbox())
+
+
+async def test_no_fork_answers_a_remote_question_and_none_is_left_in_the_way(api, paid, runner_for):
+    runner = runner_for(front(api.url), store="memory")
+    asked = await runner.run("refund A1", session="s")
+    forked = await runner.fork(asked.run_id, asked.requests[0].path, answer="yes")
+    assert (forked.output, paid) == (QUESTION, [])
+    await runner.cancel(asked.run_id)
+    assert (await runner.run("refund A1", session="s")).output == QUESTION
 
 
 async def test_a_wrong_token_is_named_and_not_stored(api, runner_for):

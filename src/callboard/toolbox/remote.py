@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import secrets
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -18,6 +19,7 @@ from callboard.core.node import Node
 from callboard.core.requests import Asking
 from callboard.core.step import Step
 from callboard.core.waits import Ask
+from callboard.journal.records import trunk_of
 from callboard.models.connections import transport_for
 from callboard.policies.conversation import consent
 from callboard.policies.conversation.assent import is_yes
@@ -28,6 +30,7 @@ _CARD = "/.well-known/agent-card.json"
 _TIMEOUT_SECONDS = 60
 _STAY_UP_SECONDS = 60.0
 _LONGEST_PAUSE = 300.0
+_LATEST_RUNS = 10
 Report = dict[str, Any]  # where a remote task stands: its `task`, `state`, `text`, `output` and `message`
 
 
@@ -73,12 +76,20 @@ class _Remote:
         Args:
             request: What it is to do, with all that it needs to know. It cannot see this conversation.
         """
-        send = self._senders[await ctx.call(self._greet)]
-        message: dict[str, Any] = {"contextId": digest(ctx.session, ctx.user, self.name, length=32)}
-        message["metadata"] = {"user": digest(ctx.user or ctx.session)}  # so that it keeps our users apart
-        text = request
-        for number in itertools.count():
-            message |= {"messageId": f"{ctx.idempotency_key}-{number}", "parts": [{"text": text}]}
+        counts_once = await ctx.call(self._greet)
+        send, context, text, asked = self._senders[counts_once], "", "", 0
+        report: Any = None
+        while True:
+            message, answered = await Call[dict[str, Any]](ctx, _Address(self, not context), None), None
+            if message["contextId"] == context:
+                message |= {"taskId": report["task"], "contextId": report["context"]}
+                message |= {"metadata": {"reply_to": report["message"]}, "parts": [{"text": text}]}
+            else:
+                # A fork has its original's task, and begins its own. An answer to the first question is
+                # kept only in a branch, where the other side knows what the original did.
+                if counts_once and asked == 1 and message["contextId"].startswith(context.split("~")[0]):
+                    answered = report["text"]
+                context, message["parts"], asked = message["contextId"], [{"text": request}], 0
             pauses = (min(2.0**tries, _LONGEST_PAUSE) for tries in itertools.count())
             while (report := await ctx.call(send, message)) is None:
                 await ctx.sleep(next(pauses))
@@ -93,6 +104,9 @@ class _Remote:
             if report["state"] != "input_required":
                 state = report["state"].replace("_", " ")
                 raise CallboardError(f"The task of {self.name} ended as {state}. {report['text']}".strip())
+            asked += 1
+            if report["text"] == answered:
+                continue
             # Unless it says that it only asks, the answer may be taken for consent.
             kind = Ask if report["waits_for"] == "question" else _Confirm
             title = report["text"] or f"{self.name} needs more information."
@@ -100,8 +114,6 @@ class _Remote:
                 ctx, kind(title, Any, for_user=True), {"tool": self.name, "arguments": {}}
             )
             text = as_text(answer)
-            message = {"taskId": report["task"], "metadata": {"reply_to": report["message"]}}
-            message["contextId"] = report["context"]
 
     @contextlib.asynccontextmanager
     async def _client(self) -> AsyncIterator[tuple[Any, Any]]:
@@ -170,6 +182,48 @@ class _Remote:
 
         async with self._client() as (client, _):
             return _report(await client.get_task(GetTaskRequest(id=task_id, history_length=0)))
+
+    async def withdraw(self, task_id: str) -> None:
+        """If it still asks. Should this fail, the next call tries again."""
+        from a2a.types import CancelTaskRequest
+
+        with contextlib.suppress(CallboardError):
+            if (await self.look(task_id))["state"] == "input_required":
+                async with self._client() as (client, _):
+                    await client.cancel_task(CancelTaskRequest(id=task_id))
+
+
+class _Address(Node):
+    """Begins a message. It is a step, so that a fork replays those of its original and then has its own."""
+
+    name, kind = "address", "check"
+    repeatable = True
+
+    def __init__(self, remote: _Remote, is_first: bool) -> None:
+        self._remote, self._is_first = remote, is_first
+
+    async def execute(self, step: Step, input: None) -> dict[str, Any]:
+        if step.started is None:
+            step.start()
+        run, name = step.execution.run, self._remote.name
+        context = digest(run.session, run.user, name, length=32)
+        if (trunk := trunk_of(run.session)) != run.session:  # Callboard's door lets these share their effects
+            context = f"{digest(trunk, run.user, name, length=12)}~{context[:16]}"
+        if self._is_first:
+            await self._withdraw_abandoned(step, context)
+        user = digest(run.user or run.session)  # so that it keeps our users apart
+        return {"contextId": context, "messageId": secrets.token_hex(16), "metadata": {"user": user}}
+
+    async def _withdraw_abandoned(self, step: Step, context: str) -> None:
+        """A question that no run of ours will answer would hold up all that follows in its context."""
+        store, own = step.execution.store, step.execution.run
+        for run in await store.runs(app=own.app, session=own.session, limit=_LATEST_RUNS):
+            entries = await store.entries(run.id) if run.status in ("done", "cancelled") else []
+            outputs = (entry.data.get("output") for entry in entries if entry.kind == "finished")
+            reports = (one for one in outputs if isinstance(one, dict) and one.get("context") == context)
+            for task_id, state in {one["task"]: one["state"] for one in reports}.items():
+                if state in ("input_required", "working"):
+                    await self._remote.withdraw(task_id)
 
 
 class _Wait(Node):

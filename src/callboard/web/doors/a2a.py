@@ -1,6 +1,7 @@
 """A2A. A task is a run, read from the journal each time, so it is current whoever has advanced it."""
 
 import contextlib
+import re
 from collections.abc import AsyncGenerator, Iterator
 from importlib.metadata import version
 from typing import Any
@@ -39,6 +40,7 @@ _STATES = {
     "cancelled": TaskState.TASK_STATE_CANCELED,
 }
 _LARGEST_FILE = 8 * 2**20
+_BRANCH = re.compile("[0-9a-f]{12}~[0-9a-f]{16}")  # contexts that begin alike share their effects
 
 
 def card(service: Service, url: str) -> dict[str, Any]:
@@ -92,6 +94,7 @@ class _Tasks(RequestHandler):
     def __init__(self, service: Service, caller: Caller) -> None:
         self._service, self._caller = service, caller
         self._prefix = f"a2a_{digest(caller.name)}:"
+        self._trunks = f"chat_{digest('a2a', caller.name, length=12)}"
 
     @validate_request_params
     async def on_message_send(self, params: types.SendMessageRequest, context: Any) -> types.Task:
@@ -150,7 +153,7 @@ class _Tasks(RequestHandler):
                 else {"user": self._caller.name}
             )
             async for run in each_run(service.store, service.runner.app, **only):
-                if run.session.startswith(self._prefix) and run.parent is None and run.updated_at >= since:
+                if self._is_task(run) and run.updated_at >= since:
                     is_wanted = not params.status or (await self._task(run.id)).status.state == params.status
                     ids += [run.id] * is_wanted
             if params.page_token and params.page_token not in ids:
@@ -183,16 +186,16 @@ class _Tasks(RequestHandler):
         raise errors.UnsupportedOperationError("There is only the one card.")
 
     def _session(self, context_id: str) -> str:
-        return self._prefix + check_name(context_id, "The context's id")
+        prefix = self._trunks if _BRANCH.fullmatch(context_id) else self._prefix
+        return prefix + check_name(context_id, "The context's id")
+
+    def _is_task(self, run: Run) -> bool:
+        is_theirs = f"{run.user}/".startswith(f"{self._caller.name}/")
+        return is_theirs and run.parent is None and run.session.startswith((self._prefix, self._trunks))
 
     async def _run(self, task_id: str) -> Run:
         run = await self._service.store.run(task_id) if task_id.isprintable() else None
-        if (
-            not run
-            or run.app != self._service.runner.app
-            or run.parent
-            or not run.session.startswith(self._prefix)
-        ):
+        if not (run and run.app == self._service.runner.app and self._is_task(run)):
             raise errors.TaskNotFoundError
         return run
 
@@ -209,6 +212,8 @@ class _Tasks(RequestHandler):
             session = self._session(message.context_id or f"ctx_{digest(user, key)}")
             return await Turn.send(service, Message(text, session, user, key, files, may_answer=False))
         run = await self._run(message.task_id)
+        if "user" in metadata and user_of(service, self._caller, metadata["user"]) != run.user:
+            raise errors.TaskNotFoundError
         if message.context_id and self._session(message.context_id) != run.session:
             raise errors.InvalidParamsError("The task belongs to another context.")
         requests = await Turn(service, run, 0).requests()
@@ -253,7 +258,7 @@ class _Tasks(RequestHandler):
     async def _task(self, task_id: str) -> types.Task:
         service, run = self._service, await self._run(task_id)
         turn, status = Turn(service, run, 0), service.status(run)
-        task = types.Task(id=run.id, context_id=run.session.removeprefix(self._prefix))
+        task = types.Task(id=run.id, context_id=run.session.removeprefix(self._trunks).removeprefix(self._prefix))
         lines = [line for line in await lines_of(service, run) if line.entry.seq <= run.seq]
         task.history.extend(_message(task, line.id, line.text, line.is_users) for line in lines)
         task.status.state = _STATES.get(status, TaskState.TASK_STATE_WORKING)
