@@ -1,8 +1,10 @@
 import uuid
 
+import pytest
 from ag_ui.core import Event
 from pydantic import TypeAdapter
 
+from callboard import Context, node, tool
 from tests.doors.shop import approve
 
 EVENT = TypeAdapter(Event)
@@ -57,6 +59,32 @@ async def test_an_interrupt_is_answered_by_resume_and_an_approval_is_not(api, pa
     await approve(api)
     said, end = await thread.run()
     assert said == [end.result] == ["Result: 已退款 B2"] and paid == ["B2"]
+
+
+@pytest.mark.parametrize("keeps_history", [True, False])
+async def test_a_message_answers_no_question_that_the_client_lacks(api_for, paid, keeps_history):
+    @tool(confirm="Pay {number}?")
+    def pay(number: int) -> None:
+        paid.append(number)
+
+    @node
+    async def flow(ctx: Context, text: str) -> str:
+        if text == "go" and await ctx.ask("May they?"):
+            await ctx.call(pay, 1)
+            await ctx.call(pay, 2)
+        return "Heard."
+
+    thread = Thread(api := await api_for(flow, tokens=True))
+    await thread.run("go")
+    await approve(api, "They may.")
+    thread.messages *= keeps_history
+    said, end = await thread.run("ok")
+    assert said == ["Pay 1?", "Heard.", "Pay 1?"] and paid == []
+    edit = {"approved": True, "editedArgs": {"number": 0}}
+    assert (await thread.post(resume=resume(end.outcome.interrupts[0], edit))).status_code == 400
+    assert (await thread.run("yes"))[0] == ["Pay 2?"]
+    del thread.messages[-2:]
+    assert (await thread.run("yes"))[0][-1] == "Pay 2?" and paid == [1]
 
 
 async def test_questions_refusals_and_failures(api, paid):

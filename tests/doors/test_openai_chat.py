@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from callboard import Agent, Context, node, tool
 from callboard.guardrails import redact
-from callboard.testing import ScriptedModel
+from callboard.testing import FakeClock, ScriptedModel
 from tests.doors.clients import Chat
 from tests.doors.shop import QUESTION, approve, shop
 from tests.web.served import tickets
@@ -152,6 +152,32 @@ async def test_a_client_may_drop_old_messages_or_send_twice(api, paid):
     twin = Chat(api, history=chat.history)
     assert await asyncio.gather(chat.say("yes"), twin.say("yes")) == ["Result: 已退款 A1"] * 2
     assert await chat.say("note c") == "Result: ann: a b c" and paid == ["A1"]
+
+
+async def test_a_new_chat_in_the_same_words_is_not_taken_for_the_old_one(api, api_for, paid):
+    for purchases in (1, 2):
+        asked = await (chat := Chat(api)).say("refund A1")
+        assert ("already done" in asked) == (purchases == 2)
+        assert await chat.say("yes") == await chat.back(2).say("yes") and len(paid) == purchases
+    clock = FakeClock()
+    api = await api_for(shop(paid.append, confirm=None), tokens=True, runner={"clock": clock})
+    assert await Chat(api).say("refund C3") == await Chat(api).say("refund C3")
+    clock.advance(minutes=20)
+    assert "Nothing was done again" in await Chat(api).say("refund C3") and paid.count("C3") == 1
+
+
+async def test_requests_for_a_title_lose_neither_a_yes_nor_an_outcome(api, paid):
+    await (chat := Chat(api)).say("refund B2")
+    await Chat(api).say("refund B2 is the chat. Give it a title")
+    assert "A person must decide" in await chat.say("yes")
+    await Chat(api, history=chat.history).say("Give it a title")
+    await chat.say("note a")
+    await approve(api)
+    assert await chat.say("note b") == "Result: 已退款 B2\n\nResult: ann: a b"
+    assert await chat.say("note c") == "Result: ann: a b c" and paid == ["B2"]
+    await chat.say("refund A1")
+    await api.runner.cancel((await api.runner.inbox())[0].run_id)
+    assert (await chat.say("yes")).startswith("Heard") and paid == ["B2"]
 
 
 async def test_staff_are_heard_in_a_hand_over(api):

@@ -160,7 +160,7 @@ async def _explain(request: Request, error: Exception) -> Json:
     if isinstance(error, HTTPException):
         error = Refused(error.status_code, error.detail, dict(error.headers or {}))
     elif isinstance(error, RequestValidationError):
-        problems = [f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:8]]
+        problems = [f"{'.'.join(map(str, one['loc'])) or 'body'}: {one['msg']}" for one in error.errors()[:8]]
         is_json = "json" in request.headers.get("content-type", "") or request.method == "GET"
         hint = "" if is_json else " Send JSON, with the header Content-Type: application/json."
         error = Refused(422, f"{'; '.join(problems)}.{hint}")

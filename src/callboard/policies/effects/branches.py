@@ -10,6 +10,8 @@ from callboard.policies.conversation.consent import KIND, Confirm
 from callboard.policies.effects.identity import Once, business_key, identity_of
 from callboard.policies.effects.ledger import Ledger
 
+GAVE_WAY = "The user went on in another branch."
+
 
 class LeftOpen(Layer):
     """Otherwise the call would be pending for good, since a chat client may never show that branch again."""
@@ -30,5 +32,5 @@ class LeftOpen(Layer):
                 rival = await store.run(other.run_id) if is_rival else None
                 is_elsewhere = rival is not None and rival.session != run.session
                 if is_elsewhere and {r.kind for r in await store.open_requests(other.run_id)} == {KIND}:
-                    await store.cancel(other.run_id, {"reason": "The user went on in another branch."})
+                    await store.cancel(other.run_id, {"reason": GAVE_WAY})
         return await next(node, step, input)

@@ -1,6 +1,7 @@
 """AG-UI. A thread is a session, and a question to the user is an interrupt."""
 
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from datetime import UTC, datetime
 
 from ag_ui import core
@@ -16,10 +17,22 @@ from callboard.intake import Message
 from callboard.journal.records import Request
 from callboard.policies.conversation import consent
 from callboard.web.access import Caller, Refused, as_refusal
-from callboard.web.doors.turns import Line, Piece, Turn, event_stream, file_of, news_of, user_of
+from callboard.web.doors.turns import (
+    Line,
+    Piece,
+    Turn,
+    event_stream,
+    file_of,
+    news_of,
+    question_in,
+    questions_of,
+    squashed,
+    user_of,
+)
 from callboard.web.service import Service
 
 _encode = EventEncoder().encode
+_AGAIN = "again"  # stands for the id of the open question, which is repeated unless it was said last
 
 
 async def answer(service: Service, caller: Caller, request: HttpRequest) -> Response:
@@ -35,7 +48,14 @@ async def answer(service: Service, caller: Caller, request: HttpRequest) -> Resp
     if body.resume:
         turn = await _resume(service, body.resume, session, user)
     elif isinstance(last, core.UserMessage):
-        turn = await Turn.send(service, _message(last, session, user))
+        message = _message(last, session, user)
+        if any(one.role == "assistant" for one in body.messages):
+            question = await question_in(service, session, _shown(body.messages[:-1]))
+            message = replace(message, reply_to=question, may_answer=question is not None)
+        else:  # this client keeps no history, and may not have come back for a question put after a wait
+            titles = {squashed(question.title) for question in await questions_of(service, session)}
+            message = replace(message, may_answer=not any(squashed(x.text) in titles for x in news))
+        turn = await Turn.send(service, message)
     else:  # nothing new is said, so the client is told where the thread stands
         runs = await service.store.runs(app=service.runner.app, session=session, limit=1)
         if not runs:
@@ -44,6 +64,17 @@ async def answer(service: Service, caller: Caller, request: HttpRequest) -> Resp
     return event_stream(
         _encode(event) if event else ": ping\n\n" async for event in _events(body, turn, news)
     )
+
+
+def _shown(messages: list[core.Message]) -> str:
+    """What the assistant has said since the user last spoke."""
+    shown = ""
+    for one in messages:
+        if isinstance(one, core.AssistantMessage):
+            shown += one.content or ""
+        elif isinstance(one, core.UserMessage):
+            shown = ""
+    return shown
 
 
 def _message(message: core.UserMessage, session: str, user: str) -> Message:
@@ -76,6 +107,8 @@ async def _resume(service: Service, entries: list[core.ResumeEntry], session: st
             await service.host.cancel(await service.host.own(run.parent or run.id))
         return Turn(service, run, run.seq)
     match False if entry.status == "cancelled" else entry.payload:
+        case {"approved": True, "editedArgs": edits} if edits:
+            raise Refused(400, "A yes covers the call as it was asked. Send a change as the user's text.")
         case bool(agrees) | {"approved": bool(agrees)}:
             text = "yes" if agrees else "no"
         case None | "":
@@ -90,19 +123,23 @@ async def _events(
 ) -> AsyncIterator[core.BaseEvent | None]:
     thread, run, known = body.thread_id, body.run_id, {message.id for message in body.messages}
     yield core.RunStartedEvent(thread_id=thread, run_id=run, protocol_version=core.PROTOCOL_VERSION)
-    writing, failure = "", None
+    writing, failure, shown = "", None, _shown(body.messages)
     try:
         async for piece in _pieces(turn, news):
-            if not piece.text or piece.id in known:
+            is_shown = piece.id == _AGAIN and squashed(shown).endswith(squashed(piece.text))
+            if not piece.text or piece.id in known or is_shown:
                 yield None
                 continue
+            shown += piece.text
+            if piece.id == _AGAIN:
+                piece = Piece(f"{turn.run.id}.question{len(known)}", piece.text)
             if piece.id != writing:
                 if writing:
                     known.add(writing)
                     yield core.TextMessageEndEvent(message_id=writing)
                 yield core.TextMessageStartEvent(message_id=(writing := piece.id), role="assistant")
             yield core.TextMessageContentEvent(message_id=writing, delta=piece.text)
-        question = next((request for request in await turn.requests() if request.for_user), None)
+        question = await turn.question()
     except CallboardError as error:
         failure = as_refusal(error)
     if writing:
@@ -132,6 +169,8 @@ async def _pieces(turn: Turn, news: list[Line]) -> AsyncIterator[Piece]:
     if turn.has_failed:
         raise Refused(500, remark)
     yield Piece(f"{turn.run.id}.remark{turn.run.seq}", remark)
+    if question := await turn.question():
+        yield Piece(_AGAIN, question.title)
 
 
 def _interrupt(question: Request) -> core.Interrupt:

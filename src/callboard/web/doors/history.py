@@ -13,6 +13,8 @@ from callboard.base.values import digest
 from callboard.forking.fork import branch_before, fork
 from callboard.intake import Message
 from callboard.journal.records import Run, trunk_of
+from callboard.policies.conversation import consent
+from callboard.policies.effects.branches import GAVE_WAY
 from callboard.stores.paging import each_run
 from callboard.web.access import Caller
 from callboard.web.doors.turns import (
@@ -22,7 +24,7 @@ from callboard.web.doors.turns import (
     caught_up,
     lines_of,
     news_of,
-    questions_of,
+    question_in,
     run_with_key,
     squashed,
 )
@@ -30,6 +32,7 @@ from callboard.web.service import Service
 
 _MOST_CANDIDATES = 20
 _RESENT_SECONDS = 3600.0
+_AT_ONCE_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -86,8 +89,7 @@ class History:
         if not places:
             return await self._deliver(f"{self._trunk}~{digest(key)}", key, self._with_unknown()), []
         place, host = next((place for place in places if place.is_last), places[0]), service.host
-        if place.next_line is not None:
-            path = place.next_line.entry.path
+        if path := place.next_line.entry.path if place.next_line else await self._given_way(place):
             run = await fork(host.services, host.root, place.run, path, {}, key=key, is_branch=True)
             await host.advance(run)
             session = run.session
@@ -98,6 +100,7 @@ class History:
         else:
             session = place.run.session
         news = await news_of(service, session) if place.is_last else []
+        news += await self._news_of_originals(session, place.spoken.entry.at)
         turn = await self._deliver(session, key, self._messages[-1].text)
         return turn, [line for line in news if squashed(line.text) not in self._shown]
 
@@ -107,11 +110,32 @@ class History:
         return await Turn.send(self._service, message)
 
     async def _question(self, session: str) -> str | None:
-        """The open one with which the assistant's message ends. The longer title is the one that it has."""
-        shown = [
-            q for q in await questions_of(self._service, session) if self._shown.endswith(squashed(q.title))
-        ]
-        return max(shown, key=lambda question: len(question.title)).id if shown else None
+        return await question_in(self._service, session, self._shown)
+
+    async def _given_way(self, place: _Place) -> str | None:
+        """The step whose question the user now answers, though another chat has since taken it over."""
+        service, run = self._service, place.run
+        if service.status(run) != "cancelled" or not place.is_last:
+            return None
+        if run.status != "cancelled":
+            await service.host.advance(run)
+        if not ((await service.host.own(run.id)).reason or "").endswith(GAVE_WAY):
+            return None
+        asked = [entry for entry in await service.store.entries(run.id) if entry.kind == "request"][-1:]
+        return next((one.path for one in asked if self._shown.endswith(squashed(one.data["title"]))), None)
+
+    async def _news_of_originals(self, session: str, since: float) -> list[Line]:
+        """A branch has only a copy of a run that was waiting. Its outcome comes in the original."""
+        service, lines = self._service, []
+        runs = await service.store.runs(app=service.runner.app, session=session, limit=_MOST_CANDIDATES)
+        for run in reversed(runs):
+            original: Run | None = run
+            while original and original.forked_from and "forked_at" not in original.facts:
+                original = await service.store.run(original.forked_from[-1])
+            if original and original is not run and original.updated_at >= since:
+                lines += await lines_of(service, original)
+        known = "".join(squashed(said.text) for said in self._messages if not said.is_users)
+        return [x for x in lines if x.is_late and x.entry.at >= since and squashed(x.text) not in known]
 
     async def _sent(self, chain: str, most: int) -> tuple[int, list[Run]]:
         """How often a history has been taken, and its latest runs, newest first."""
@@ -176,15 +200,20 @@ class History:
         place = await self._place(run, self._texts)
         if place is None or (places and run.updated_at < places[0].run.created_at):
             return None
-        is_answer, is_recent = (
-            place.spoken.entry.kind != "input",
-            service.now() < run.updated_at + _RESENT_SECONDS,
-        )
-        is_final = ("guarded" in run.facts and (is_answer or is_recent)) or (is_retry and is_recent)
-        if service.status(run) in ("running", "waiting") or (run.status == "done" and is_final):
-            service.host.start(run)
-            return Turn(service, run, place.spoken.entry.seq - 1)
-        return None
+        spoken, age = place.spoken.entry, service.now() - run.updated_at
+        is_answer, is_recent = spoken.kind != "input", age < _RESENT_SECONDS
+        if place.next_line and not is_answer:  # its question is closed, so a yes to it would do nothing
+            return None
+        asked = await service.store.request(spoken.data["id"]) if spoken.kind == "answer" else None
+        is_weighty = "guarded" in run.facts or (asked is not None and asked[0].kind == consent.KIND)
+        is_final = (is_weighty and (is_answer or is_recent)) or (is_retry and is_recent)
+        if not (service.status(run) in ("running", "waiting") or (run.status == "done" and is_final)):
+            return None
+        service.host.start(run)
+        turn = Turn(service, run, spoken.seq - 1)
+        may_be_new_chat = len(self._texts) == 1 and not is_retry and age > _AT_ONCE_SECONDS
+        turn.is_replayed = may_be_new_chat and run.status == "done" and isinstance(run.output, str)
+        return turn
 
     def _with_unknown(self) -> str:
         """Messages that we never had are the user's word, so they pass the guardrails as part of theirs."""

@@ -13,7 +13,7 @@ from callboard.base.values import dumps
 from callboard.journal.records import trunk_of
 from callboard.web.access import Refused, as_refusal, openai_error
 from callboard.web.doors.history import History, Said, trunk_for
-from callboard.web.doors.turns import File, Line, Turn, event_stream, file_of, questions_of, squashed, user_of
+from callboard.web.doors.turns import File, Line, Turn, event_stream, file_of, squashed, user_of
 from callboard.web.service import Service, Shared, Speaker
 from callboard.web.shapes import Json
 
@@ -136,9 +136,8 @@ class _Reply:
         remark = await turn.remark()
         if turn.has_failed:  # the SDK would try a 500 again by itself
             raise Refused(500, remark, {"x-should-retry": "false"})
-        questions = [] if turn.is_overtaken else await questions_of(self._service, turn.run.session)
-        asked = next((q.title for q in questions if q.run_id == questions[-1].run_id), "")
-        for text in filter(None, (remark, asked)):
+        question = await turn.question()
+        for text in filter(None, (remark, question.title if question else "")):
             if not squashed(said).endswith(squashed(text)):
                 yield "\n\n" * bool(said) + text
                 said += text

@@ -36,6 +36,11 @@ _WORDS = {
     ),
     "hand_over": ("A colleague has the conversation, and will reply here.", "已转人工，同事会在这里回复您。"),
     "waiting": ("This is not finished yet. Check back later.", "仍在处理中，请稍后再来查看结果。"),
+    "replayed": (
+        "This is the reply that the same message had earlier. Nothing was done again. "
+        "If you want it a second time, say so.",
+        "这是同一条消息此前得到的回复，本次没有再次执行。如需再办一次，请告诉我。",
+    ),
     "cancelled": ("This was cancelled.", "此请求已取消。"),
     "failed": ("This failed. Staff can see why, in {run}.", "未能完成。工作人员可在 {run} 中查看原因。"),
     "made": (" These were called, so do not repeat them: {tools}.", "以下操作已执行，请勿重复：{tools}。"),
@@ -156,6 +161,12 @@ async def questions_of(service: Service, session: str) -> list[Request]:
     return [r for r in await service.store.inbox(app=service.runner.app, session=session) if r.for_user]
 
 
+async def question_in(service: Service, session: str, shown: str) -> str | None:
+    """The open one with which an assistant's message ends. The longer title is the one that it has."""
+    found = [q for q in await questions_of(service, session) if squashed(shown).endswith(squashed(q.title))]
+    return max(found, key=lambda question: len(question.title)).id if found else None
+
+
 async def run_with_key(service: Service, user: str, key: str) -> Run | None:
     run_id = await service.store.keyed(service.runner.app, dumps({"user": user, "key": key}))
     run = await service.store.run(run_id) if run_id else None
@@ -168,6 +179,7 @@ class Turn:
     def __init__(self, service: Service, run: Run, after: int) -> None:
         self.run, self.after = run, after
         self.is_overtaken = False  # the user has spoken again in this run
+        self.is_replayed = False  # the user may take this old reply for a new one
         self._service = service
 
     @classmethod
@@ -240,13 +252,21 @@ class Turn:
         askers = [] if self.is_overtaken else [self.run.id, *self.run.child_ids]
         return [request for asker in askers for request in await self._service.store.inbox(run_id=asker)]
 
+    async def question(self) -> Request | None:
+        """The one that the user's next message would answer, in whichever run of the session."""
+        questions = [] if self.is_overtaken else await questions_of(self._service, self.run.session)
+        return next((q for q in questions if q.run_id == questions[-1].run_id), None)
+
     async def remark(self) -> str:
         """Why there is neither an answer nor a question, if that is so. A reason may quote a prompt."""
         run, status, requests = self.run, self._service.status(self.run), await self.requests()
-        if self.is_overtaken or status in ("done", "running") or any(r.for_user for r in requests):
+        has_reply = self.is_overtaken or status in ("done", "running") or any(r.for_user for r in requests)
+        if has_reply and not self.is_replayed:
             return ""
         lines = await lines_of(self._service, run)
         language = int(any(line.is_users and re.search("[\u4e00-\u9fff]", line.text) for line in lines))
+        if self.is_replayed:
+            return _WORDS["replayed"][language]
         if any(request.kind == hand_over.KIND for request in requests):
             return _WORDS["hand_over"][language] if not lines or lines[-1].is_users else ""
         if status == "waiting":
