@@ -258,7 +258,8 @@ class _Tasks(RequestHandler):
     async def _task(self, task_id: str) -> types.Task:
         service, run = self._service, await self._run(task_id)
         turn, status = Turn(service, run, 0), service.status(run)
-        task = types.Task(id=run.id, context_id=run.session.removeprefix(self._trunks).removeprefix(self._prefix))
+        context_id = run.session.removeprefix(self._trunks).removeprefix(self._prefix)
+        task = types.Task(id=run.id, context_id=context_id)
         lines = [line for line in await lines_of(service, run) if line.entry.seq <= run.seq]
         task.history.extend(_message(task, line.id, line.text, line.is_users) for line in lines)
         task.status.state = _STATES.get(status, TaskState.TASK_STATE_WORKING)
