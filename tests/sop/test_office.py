@@ -366,3 +366,23 @@ async def test_a_guard_compares_times_across_zones(runner_for):
     runner = runner_for(SOP("bid", initial="A", case=case, calendar=calendar, states=states))
     for sent, state in {"2027-01-01T12:00Z": "LATE", "2027-01-01T19:00+09:00": "END"}.items():
         assert (await runner.run({"sent": sent, "due": "2027-01-01 18:00"})).state == state
+
+
+@pytest.mark.parametrize("theirs", [{"events": {"stop": "END"}}, {}])
+async def test_an_inner_case_does_not_swallow_the_outer_ones_withdrawal(runner_for, theirs):
+    waits = {"events": {"go": "END"} | ({} if theirs else {"stop": "END"})}
+    inner = SOP("inner", initial="A", states={"A": waits, **END}, **theirs)
+    states = {"A": {"next": {"do": inner, "to": "END"}}, "OFF": {"final": True}, **END}
+    runner = runner_for(SOP("outer", initial="A", states=states, events={"stop": "OFF"}))
+    assert (await runner.send((await runner.run({})).run_id, "stop")).state == "OFF"
+    assert (await runner.send((await runner.run({})).run_id, "stop", path="outer/1:A/inner")).state == "END"
+
+
+async def test_an_event_cannot_leave_a_case_with_nobody_to_decide(runner_for, expense, clock):
+    sop = expense(('["{manager}", finance, legal]', '"{manager}"'), ("manager: str", "manager: list"))
+    runner = runner_for(sop, clock=clock)
+    first = await runner.run(CLAIM | {"manager": ["li", "wu"]})
+    for names, said in [([" "], "leaves that empty"), (["li"], "names only 1")]:
+        with pytest.raises(CallboardError, match=said):
+            await runner.send(first.run_id, "amend", {"manager": names})
+    assert (await vote(runner, await vote(runner, first, "li"), "wu")).state == "SCHEDULED"

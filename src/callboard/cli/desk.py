@@ -115,6 +115,7 @@ class Desk:
             complain(f"{where} {result.status}: {result.reason}")
             print_effects(result)
             complain(f"  {self.command('resume', run.id)}  # tries again", "dim")
+            complain(f"  {self.command('cancel', run.id)} --undo  # gives it up, and undoes it", "dim")
         elif result.status == "waiting":
             wait = None if run.due_at is None else age(run.due_at - time.time())
             say(f"{where} is waiting.{f' Its next timer is in {wait}.' if wait else ''}", "yellow")

@@ -13,9 +13,11 @@ from callboard.journal.records import Answer, Artifact, Request, Run
 from callboard.journal.store import Store
 from callboard.journal.views import find_run
 from callboard.sop import guards
+from callboard.sop.deciding import assignment
 from callboard.sop.fields import filled_with_files, misfit, people_in, with_iso_dates
 from callboard.sop.holding import GATE
 from callboard.sop.reading import Json
+from callboard.sop.snapshot import Snapshot
 from callboard.sop.trail import Trail
 from callboard.sop.trail import Transition as Transition
 
@@ -288,6 +290,8 @@ async def accept_event(
                 raise ForbiddenEvent(sender.refusal(event, rule))
             given, remark = _without_note(values, reason, rule)
             given = _checked(event, _filled(event, given, named, gates[at]), gates[at], run.cases[at]["case"])
+            if given:
+                await _check_deciders(store, run, at, event, given)
         except CallboardError:
             if await is_delivered():  # by a twin that got here first
                 break
@@ -330,11 +334,29 @@ def _is_same(
         return False
 
 
+async def _check_deciders(store: Store, run: Run, path: str, event: str, values: Json) -> None:
+    """A case that nobody can decide fails, and then takes no event that could mend or withdraw it."""
+    definition, at = await pinned_definition(store, run, path), Snapshot(**run.cases[path])
+    ways, case = definition["states"][at.state]["events"][event]["ways"], at.case | values
+    way = ways[guards.first(ways, case, definition["unset"]) or 0]
+    state, case = definition["states"][way.get("to", at.state)], case | way.get("set", {})
+    if "do" in way or "decide" not in state:
+        return
+    try:
+        if guards.first(state.get("next", ()), case, definition["unset"]) is None:
+            assignment(state["decide"]["assign"], {}, at.but(case=case))
+    except CallboardError as error:
+        raise CallboardError(f"The event {event} was refused. {error}") from None
+
+
 def _is_ready(run: Run, path: str, gate: Request, event: str, now: float) -> bool:
     due = run.cases[path]["due"]
     if run.cases[path].get("held"):  # an approval that was stored first goes first
         return False
-    return path != run.root and event in gate.payload["events"] and (due is None or due > now)
+    is_inner = any(other != path and is_under(path, other) for other in run.cases)  # the outer may take it
+    return (
+        path != run.root and not is_inner and event in gate.payload["events"] and (due is None or due > now)
+    )
 
 
 def _is_moving(run: Run, gates: dict[str, Request]) -> bool:
@@ -347,6 +369,9 @@ async def _addressee(store: Store, run: Run, gates: dict[str, Request], event: s
         raise CallboardError(f"No case of run {run.id} waits at {path!r}. These do: {', '.join(gates)}.")
     gates = {at: gate for at, gate in gates.items() if path in (None, at)}
     takers = [at for at, gate in gates.items() if event in gate.payload["events"]]
+    # An inner case that took the outer one's withdrawal would merely end, and the outer one would go on.
+    outer = [at for at in takers if "everywhere" in gates[at].payload["events"][event]]
+    takers = [at for at in takers if not any(other != at and is_under(at, other) for other in outer)]
     takers = [at for at in takers if not any(other != at and is_under(other, at) for other in takers)]
     if len(takers) > 1:
         raise CallboardError(f"Several cases take {event}. Give one as the path: {', '.join(takers)}.")
@@ -362,7 +387,7 @@ async def _addressee(store: Store, run: Run, gates: dict[str, Request], event: s
     if run.status in ("done", "cancelled") or run.cancelling:
         why = "the case has ended" if run.status == "done" else "the case was cancelled"
     elif run.status in ("failed", "stopped"):
-        why = f"the run has {run.status}, and must be resumed first ({run.reason})"
+        why = f"the run has {run.status}, and must be resumed first, or cancelled ({run.reason})"
     elif answer := await _awaited(store, run):
         why = f"it {answer}"
     else:

@@ -103,6 +103,8 @@ def _people(given: Json, at: Snapshot) -> list[str] | None:
         for name in names if placeholders(text) else ():
             distinct += [] if any(polls.is_same_person(name, other) for other in distinct) else [name]
     need = given.get("need", 1)
+    if need != "all" and need > len(every):
+        raise CallboardError(f"It takes {need} people to decide, and this case names only {len(every)}.")
     return sorted(distinct, key=every.index) if need == "all" or need <= len(distinct) else every
 
 
