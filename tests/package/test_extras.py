@@ -47,7 +47,6 @@ assert sorted(each.source for each in found) == ["a.docx", "a.pdf", "a.pptx"], f
 """,
     "calendar": "import callboard.examples.expense",
     "a2a": "import a2a.client; from callboard.toolbox import remote_agent; remote_agent('http://127.0.0.1:1')",
-    "calendar": "import callboard.people, holidays; holidays.country_holidays('CN', years=2026)",
     "notify": "from callboard.people import Notify; Notify({'ops': 'json://127.0.0.1:1'})",
     "cluster": 'load("callboard.cluster"), load("callboard.stores")',
     "embeddings": 'load("callboard.models.embeddings")',

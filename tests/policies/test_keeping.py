@@ -48,13 +48,13 @@ async def answer(runner, result, times=1):
     return result
 
 
-async def test_it_is_replayed_once_and_unwinds_when_the_runner_closes(runner_for):
+async def test_it_is_not_replayed_and_unwinds_when_the_runner_closes(runner_for):
     shop = Shop()
     runner = runner_for(shop.flow)
     result = await answer(runner, await runner.run(0), 4)
-    assert (shop.entered, shop.left, len(result.effects)) == (2, 1, 4)
+    assert (shop.entered, shop.left, len(result.effects)) == (1, 0, 4)
     await runner.close()
-    assert shop.left == 2
+    assert shop.left == 1
     assert (await answer(runner_for(shop.flow), result, 2)).output == 5
     assert [paid[0] for paid in shop.paid] == list(range(6))
 

@@ -32,7 +32,7 @@ async def _advance(execution: Execution, root: Node | None) -> None:
     run.status, run.output, run.reason, run.due_at = "running", None, None, 0.0
     while root is not None and not run.cancelling:
         # A task of its own, so that cancelling the run can never cut the commit of its ending short.
-        execution.work = work = asyncio.create_task(execution.call_root(lambda: _call_root(execution, root)))
+        execution.work = work = execution.call_root(lambda: _call_root(execution, root))
         try:
             status, output, reason = await work
         except Parked as parked:

@@ -80,7 +80,7 @@ class Execution:
         self.answers: dict[str, Answer] = {}  # arrived, and not yet in the journal
         self.arrived: set[str] = set()  # requests whose answers were taken, and `id:N` for mail about one
         self.open_requests: set[str] = set()
-        self.work: asyncio.Task[Any] | None = None
+        self.work: asyncio.Future[Any] | None = None
         self.partial_output: Any = None  # the best that there is to show, should the run not finish
         self.closing = False  # start nothing new
         self.fault_path = ""  # for a failed run that is resumed: the step at which its failure began
@@ -104,8 +104,8 @@ class Execution:
         for observe in tuple(self.services.observers):
             observe(self)
 
-    def call_root(self, call: Callable[[], Coroutine[Any, Any, Any]]) -> Coroutine[Any, Any, Any]:
-        return call()  # `policies.keeping` may go on with an earlier call instead
+    def call_root(self, call: Callable[[], Coroutine[Any, Any, Any]]) -> asyncio.Future[Any]:
+        return asyncio.create_task(call())  # `policies.keeping` may go on with an earlier call instead
 
     @property
     def resumed_at(self) -> int:

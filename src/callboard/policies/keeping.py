@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from typing import Any
+from typing import Any, cast
 
 from callboard.base.errors import Parked, StoreError
 from callboard.base.threads import Forkable
@@ -51,8 +51,6 @@ class Keeper(Forkable):
     async def execute(
         self, services: Services, lease: Lease, run: Run, execute: Callable[[Execution], Awaitable[None]]
     ) -> None:
-        if run.seq < LONG:
-            return await execute(Execution(services, lease, run))
         with self._lock:
             kept = self._kept.pop(run.id, None)
         try:
@@ -65,7 +63,7 @@ class Keeper(Forkable):
                 self._keep(kept)
                 kept = None
         finally:
-            if kept is not None:
+            if kept is not None and not (kept.root_task and kept.root_task.done()):
                 await kept.drop()
 
     def _keep(self, kept: "_Kept") -> None:
@@ -104,6 +102,15 @@ class Keeper(Forkable):
         return await result_of(services.store, run, *known or ())
 
 
+class _Stretch(asyncio.Future[Any]):
+    """What the root comes to next: its outcome, or a wait. It is cancelled by way of the root."""
+
+    task: asyncio.Task[None]
+
+    def cancel(self, msg: Any = None) -> bool:
+        return not self.done() and self.task.cancel(msg)
+
+
 class _Kept(Execution):
     """An execution that lasts for several stretches. Its root runs in a task that waits where it stands."""
 
@@ -115,7 +122,7 @@ class _Kept(Execution):
         self.view, self.reading = _View(), asyncio.Lock()
         self.root_task: asyncio.Task[Any] | None = None
         self._variables = dict(contextvars.copy_context())
-        self._at_rest, self._woken = asyncio.Event(), asyncio.Event()
+        self._stretch, self._woken = _Stretch(), asyncio.Event()
 
     async def take_up(self, lease: Lease, stored: Run) -> bool:
         """Begin another stretch, unless a replay could come to anything else."""
@@ -153,29 +160,36 @@ class _Kept(Execution):
 
     async def hold(self, parked: Parked) -> None:
         """In the root's task: have the run parked, and return when it is woken."""
-        self.waits_for = parked.with_traceback(None)
+        self.waits_for = Parked(parked.requests, parked.wake_at)
         self._woken.clear()
-        self._at_rest.set()
+        self._stretch.set_exception(parked)
         await self._woken.wait()
 
-    async def call_root(self, call: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
+    def call_root(self, call: Callable[[], Coroutine[Any, Any, Any]]) -> asyncio.Future[Any]:
         if self.root_task is None or self.root_task.done():
-            self.root_task = asyncio.create_task(call())
-            self.root_task.add_done_callback(lambda _: self._at_rest.set())
-        task, self.waits_for = self.root_task, None
-        self._at_rest.clear()
+            self.root_task = asyncio.create_task(self._call(call))
+            self.root_task.add_done_callback(self._cancelled)
+        self._stretch, self.waits_for = _Stretch(), None
+        self._stretch.task = self.root_task
         self._woken.set()
+        return self._stretch
+
+    async def _call(self, call: Callable[[], Coroutine[Any, Any, Any]]) -> None:
+        """The outcome is passed on at once, in time for the ending to share a commit with the last step."""
         try:
-            await self._at_rest.wait()
-        except asyncio.CancelledError:
-            self.waits_for = None
-            task.cancel()
-            return await task
-        if task.done():
-            self.waits_for = None
-            return task.result()
-        assert self.waits_for is not None
-        raise Parked(self.waits_for.requests, self.waits_for.wake_at)
+            result = await call()
+        except (asyncio.CancelledError, GeneratorExit):
+            raise
+        except BaseException as error:
+            if not self._stretch.done():  # or else it is being dropped
+                self._stretch.set_exception(error)
+        else:
+            if not self._stretch.done():
+                self._stretch.set_result(result)
+
+    def _cancelled(self, task: asyncio.Task[None]) -> None:
+        if task is self.root_task and task.cancelled():
+            asyncio.Future.cancel(self._stretch)
 
     async def drop(self) -> None:
         self.drop_soon()
@@ -192,8 +206,8 @@ class _Kept(Execution):
     def _unwind(self) -> None:
         if self.expiry is not None:
             self.expiry.cancel()
-        if self.root_task is not None and self.root_task.cancel():
-            self.root_task.add_done_callback(lambda task: task.cancelled() or task.exception())  # unlogged
+        if self.root_task is not None:
+            self.root_task.cancel()
 
 
 class _Holding(Layer):
@@ -202,11 +216,13 @@ class _Holding(Layer):
     A parallel group does the same for a branch that waits while others work.
     """
 
-    async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
+    def covers(self, node: Node, step: Step) -> bool:
         kept, owner = step.execution, step.scope.owner
-        assert isinstance(kept, _Kept)
-        if asyncio.current_task() is not kept.root_task or not (owner is None or "hold" in owner.memo):
-            return await next(node, step, input)
+        is_on_the_way = isinstance(kept, _Kept) and (owner is None or "hold" in owner.memo)
+        return is_on_the_way and asyncio.current_task() is cast(_Kept, kept).root_task
+
+    async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
+        kept = cast(_Kept, step.execution)
         if node.is_scope:
             if node.kind in _PASSIVE_KINDS and node.policies.keys() <= _PASSIVE_POLICIES:
                 step.memo["hold"] = functools.partial(_hold, kept, step)
@@ -221,7 +237,8 @@ class _Holding(Layer):
 
 
 async def _hold(kept: _Kept, step: Step, parked: Parked) -> bool:
-    if not step.inherited.is_cleared:  # a check beside the work would write after the run had parked
+    # A check that still runs beside the work would write after the run had parked.
+    if kept.run.seq < LONG or not step.inherited.is_cleared:
         return False
     await kept.hold(parked)
     return True
