@@ -52,7 +52,7 @@ async def test_everything_arrives_beside_what_the_target_has(source, store):
     old, new = open_store(source), await filled(store, "theirs", user="bob", position=1)
     await put(old, "z", "s\0\t会话\\", user="alice", position=1, at=0.1 + 0.2)
     await put(old, "a", "s\0\t会话\\", status="waiting", position=2, state="新", state_since=2.0)
-    await put(old, "m", "t", status="waiting")
+    await put(old, "m", "t", status="waiting", state="新", state_since=2.0)
     await old.answer("req m", Answer("好", 3.0, "李"))
     await old.cancel("a")
     await old.add_passages(ALICE, [new_passage("zh", "想要退款", 1.5)])

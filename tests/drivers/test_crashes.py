@@ -74,7 +74,8 @@ async def test_a_team_killed_at_every_journal_write_ends_as_if_undisturbed(tmp_p
         assert (len(counts), set(counts.values())) == (4, {1}), write
         assert len(set(lines(folder / "effects"))) == 6, write  # a repeat carries the same key
     assert write > 10
-    assert kinds["supplied"] and (kinds["retried"] or moment == "before")
+    # These calls run in turn. A kill before a result's commit loses it; one after an intent's loses the call.
+    assert kinds["supplied" if moment == "before" else "retried"]
 
 
 def paying(folder, hang, **options):
