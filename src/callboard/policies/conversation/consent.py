@@ -198,13 +198,15 @@ async def said_after(store: Store, run: Run, question: Request) -> str | None:
     else:
         later = conversation[conversation.index(put) + 1 :]
     texts = list(filter(None, map(_as_said, later)))
-    if put is not None and not texts:  # a run's output is said too, and is no part of the conversation
-        others = await store.runs(app=run.app, session=run.session, limit=_MOST_RUNS)
-        for place, other in enumerate(others):
-            is_later = place < _LATEST_RUNS or other.updated_at > question.created_at
-            if is_later and other.status == "done" and not other.parent and other.id not in put.data["ended"]:
-                texts += filter(None, [(await find_run(store, other.id)).output])
-    return clip(as_text(texts[-1]), 500) if texts else None
+    if texts or put is None:
+        return clip(texts[-1], 500) if texts else None
+    # A run's output is said too, and is no part of the conversation.
+    for place, other in enumerate(await store.runs(app=run.app, session=run.session, limit=_MOST_RUNS)):
+        is_later = place < _LATEST_RUNS or other.updated_at > question.created_at
+        is_new = is_later and other.status == "done" and other.id not in put.data["ended"]
+        if is_new and not other.parent and (output := (await find_run(store, other.id)).output):
+            return clip(as_text(output), 500)
+    return None
 
 
 def _as_said(entry: Entry) -> str:
