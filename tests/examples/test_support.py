@@ -303,3 +303,9 @@ async def test_asking_twice_opens_one_approval(desk):
 async def test_each_complaint_of_a_session_is_recorded(desk):
     await desk(call("complaint_handler"), call("record_complaint")).run("太差了", session="s")
     assert "编号 2" in (await desk(call("record_complaint")).run("还很慢", session="s")).output
+
+
+async def test_the_customer_and_the_approver_are_shown_the_files_own_currency(desk, data):
+    edit(data / "orders.csv", "1899.00", "$1899.00")
+    _, asked, held = await chat(desk(*identifying(LARGE)), f"Refund {LARGE}", "5678", "yes")
+    assert "refund $1899.00" in asked.output and "$1899.00" in held.requests[0].title

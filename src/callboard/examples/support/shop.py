@@ -17,7 +17,7 @@ from callboard import CallboardError
 
 from .tables import Order, ParcelEvent, Policy, read_rows
 
-APPROVAL_ABOVE = Decimal(500)  # yuan
+APPROVAL_ABOVE = Decimal(500)  # in the shop's currency
 _MOST_GUESSES = 5  # at one customer's digits in a day, from all conversations together
 
 Verdict = Literal["allowed", "already_refunded", "in_transit", "no_policy", "too_late", "bad_condition"]

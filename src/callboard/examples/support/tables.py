@@ -114,6 +114,7 @@ class Order(BaseModel):
     tracking_no: Number | None = None
     delivered_on: Annotated[date, BeforeValidator(_day)] | None = None
     condition: Condition | None = None
+    currency: str = "¥"  # the sign that the file's amounts have
     customer: str = ""
     phone: Annotated[str, BeforeValidator(_last_four)] = ""
 
@@ -157,9 +158,7 @@ def read_rows(path: Path, kind: type[Row], unique: str = "") -> list[Row]:
     table = read_table(path, *(name for name, field in kind.model_fields.items() if field.is_required()))
     if len(signs := _currencies(str(line.get("amount", "")) for line in table)) > 1:
         raise CallboardError(f"{path} has amounts in {' and '.join(sorted(signs))}. Use one currency.")
-    table.notes += [
-        f"Its amounts are in {sign}, but replies say ¥. Edit wording.py." for sign in signs - {"¥"}
-    ]
+    currency = {"currency": signs.pop()} if signs else {}
     days = (_readings(str(line.get("delivered_on", ""))) for line in table)
     context = {"orders": set(_ORDERS).intersection(*(day for day in days if day and "" not in day))}
     for note in table.notes:
@@ -169,7 +168,7 @@ def read_rows(path: Path, kind: type[Row], unique: str = "") -> list[Row]:
         place = f"{path}, line {line.number}"
         cells = {name: _tidy(str(line[name])) for name in kind.model_fields if line.get(name)}
         try:
-            row = kind.model_validate(cells, context=context)
+            row = kind.model_validate(cells | currency, context=context)
         except ValidationError as error:
             raise CallboardError(f"{place}: {_fault(error, cells)}.") from None
         key = getattr(row, unique, line.number)

@@ -100,7 +100,7 @@ def with_price(order_id: str) -> str:
     """An approver is shown the call's arguments, so the number is followed by what is at stake."""
     with open_shop() as shop:
         order = shop.order(order_id)
-    return f"{order.order_id} ({order.item}, ¥{order.amount:.2f})" if order else order_id
+    return f"{order.order_id} ({order.item}, {order.currency}{order.amount:.2f})" if order else order_id
 
 
 def _assess(order_id: str) -> Assessment | None:

@@ -60,12 +60,12 @@ SENTENCES = {
         "无法确认订单 {order_id} 是您本人的，所以没有退款。您可以要求转人工。",
     ),
     "confirm": (
-        "Shall I refund ¥{amount:.2f} for order {order_id} ({item})?",
-        "确认为订单 {order_id}（{item}）退款 ¥{amount:.2f} 吗？",
+        "Shall I refund {currency}{amount:.2f} for order {order_id} ({item})?",
+        "确认为订单 {order_id}（{item}）退款 {currency}{amount:.2f} 吗？",
     ),
     "paid": (
-        "I have refunded ¥{amount:.2f} for order {order_id} ({item}).",
-        "订单 {order_id}（{item}）已退款 ¥{amount:.2f}。",
+        "I have refunded {currency}{amount:.2f} for order {order_id} ({item}).",
+        "订单 {order_id}（{item}）已退款 {currency}{amount:.2f}。",
     ),
     "under_way": (
         "A refund of order {order_id} ({item}) has been requested already.",
@@ -76,8 +76,9 @@ SENTENCES = {
         "订单 {order_id} 的退款申请未通过主管审批。",
     ),
     "allowed": (
-        'Order {order_id} ({item}) qualifies for ¥{amount:.2f} back. To go ahead, say "refund {order_id}".',
-        "订单 {order_id}（{item}）可退 ¥{amount:.2f}。如需办理，请说“我要退款 {order_id}”。",
+        "Order {order_id} ({item}) qualifies for {currency}{amount:.2f} back. "
+        'To go ahead, say "refund {order_id}".',
+        "订单 {order_id}（{item}）可退 {currency}{amount:.2f}。如需办理，请说“我要退款 {order_id}”。",
     ),
     "already_refunded": (
         "Order {order_id} ({item}) has already been refunded.",
