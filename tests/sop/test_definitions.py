@@ -153,7 +153,8 @@ def test_a_guard_does_not_take_a_missing_field_for_false():
 
 def test_the_schema_for_editors_agrees_with_the_reader(tickets):
     Draft202012Validator.check_schema(SCHEMA.schema)
-    manual = re.findall(r"^```yaml\n(.*?)^```", (ROOT / "docs/guide/sop.md").read_text("utf-8"), re.S | re.M)
+    pages = [ROOT / "docs/guide/sop.md", *ROOT.glob("docs/guide/sop/*.md")]
+    manual = re.findall(r"^```yaml\n(.*?)^```", "".join(p.read_text("utf-8") for p in pages), re.S | re.M)
     bundled = [path.read_text("utf-8") for path in ROOT.glob("src/callboard/examples/*/flow.yaml")]
     for text in (tickets.text, *bundled, *manual):
         given = yaml.safe_load(text)
