@@ -19,7 +19,7 @@ import click
 
 from callboard.base.errors import CallboardError
 from callboard.base.threads import wait_for
-from callboard.base.values import count, digest, dumps, jsonable, one_line
+from callboard.base.values import as_text, count, digest, dumps, jsonable, one_line
 from callboard.cli.desk import Desk, desk_options
 from callboard.cli.display import describe_request
 from callboard.cli.terminal import command_line, complain, print_json, say, showing
@@ -30,6 +30,7 @@ from callboard.journal.records import Request
 from callboard.journal.views import Result, find_run
 from callboard.models import AuthenticationError, ModelError, QuotaError, RateLimitError, UnavailableError
 from callboard.runner import host_of
+from callboard.stores.sql.removal import BATCH_ROW, REMOVED
 from callboard.tables import read_table
 from callboard.tables.table import ABSENT, Row, Table, is_blank
 from callboard.tables.writing import check_writable, unused_name, write_table
@@ -48,13 +49,16 @@ class Outcome:
     run_id: str | None = None
     output_json: str = "null"  # a fraction of the size of the value itself
     requests: Sequence[Request] = ()
+    cell: Any = None  # in place of the output, where only the earlier output file has that
 
     @property
     def output(self) -> Any:
-        return json.loads(self.output_json)
+        return json.loads(self.output_json) if self.cell is None else self.cell
 
 
 _NOT_RUN = Outcome("not_run", "Not run yet. Run the same command again.")
+_PRUNED = Outcome("failed", "Its run has been pruned.")  # until the output file says how it ended
+_WAITING = "Waiting: "
 _SKIPPED = Outcome("skipped", "Skipped: the input is empty.")
 
 
@@ -90,10 +94,43 @@ class Batch:
                 return self._set(index, _SKIPPED)
             content = digest(self._name, self._value(row), length=24)
             seen[content] += 1  # equal rows are run separately, since each may stand for an action
-            await self._follow(index, f"batch:{content}:{seen[content]}")
+            await self._follow(index, f"{BATCH_ROW}{content}:{seen[content]}")
 
         await self._for_each(range(len(self.rows)), look_up_row, _LOOKUPS_AT_ONCE)
+
+    def take_over(self, out: Path, added: list[str]) -> None:
+        """A row whose run was pruned is not run again. It keeps its cells in the output file."""
+        if _PRUNED in self.outcomes:
+            written: dict[Any, list[Row]] = {}
+            table = read_table(out, *self._columns, *added) if out.exists() else Table([])
+            for row in reversed(table.rows):
+                written.setdefault(self._as_written(row), []).append(row)
+            for index, row in enumerate(self.rows):
+                equals = written.get(self._as_written(row))
+                earlier = equals.pop() if equals else None
+                if self.outcomes[index] is _PRUNED and earlier is not None:
+                    cells = dict(zip(table.columns, earlier.cells, strict=False))
+                    self._keep(index, cells.get(added[0]), earlier[added[1]])
+        if lost := [
+            row.number for row, each in zip(self.rows, self.outcomes, strict=True) if each is _PRUNED
+        ]:
+            raise CallboardError(
+                f"Row {lost[0]}{_and_more(len(lost) - 1)} ran before, in a run that has since been pruned or "
+                f"deleted, and {out} does not say how it ended. Nothing was run. Put back the file that says "
+                "so, or take such rows out of the input. Another --out would run every row again."
+            )
         self.done_earlier, self.left = self.counts["done"], len(self._keys)
+
+    def _as_written(self, row: Row) -> tuple[str, ...]:
+        """Its input, alike in every format: a CSV file has only text, and guards a formula with a quote."""
+        return tuple("" if row[name] is None else as_text(row[name]).lstrip("' ") for name in self._columns)
+
+    def _keep(self, index: int, result: Any, error: str | None) -> None:
+        if error and (error == _NOT_RUN.error or error.startswith(_WAITING)):
+            return  # it has ended since
+        self._set(index, Outcome("failed", error) if error else Outcome("done", cell=result))
+        if not (error and self._redo_failed):
+            del self._keys[index]
 
     async def run(self) -> None:
         # Failed rows go last, so that they can never keep the others from their turn.
@@ -102,11 +139,16 @@ class Batch:
 
     async def _follow(self, index: int, key: str) -> None:
         """A row that was started over has several runs, whose keys grow by a "+" each time."""
-        runner = self._desk.runner
-        while run_id := await self._desk.store.keyed(runner.app, key):
-            result = await runner.get(run_id)
-            self.usage += result.usage
-            self._set(index, _outcome(result))
+        runner, store = self._desk.runner, self._desk.store
+        while True:
+            if run_id := await store.keyed(runner.app, key):
+                result = await runner.get(run_id)
+                self.usage += result.usage
+                self._set(index, _outcome(result))
+            elif await store.keyed(runner.app, REMOVED + key):
+                self._set(index, _PRUNED)
+            else:
+                break
             if self.outcomes[index].standing != "failed":
                 break
             key += "+"
@@ -185,9 +227,8 @@ def _outcome(result: Result) -> Outcome:
         return Outcome("not_run", _NOT_RUN.error, result.run_id)
     if result.status == "waiting":
         waits = " ".join(f"{request.title} ({request.id})" for request in result.requests)
-        return Outcome(
-            "waiting", f"Waiting: {waits or 'for a timer.'}", result.run_id, requests=result.requests
-        )
+        text = _WAITING + (waits or "for a timer.")
+        return Outcome("waiting", text, result.run_id, requests=result.requests)
     return Outcome("failed", result.reason or result.status, result.run_id)
 
 
@@ -196,6 +237,10 @@ def _negative(usage: Usage) -> Usage:
 
 
 _SHOWN = 3
+
+
+def _and_more(others: int) -> str:
+    return f" and {others:,} more" if others else ""
 
 
 def _cost(usage: Usage) -> str:
@@ -243,7 +288,7 @@ def _report_failed(work: Batch, desk: Desk) -> None:
     first_by_error = {each.error: row for row, each in reversed(failed)}
     for error, row in sorted(first_by_error.items(), key=lambda item: item[1].number)[:_SHOWN]:
         alike = sum(each.error == error for _, each in failed) - 1
-        complain(f"Row {row.number}{f' and {alike:,} more' if alike else ''}: {one_line(error, 400)}")
+        complain(f"Row {row.number}{_and_more(alike)}: {one_line(error, 400)}")
     if run_id := next((each.run_id for _, each in failed if each.run_id), None):
         say("The same command retries what is safe to repeat; --redo-failed starts failed rows over.", "dim")
         say(f"To see one: {command_line('show', run_id, store=desk.location)}", "dim")
@@ -307,10 +352,11 @@ def batch(
         check_writable(out)
         name = [os.path.realpath(desk.app) if os.path.exists(desk.app) else desk.app, os.path.realpath(out)]
         work = Batch(desk, name, table.rows, columns, concurrency, redo_failed)
+        added = [unused_name(name, table.columns) for name in ("result", "error")]
         wait_for(work.look_up())
+        work.take_over(out, added)
         with show_progress(work):
             _run_until_interrupted(work)
-        added = [unused_name(name, table.columns) for name in ("result", "error")]
         try:
             notes = write_table(out, table.columns + added, _output_rows(table, work))
         except CallboardError as error:

@@ -12,8 +12,10 @@ from callboard.stores.sql.shelves import SQLShelves
 
 T = TypeVar("T")
 _AT_ONCE = 500
+# The key of a batch's row is a digest. It stays, after this prefix, so that the row is not done twice.
+BATCH_ROW, REMOVED = "batch:", "~removed:"
 
-# A table that is added to the schema belongs in one of these. Only claims, which are digests, outlive both.
+# A table that is added to the schema belongs in one of these. Only digests outlive both.
 _OF_A_RUN = ("run_keys", "mail", "requests", "artifacts", "effects")
 _OF_A_SESSION = ("conversation", "state", "leases", "artifacts", "overwrites")
 
@@ -104,6 +106,9 @@ class Removal(SQLShelves):
                 numbers, ids, _ = zip(*batch, strict=True)
                 own = [f"{session}/{run_id}" for _, run_id, session in batch]  # a child run's lease
                 db.execute(f"DELETE FROM leases WHERE app = ? AND session IN {marks(own)}", (app, *own))
+                kept = f"SELECT app, '{REMOVED}' || key, '~' FROM run_keys WHERE run_id IN {marks(ids)}"
+                sql = f"INSERT INTO run_keys {kept} AND key LIKE ? ON CONFLICT DO NOTHING"
+                db.execute(sql, (*ids, f"{BATCH_ROW}{'_' * 24}:%"))
                 for table in _OF_A_RUN:
                     db.execute(f"DELETE FROM {table} WHERE run_id IN {marks(ids)}", ids)
                 for table in ("entries", "listings"):
