@@ -3,8 +3,8 @@
 import contextlib
 import copy
 import dataclasses
+import itertools
 import re
-from collections.abc import AsyncIterator
 from typing import Any, cast
 
 from callboard.base.errors import Parked, Unwind
@@ -22,7 +22,6 @@ from callboard.journal.writer import Unwritten
 from callboard.policies.effects.changed_code import check_missing, home_of
 from callboard.sop import SOP
 from callboard.sop.cases import pinned_definition
-from callboard.stores.paging import each_run
 
 _READS = frozenset({
     "run", "entries", "conversation", "state", "request", "open_requests", "answers", "arrivals", "mail",
@@ -32,19 +31,13 @@ _ASIDE = re.compile("~[^/]*$")  # each of several approvers is asked in one
 _REFUSED = re.compile(r"\(The last answer was refused: (.*)\)$", re.DOTALL)  # see `asked_again`
 
 
-async def waiting_runs(store: Store, app: str) -> AsyncIterator[Run]:
-    async for run in each_run(store, app, status="waiting"):
-        if not (run.cancelling or run.parent):
-            yield run
-
-
 async def divergences(services: Services, root: Node, run: Run) -> list[str]:
     """Why the run could not simply go on under this code."""
-    rehearsal = _Rehearsal(services, run)
-    await rehearsal.load(root.horizon)
+    rehearsal, top = await _prepared(services, root, run)
+    if top is None:
+        return [f"The run no longer comes to {run.root.rpartition('/')[0]} with the items of its child runs."]
     rehearsal.open_requests.clear()  # so that what still diverges is asked about again
-    with contextlib.suppress(Unwind):
-        await advance(rehearsal, root)
+    await rehearsal.play(top)
     for node, scope in rehearsal.open_scopes:
         if not any(is_under(path, scope.path) for path in rehearsal.problems):
             await _look_ahead(rehearsal, node, scope)
@@ -55,12 +48,24 @@ async def refusal_of(
     services: Services, root: Node, run: Run, request: Request, answer: Answer
 ) -> str | None:
     """Why the run would turn an answer down, where a validator, a rule or a plan's check can tell."""
-    trial = _Trial(services, run, request)
-    await trial.load(root.horizon)
-    trial.answers[request.id] = answer
-    with contextlib.suppress(Unwind):
-        await advance(trial, root)
-    return trial.refusal
+    rehearsal, top = await _prepared(services, root, run)
+    rehearsal.answers[request.id] = answer
+    if top is not None:
+        await rehearsal.play(top)
+    written, taken = rehearsal.written, ("answer", request.id)
+    since = itertools.dropwhile(lambda entry: (entry.kind, entry.data.get("id")) != taken, written)
+    return next(filter(None, (_refusal_in(entry, request) for entry in since)), None)
+
+
+def _refusal_in(entry: Entry, request: Request) -> Any:
+    data, is_own = entry.data, _ASIDE.sub("", entry.path) == _ASIDE.sub("", request.path)
+    if is_own and entry.kind == "request" and (again := _REFUSED.search(data["title"])):
+        return again[1]
+    if is_own and entry.kind == "failed" and status_of(data["error"]) == "declined":
+        return data["error"].get("message", data["error"]["text"])
+    if entry.kind == "finished" and data["type"] == "plan" and is_under(request.path, entry.scope):
+        return data["output"].get("faults")
+    return None
 
 
 async def call_at(
@@ -71,12 +76,9 @@ async def call_at(
         run, status="waiting", seq=before[-1].seq, budget=Budget(), cancelling=False, cases={}, resumed_at=0
     )
     catch, store = _Catch(path), cast(Store, _Rewound(services.store, run.id, before))
-    rehearsal = _Rehearsal(
-        dataclasses.replace(services, store=store, layers=(catch, *services.layers)), rewound
-    )
-    with contextlib.suppress(Unwind):
-        await rehearsal.load(root.horizon)
-        await advance(rehearsal, root)
+    services = dataclasses.replace(services, store=store, layers=(catch, *services.layers))
+    rehearsal, top = await _prepared(services, root, rewound)
+    await rehearsal.play(top)
     return catch.call
 
 
@@ -112,19 +114,41 @@ def _actions_in(part: Any) -> set[str]:
     return own.union(*map(_actions_in, inside))
 
 
+async def _prepared(services: Services, root: Node, run: Run) -> tuple["_Rehearsal", Node | None]:
+    """With the node to replay. A child run has none if its parent no longer gives it the same items."""
+    if run.parent is None:
+        await (rehearsal := _Rehearsal(services, run)).load(root.horizon)
+        return rehearsal, root
+    from callboard.cluster.child import Child, Share, find_map  # most processes never import the cluster
+
+    class ChildRehearsal(_Rehearsal, Child):
+        pass
+
+    child = ChildRehearsal(services, run, None)
+    with contextlib.suppress(Parked):  # its last act is to wake the parent, which is a write
+        await child.load(root.horizon)
+    share = (await child.store.entries(run.id, "", limit=1))[0].data["input"]
+    found = await find_map(child.services, root, await child.parent(), share["path"], share["fingerprint"])
+    return child, Share(child, root) if found else None
+
+
 class _Rehearsal(Execution):
-    def __init__(self, services: Services, run: Run) -> None:
+    def __init__(self, services: Services, run: Run, *more: Any) -> None:
         store, lease = cast(Store, _ReadOnly(services.store)), Lease(run.app, run.session, -1)
         stood_at = run.updated_at  # so that no timer fires
         layers = (*services.layers, _Watch())
         quiet = dataclasses.replace(
             services, store=store, clock=lambda: stood_at, layers=layers, observers=[], memo={}
         )
-        super().__init__(quiet, lease, copy.deepcopy(run))
-        run = self.run
-        self.journal = Unwritten(store, lease, run, self.summary, self._announce)
+        super().__init__(quiet, lease, copy.deepcopy(run), *more)
+        self.journal = Unwritten(store, lease, self.run, self.summary, self._announce)
+        self.written: list[Entry] = []
         self.problems: dict[str, str] = {}  # by path
         self.open_scopes: list[tuple[Node, Scope]] = []  # innermost first
+
+    async def play(self, root: Node | None) -> None:
+        with contextlib.suppress(Unwind):
+            await advance(self, root)
 
     def write(self, scope: str, name: str, kind: EntryKind, data: Data, shared: bool = False) -> Entry:
         if kind == "started" and data["type"] in ("tool", "model"):
@@ -133,29 +157,11 @@ class _Rehearsal(Execution):
             self.problems[f"{scope}/{name}"] = data["title"].partition(recovery.ADVICE)[0].strip()
         elif kind == "ended" and data["status"] == "failed":
             self.problems[""] = f"It would fail: {data['reason']}"
-        return super().write(scope, name, kind, data, shared)
+        self.written.append(super().write(scope, name, kind, data, shared))
+        return self.written[-1]
 
     def can_wake(self, parked: Parked) -> bool:
         return False  # nothing was stored, so a second pass would get no further
-
-
-class _Trial(_Rehearsal):
-    def __init__(self, services: Services, run: Run, request: Request) -> None:
-        super().__init__(services, run)
-        self._request = request
-        self.refusal: str | None = None
-
-    def write(self, scope: str, name: str, kind: EntryKind, data: Data, shared: bool = False) -> Entry:
-        entry = super().write(scope, name, kind, data, shared)
-        if self._request.id in self.arrived and self.refusal is None:
-            is_own = _ASIDE.sub("", entry.path) == _ASIDE.sub("", self._request.path)
-            if is_own and kind == "request" and (again := _REFUSED.search(data["title"])):
-                self.refusal = again[1]
-            elif is_own and kind == "failed" and status_of(data["error"]) == "declined":
-                self.refusal = data["error"].get("message", data["error"]["text"])
-            elif kind == "finished" and data["type"] == "plan" and is_under(self._request.path, scope):
-                self.refusal = data["output"].get("faults")
-        return entry
 
 
 class _Catch(Layer):
@@ -175,7 +181,7 @@ class _Watch(Layer):
     """Keeps each scope in which the run comes to wait."""
 
     def covers(self, node: Node, step: Step) -> bool:
-        return node.is_scope
+        return node.is_scope and isinstance(step.execution, _Rehearsal)  # and no child's look at its parent
 
     async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
         try:

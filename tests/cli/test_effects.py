@@ -6,8 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from callboard.rehearsal import divergences, waiting_runs
+from callboard.rehearsal import divergences
 from callboard.runner import host_of
+from callboard.stores.paging import each_run
 from tests.faults.apps import World
 from tests.helpers import lines
 from tests.promises.waiting import STORES, roots
@@ -87,9 +88,8 @@ async def test_unchanged_code_of_any_kind_is_found_to_fit(runner_for, store, rel
     world, found = World(), []
     for root in roots(world).values():
         host = host_of(runner_for(root))
-        found += [
-            await divergences(host.services, root, run) async for run in waiting_runs(host.store, host.app)
-        ]
+        async for run in each_run(host.store, host.app, status="waiting"):
+            found.append(await divergences(host.services, root, run))
     assert (found, world.effects) == ([[]] * 6, [])
 
 

@@ -18,6 +18,7 @@ from callboard.journal.store import Store
 from callboard.runner import host_of
 from callboard.sop import SOP
 from callboard.stores import unmigrated
+from callboard.stores.paging import each_run
 from callboard.workflow.checks import CheckError
 
 _STARTER = '''\
@@ -139,13 +140,13 @@ def _finding(level: str, node: str, message: str, **more: Any) -> dict[str, Any]
 
 async def _rehearse(loaded: LoadedApp, store: Store, findings: list[dict[str, Any]]) -> int:
     """Add what the waiting runs would meet, and give their number."""
-    from callboard.rehearsal import divergences, lost_keys, waiting_runs
+    from callboard.rehearsal import divergences, lost_keys
 
     async with open_runner(loaded, store=store) as runner:
         host, number, by_problem = host_of(runner), 0, dict[str, list[str]]()
-        async for run in waiting_runs(host.store, host.app):
-            number += 1
-            for problem in await divergences(host.services, host.root, run):
+        async for run in each_run(host.store, host.app, status="waiting"):
+            number += not run.cancelling
+            for problem in () if run.cancelling else await divergences(host.services, host.root, run):
                 by_problem.setdefault(problem, []).append(run.id)
         findings += [_finding("error", host.app, problem, runs=ids) for problem, ids in by_problem.items()]
         for name in await lost_keys(host.services, host.app):
