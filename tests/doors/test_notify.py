@@ -3,11 +3,13 @@ import json
 import logging
 import re
 import socket
+from typing import Annotated
 
 import pytest
 import requests
 from aiosmtpd.controller import Controller
 from playwright.async_api import expect
+from pydantic import AfterValidator
 
 from callboard import CallboardError, Context, node
 from callboard.people import Assign, Notify
@@ -154,6 +156,25 @@ async def test_a_link_takes_a_choice_and_a_text(serve, mail):
     await eventually(lambda: len(mail) == 3)
     await api.http.post(mail.link(api, 1) or mail.link(api, 2), data={"text": "大号"})
     assert (await api.as_("root").to_rest(run.run_id))[-1]["run"]["output"] == ["L", "大号"]
+
+
+async def test_a_link_refuses_a_text_that_the_run_would_and_keeps_it_in_the_form(serve, mail):
+    def known(code):
+        if not code.startswith("SF"):
+            raise ValueError("A parcel's number begins with SF.")
+        return code
+
+    @node
+    async def flow(ctx: Context, text: str) -> str:
+        return await ctx.ask("Number?", Annotated[str, AfterValidator(known)], assign=Assign("kim"))
+
+    api = await serve(root=flow)
+    run = await api.runner.run("go")
+    refused = await api.http.post(mail.link(api), data={"text": "<顺丰>1"})
+    assert refused.status_code == 400 and "begins with SF" in refused.text
+    assert "&lt;顺丰&gt;1</textarea>" in refused.text and await api.runner.inbox() == run.requests
+    assert (await api.http.post(mail.link(api), data={"text": "SF1"})).status_code == 200
+    assert (await api.as_("root").to_rest(run.run_id))[-1]["run"]["output"] == "SF1"
 
 
 async def test_a_procedures_decision_shows_its_case(serve, mail):

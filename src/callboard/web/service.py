@@ -11,19 +11,22 @@ from fastapi import Depends, Header, Query, Security
 from fastapi import Request as HttpRequest
 from fastapi.security import HTTPBearer
 
-from callboard.base.values import one_line, unzoned
+from callboard.answers import Unfit, check_answer, with_rest
+from callboard.base.values import jsonable, one_line, refuse_deep, unzoned
 from callboard.core.requests import schema_problem
 from callboard.journal.budget import Usage
 from callboard.journal.effects import effect_of, effects_of, is_inherited
 from callboard.journal.entries import Status
-from callboard.journal.records import EffectRecord, Request, Run
+from callboard.journal.records import Answer, EffectRecord, Request, Run
 from callboard.journal.views import output_of
+from callboard.rehearsal import refusal_of
 from callboard.runner import Runner, host_of
 from callboard.sop.cases import overdue, requesters_output
 from callboard.stores.sql.listing import amount_of
 from callboard.stores.sql.search import Searching
 from callboard.web import outcomes, shapes
 from callboard.web.access import Caller, Callers, Refused, Right
+from callboard.web.problems import Coded
 from callboard.web.transcript import shortened
 
 log = logging.getLogger("callboard.web")
@@ -71,6 +74,24 @@ class Service:
         if run is None or run.app != self.runner.app or not caller.sees(run):
             raise Refused(404, f"There is no run {run_id!r}.")
         return run
+
+    async def try_answer(self, request: Request, value: Any, by: str, reason: str | None) -> None:
+        """An answer that the run would turn down is refused now, while its author still has it at hand."""
+        _, status = await self.store.request(request.id) or (request, "")
+        if status != "open" or request.for_user:
+            return
+        refuse_deep(value, "The answer")
+        try:
+            check_answer(request, jsonable(value, "The answer"))
+        except Unfit as error:
+            raise Coded(400, "bad_answer", error, error.problem) from None
+        run = await self.host.own(request.run_id)
+        is_free_form = request.kind in ("approval", "correction", "question") and not isinstance(value, bool)
+        if is_free_form and run.status == "waiting":
+            answer = Answer(with_rest(request, value), self.now(), by, reason)
+            if problem := await refusal_of(self.host.services, self.root, run, request, answer):
+                message = f"That answer was refused, and request {request.id} is still open: {problem}"
+                raise Coded(400, "bad_answer", message, problem)
 
     def status(self, run: Run) -> Status:
         """A run that has just been answered or cancelled counts as running before its driver gets to it."""

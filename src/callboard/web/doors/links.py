@@ -11,6 +11,7 @@ from fastapi import Request as HttpRequest
 from starlette.responses import HTMLResponse
 
 from callboard.base.errors import CallboardError, StoreError
+from callboard.base.scrubbing import scrub
 from callboard.base.signing import verified
 from callboard.journal.records import Request
 from callboard.notifying import LINK, Wording, choices_of, details_of, holder_number, takes_text
@@ -40,16 +41,19 @@ async def answer_by_link(link: str, http: HttpRequest, service: Shared) -> HTMLR
             raise Refused(403, "This link is not valid.")
         request, name = await _open_request(service, *claims[:4]), claims[1]
         if http.method != "POST":
-            return _page(service, words, _form(request, name, words))
+            return _page(service, words, _form(request, name, words, {}))
         fields = dict(parse_qsl((await http.body()).decode(errors="replace")))
         try:
             label, value = _chosen(request, fields, words)
-            run = await service.host.answer(request.id, value, name, fields.get("reason", "").strip() or None)
+            reason = fields.get("reason", "").strip() or None
+            await service.try_answer(request, value, name, reason)
+            run = await service.host.answer(request.id, value, name, reason)
         except StoreError:
             raise
         except CallboardError as error:
             await _open_request(service, *claims[:4])
-            return _page(service, words, _form(request, name, words, str(error)), 400)
+            problem = scrub(getattr(error, "detail", None) or str(error))
+            return _page(service, words, _form(request, name, words, fields, problem), 400)
     except Refused as refusal:
         return _page(service, words, f"<h1>{escape(words(str(refusal)))}</h1>", refusal.status)
     log.info("%s answered %s of %s, by a link", name, request.id, run.id)
@@ -82,7 +86,7 @@ def _chosen(request: Request, fields: dict[str, str], words: Wording) -> tuple[s
     raise CallboardError(words("Give an answer."))
 
 
-def _form(request: Request, name: str, words: Wording, problem: str = "") -> str:
+def _form(request: Request, name: str, words: Wording, typed: dict[str, str], problem: str = "") -> str:
     rows = "".join(
         f"<dt>{escape(key)}</dt><dd>{escape(text)}</dd>" for key, text in details_of(request, words)
     )
@@ -94,7 +98,8 @@ def _form(request: Request, name: str, words: Wording, problem: str = "") -> str
     return (
         f"<h1>{escape(words.title(request))}</h1><dl>{rows}</dl>"
         + f'<p role="alert">{escape(problem)}</p>' * bool(problem)
-        + f'<form method="post"><label>{words(label)}<textarea name="{field}" rows="2"></textarea></label>'
+        + f'<form method="post"><label>{words(label)}<textarea name="{field}" rows="2">'
+        + f"{escape(typed.get(field, ''))}</textarea></label>"
         + f"<div>{buttons or '<button class=first>' + words('Send') + '</button>'}</div></form>"
         + f'<p class="app">{escape(words("You are answering as {name}.", name=name))}</p>'
     )

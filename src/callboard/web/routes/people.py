@@ -2,12 +2,9 @@
 
 from fastapi import APIRouter
 
-from callboard.answers import Unfit, check_answer, with_rest
 from callboard.base.errors import CallboardError, Conflict
-from callboard.base.values import jsonable, refuse_deep
-from callboard.journal.records import Answer, Request
+from callboard.journal.records import Request
 from callboard.policies.conversation import hand_over
-from callboard.rehearsal import refusal_of
 from callboard.web import shapes
 from callboard.web.access import Caller, Refused
 from callboard.web.problems import Coded
@@ -24,7 +21,7 @@ router.include_router(requests.router)
 async def answer_request(request_id: Name, body: shapes.NewAnswer, service: Shared, caller: Approver) -> Json:
     """Answer in the token's name. The run goes on in the background."""
     found = await _open_to(caller, request_id, service)
-    await _refuse_early(found, body, service, caller)
+    await service.try_answer(found, body.value, caller.name, body.reason)
     try:
         if body.all:
             run, *others = await service.host.answer_all(
@@ -83,25 +80,6 @@ async def _open_to(caller: Caller, request_id: str, service: Service, is_passing
     if refusal := caller.refusal(request, owner, is_passing=is_passing):
         raise Coded(403, "not_assignee", f"Request {request_id} {refusal}.")
     return request
-
-
-async def _refuse_early(request: Request, body: shapes.NewAnswer, service: Service, caller: Caller) -> None:
-    """An answer that the run would turn down is refused now, while its author still has it before them."""
-    _, status = await service.store.request(request.id) or (request, "")
-    if status != "open" or request.for_user:
-        return
-    refuse_deep(body.value, "The answer")
-    try:
-        check_answer(request, jsonable(body.value, "The answer"))
-    except Unfit as error:
-        raise Coded(400, "bad_answer", error, error.problem) from None
-    run, host = await service.host.own(request.run_id), service.host
-    is_free_form = request.kind in ("approval", "correction", "question") and not isinstance(body.value, bool)
-    if is_free_form and run.status == "waiting" and run.parent is None:
-        answer = Answer(with_rest(request, body.value), host.now(), caller.name, body.reason)
-        if problem := await refusal_of(host.services, host.root, run, request, answer):
-            message = f"That answer was refused, and request {request.id} is still open: {problem}"
-            raise Coded(400, "bad_answer", message, problem)
 
 
 async def _explained(error: CallboardError, request: Request, service: Service) -> CallboardError:
