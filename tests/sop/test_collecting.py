@@ -135,12 +135,12 @@ async def test_a_timer_ends_a_conversation_that_has_gone_quiet(runner_for, refun
 
 def test_the_checker_knows_collect():
     def build(**state):
-        first = {"collect": {"fields": "a"}, "next": "B"}
+        first = {"collect": {"fields": "a"}, "next": {"do": tool(lambda: None, name="look_up"), "to": "B"}}
         return SOP(
             "s", initial="A", case={"a": str, "b": str}, states={"A": first, "B": state, "C": {"final": True}}
         )
 
-    assert "changes their a is not heard" in build(collect={"fields": "b"}, next="C")._warnings[0]
+    assert "cannot change their a" in build(collect={"fields": "b"}, next="C")._warnings[0]
     with pytest.raises(CallboardError, match="left by `next`"):
         build(collect={"fields": "b", "gave_up": "C"})
     with pytest.raises(CallboardError, match="Nothing sets the field z"):
@@ -172,7 +172,7 @@ async def test_a_choice_that_the_customer_was_never_asked_for_is_refused(runner_
     assert done == ["checked A1", "checked A2", "refunded A2 by credit"]
 
 
-def two_steps(done, how, kind=str):
+def two_steps(done, how, kind=str, only_reads=False):
     def look_up(order_id) -> None:
         done.append(f"checked {order_id}")
 
@@ -181,7 +181,7 @@ def two_steps(done, how, kind=str):
 
     states = {
         "WHICH": {"collect": {"fields": ["order_id"]}, "next": "CHECK"},
-        "CHECK": {"next": {"do": look_up, "to": "HOW"}},
+        "CHECK": {"next": {"do": tool(look_up, repeatable=only_reads), "to": "HOW"}},
         "HOW": {"collect": how, "next": {"do": pay, "to": "DONE"}},
         "DONE": {"final": True},
     }
@@ -231,3 +231,37 @@ async def test_a_correction_in_other_words_waits_until_the_customer_has_been_ask
     assert done == ["checked kettle"]
     await talk(runner_for, sop, [finish(order_id="sofa"), "How?"], "Yes")
     assert done == ["checked kettle", "checked sofa"]
+
+
+@pytest.mark.parametrize("noticed", [True, False])
+async def test_without_corrected_a_change_goes_back_to_where_it_was_asked(runner_for, done, noticed):
+    script = [finish(order_id="A1"), "How?", *[finish(method="card")] * (not noticed)]
+    script += [finish(order_id="A2"), *["How?", finish(method="card")] * noticed]
+    said = "Refund A1", "It is A2, not A1. By card", *["card"] * noticed
+    await talk(runner_for, two_steps(done, {"fields": ["method"]}, only_reads=True), script, *said)
+    assert done == ["checked A1", "checked A2", "refunded A2"]
+
+
+@pytest.mark.parametrize(
+    ("said", "heard", "told"),
+    [
+        ("It is A2, not A1. By card", {"order_id": "A2"}, "it stays as it was (order_id: A1)"),
+        ("不是A1，是A2，card", {}, "仍为原来的内容（order_id: A1）"),
+    ],
+)
+async def test_code_tells_the_customer_that_a_change_comes_too_late(runner_for, done, said, heard, told):
+    sop, script = two_steps(done, {"fields": ["method"]}), [finish(order_id="A1"), "How?"]
+    script += [finish(method="card", **heard), finish(order_id="A2")]
+    results, _ = await talk(runner_for, sop, script, "Refund A1", said, "No, A2")
+    assert ([told in result.output for result in results[1:]], done) == ([True, True], ["checked A1"])
+    await talk(runner_for, sop, [finish(order_id="A1", method="card")], "Go on, then")
+    assert done == ["checked A1", "refunded A1"]
+
+
+async def test_a_change_of_what_the_desk_passed_on_is_not_ignored(runner_for):
+    states = {"HOW": {"collect": {"fields": ["method"]}, "next": "DONE"}, "DONE": {"final": True}}
+    sop = SOP("refund", initial="HOW", case={"order_id": str, "method": str}, states=states)
+    script = [call("refund", order_id="A1"), "How?", finish(method="card")]
+    said = "B7 came fine. Refund A1", "By card, and it is A2"
+    results, _ = await talk(runner_for, Agent("desk", sub_agents=[sop]), script, *said)
+    assert (results[1].status, "(order_id: A1)" in results[1].output) == ("waiting", True)

@@ -270,6 +270,22 @@ async def test_a_case_past_its_approvers_deadline_is_overdue_until_it_moves(runn
     assert not (await runner.cases())[0].overdue
 
 
+@pytest.mark.parametrize(("more", "in_the_end"), [({"deadline": "1d", "then": "remind"}, 1), ({}, 0)])
+async def test_whoever_is_escalated_to_is_overdue_only_by_their_own_deadline(
+    runner_for, clock, more, in_the_end
+):
+    decide = {"assignee": "li", "deadline": "1d", "then": {"assignee": "boss", **more}}
+    states = {"A": {"decide": decide | {"choices": {"approve": "END"}}}, **END}
+    runner = runner_for(SOP("s", initial="A", states=states), clock=clock)
+    await runner.run({})
+    for hours, overdue in [(25, 0), (23, 0), (2, in_the_end), (1, in_the_end)]:
+        clock.advance(hours=hours)
+        await runner.run_due()
+        stats = await stats_of(stored(runner), None, clock())
+        assert [(row["name"], row["overdue"]) for row in stats["assignees"]] == [("boss", overdue)]
+        assert stats["states"][0]["overdue"] == 1
+
+
 async def test_stats_say_where_open_cases_stick(runner_for, expense, clock):
     runner = runner_for(expense(("2 working days", "9h\n      then: remind")), clock=clock)
     for _ in range(10):

@@ -208,6 +208,10 @@ class Listings(Protocol):
         """The runs that descend from this one as copies, oldest first."""
 
     @abstractmethod
+    async def is_claimed(self, app: str, key: str) -> bool:
+        """Whether a call with this business key has been made, or may have."""
+
+    @abstractmethod
     async def claimed_tools(self, app: str) -> list[str]:
         """The names under which business keys are held."""
 

@@ -1,7 +1,8 @@
 """Cases from outside: reading them, and delivering events. Neither needs the procedure's code."""
 
+import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from callboard.base.errors import CallboardError, Conflict
@@ -15,7 +16,7 @@ from callboard.journal.views import find_run
 from callboard.sop import guards
 from callboard.sop.deciding import assignment
 from callboard.sop.fields import filled_with_files, misfit, people_in, with_iso_dates
-from callboard.sop.holding import GATE
+from callboard.sop.holding import GATE, gate_of
 from callboard.sop.reading import Json
 from callboard.sop.snapshot import Snapshot
 from callboard.sop.trail import Trail
@@ -59,6 +60,19 @@ async def waiting_requests(store: Store, run: Run) -> dict[str, Request]:
     return {request.path.rpartition("/")[0]: request for request in hidden if "events" in request.payload}
 
 
+async def _gate_by_mail(store: Store, run: Run) -> dict[str, Request]:
+    """What stands in for the gate of a case that has failed. It has no id."""
+    at = run.cases.get(run.root)
+    if at is None or run.status != "failed" or run.cancelling or run.child_ids or at.get("undoing"):
+        return {}
+    definition = await pinned_definition(store, run, run.root)
+    if "final" in definition["states"][at["state"]]:
+        return {}
+    return {
+        run.root: Request("", GATE, "", gate_of(definition, at["state"]), {}, run.id, run.root, at["since"])
+    }
+
+
 async def pinned_definition(store: Store, run: Run, path: str) -> Json:
     """The one that the case at this path follows."""
     wanted = f"{path}~definition:{run.cases[path]['version']}"
@@ -94,9 +108,10 @@ class Sender:
 
 async def legal_events(store: Store, run: Run, sender: Sender | None = None) -> dict[str, Json]:
     """The events that a run takes now, each with the JSON schema of its fields. Guards may still refuse."""
+    gates = await waiting_requests(store, run) or await _gate_by_mail(store, run)
     return {
         name: event["fields"]
-        for path, gate in (await waiting_requests(store, run)).items()
+        for path, gate in gates.items()
         for name, event in gate.payload["events"].items()
         if sender is None or sender.may_send(event, run.cases.get(path, {}).get("case", {}))
     }
@@ -271,6 +286,7 @@ async def accept_event(
             )
         return bool(earlier) or key in taken
 
+    has_mailed = False
     while not await is_delivered():
         run, gates = await access.look(run.id)
         # A case inside a busy run need not wait for its siblings.
@@ -278,6 +294,7 @@ async def accept_event(
             _is_ready(run, *pair, event, access.clock()) for pair in gates.items()
         ):
             run, gates = await access.caught_up(run.id)
+        gates = gates or ({} if has_mailed else await _gate_by_mail(store, run))
         try:
             if move is not None and move != move_of(run):
                 raise StaleEvent(
@@ -290,6 +307,9 @@ async def accept_event(
                 raise ForbiddenEvent(sender.refusal(event, rule))
             given, remark = _without_note(values, reason, rule)
             given = _checked(event, _filled(event, given, named, gates[at]), gates[at], run.cases[at]["case"])
+            failed = {} if gates[at].id else run.cases[at]["doing"] or {}
+            if (failed.get("event"), failed.get("fields")) == (event, given):
+                raise IllegalEvent(f"The event {event!r} was sent before, and {_failure(run)}.")
             if given:
                 await _check_deciders(store, run, at, event, given)
         except CallboardError:
@@ -301,8 +321,22 @@ async def accept_event(
         for file, content in files:
             await store.put_artifact(run, file, content)
         message = {"event": event, "fields": given} | ({"id": id} if id else {})
-        if await store.answer(gates[at].id, Answer(message, access.clock(), by, remark), key):
+        answer = Answer(message, access.clock(), by, remark)
+        if gates[at].id:
+            if await store.answer(gates[at].id, answer, key):
+                break
+        elif await _send_by_mail(access, run, answer, key):
             break
+        else:
+            has_mailed = True
+
+
+async def _send_by_mail(access: CaseAccess, run: Run, answer: Answer, key: str | None) -> bool:
+    """Resume a failed case, which answers its own gate with the event unless something else came first."""
+    key = key or f"mailed:{uuid.uuid4().hex}"
+    await access.store.post(run.id, {"failed_at": run.seq, "answer": asdict(answer), "key": key})
+    await access.advance(run, resume=True)
+    return bool(await access.store.keyed(run.app, key))
 
 
 async def _sent_with(
@@ -335,7 +369,7 @@ def _is_same(
 
 
 async def _check_deciders(store: Store, run: Run, path: str, event: str, values: Json) -> None:
-    """A case that nobody can decide fails, and then takes no event that could mend or withdraw it."""
+    """An event that would leave nobody to decide is refused, and does not fail the case."""
     definition, at = await pinned_definition(store, run, path), Snapshot(**run.cases[path])
     ways, case = definition["states"][at.state]["events"][event]["ways"], at.case | values
     way = ways[guards.first(ways, case, definition["unset"]) or 0]
@@ -387,12 +421,16 @@ async def _addressee(store: Store, run: Run, gates: dict[str, Request], event: s
     if run.status in ("done", "cancelled") or run.cancelling:
         why = "the case has ended" if run.status == "done" else "the case was cancelled"
     elif run.status in ("failed", "stopped"):
-        why = f"the run has {run.status}, and must be resumed first, or cancelled ({run.reason})"
+        why = _failure(run)
     elif answer := await _awaited(store, run):
         why = f"it {answer}"
     else:
         why = "it waits for a timer" if run.cases else "no procedure in it is waiting"
     raise IllegalEvent(f"{refusal} No event is: {why}.")
+
+
+def _failure(run: Run) -> str:
+    return f"the run has {run.status}, and must be resumed first, or cancelled ({run.reason})"
 
 
 async def _awaited(store: Store, run: Run) -> str | None:

@@ -94,15 +94,17 @@ def check_states(definition: Json, may_wait: set[str], faults: Faults) -> None:
             faults.error(("states", name), text)
     _check_loops(definition, faults)
     for name, state in states.items():
-        if "collect" in state and not state["collect"]["corrected"]:
-            before = {other for group in components([name], sources) for other in group}
-            asked = (field for other in states if other in before for field in _collected(states[other]))
-            if earlier := [field for field in asked if field not in _collected(state)]:
-                text = f"In {name}, a customer who changes their {earlier[0]} is not heard."
-                faults.warn(("states", name, "collect"), f"{text} Add `corrected: {{{earlier[0]}: STATE}}`.")
+        if "collect" in state:
+            before = {other for group in components([name], sources) for other in group} - {name}
+            earlier = [field for other in states if other in before for field in collected(states[other])]
+            fixed = [f for f in earlier if f not in collected(state) | state["collect"]["corrected"]]
+            if fixed and any("do" in arrow.way for other in before for arrow in arrows(states[other])):
+                text = f"In {name}, a customer cannot change their {fixed[0]} after an action's effect."
+                faults.warn(("states", name, "collect"), f"{text} Add `corrected: {{{fixed[0]}: STATE}}`.")
 
 
-def _collected(state: Json) -> Json:
+def collected(state: Json) -> Json:
+    """The fields that a state asks the customer for."""
     return state.get("collect", {}).get("fields", {})  # type: ignore[no-any-return]
 
 

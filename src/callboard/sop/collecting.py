@@ -3,9 +3,11 @@
 Each handing-in is one move, so the case has its fields as they come. Between moves, `Snapshot.talk` holds:
 
 - `passed`: by state, the values with which the case last left it. Coming back with them, they were refused.
+- `left`: by state, the journal's length when the case last left it.
 - `heard`: by field, how many messages the customer had sent when it was set. Only a later one corrects it.
 - Until the state is left: `entered`, how many messages the customer had sent before it; `advice` for the
-  agent's next try; `idle` if its last one brought nothing; `doubted`, fields whose corrections were refused.
+  agent's next try; `idle` if its last one brought nothing; `doubted`, fields whose corrections were refused,
+  and `too_late`, those of them that can no longer change, as the customer has yet to hear.
 """
 
 import contextlib
@@ -27,23 +29,29 @@ from callboard.core.execution import Execution
 from callboard.core.node import Node, perform
 from callboard.core.step import Scope, Step
 from callboard.core.waits import Ask
+from callboard.journal.effects import effects_of
 from callboard.journal.views import user_messages
 from callboard.sop import fields
-from callboard.sop.checks import in_order
+from callboard.sop.checks import collected, in_order
+from callboard.sop.holding import made_under
 from callboard.sop.moves import agent_of, attempt, borrowed
 from callboard.sop.reading import Json
 from callboard.sop.snapshot import Snapshot
 from callboard.tools.quoted import Quoted, Sources
 
+# By field that was given before, the state to which a change takes the case. None if it is too late.
+WaysBack = dict[str, str | None]
 _PLAIN = Agent("collect")
 _MOST_MESSAGES = 30
 _GROUPED = re.compile(r"\d+(?:,\d{3})+")
 _IDENTIFIER = re.compile(r"(?=.*[\d@])[!-~]+")
+_TOO_LATE = "I can no longer change that here, so it stays as it was ({}). Shall I go on with that?"
+_TOO_LATE_IN_CHINESE = "这项信息在这里已经无法修改，仍为原来的内容（{}）。要按原来的继续吗？"
 
 
 def wanted(state: Json, name: str, at: Snapshot) -> list[str]:
     """The fields that the customer has yet to give in this state."""
-    listed = state.get("collect", {}).get("fields", {})
+    listed = collected(state)
     missing = [field for field in listed if at.case.get(field) in (None, "")]
     is_refused = at.talk.get("passed", {}).get(name) == {field: at.case.get(field) for field in listed}
     return [*(missing or (listed if is_refused else ())), *at.talk.get("doubted", ())]
@@ -52,8 +60,8 @@ def wanted(state: Json, name: str, at: Snapshot) -> list[str]:
 def on_leaving(state: Json, at: Snapshot) -> Json:
     if "collect" not in state:
         return {}
-    values = {field: at.case.get(field) for field in state["collect"]["fields"]}
-    return {"talk": at.talk | {"passed": at.talk.get("passed", {}) | {at.state: values}}}
+    passed = at.talk.get("passed", {}) | {at.state: {field: at.case.get(field) for field in collected(state)}}
+    return {"talk": at.talk | {"passed": passed, "left": at.talk.get("left", {}) | {at.state: at.seq}}}
 
 
 class Taken(BaseModel):
@@ -66,18 +74,15 @@ class _Form:
     """The agent's `finish_task`. It takes what it can, and says why it does not take the rest."""
 
     def __init__(
-        self, definition: Json, at: Snapshot, execution: Execution, opening: str | None, entered: int
+        self, definition: Json, at: Snapshot, step: Step, opening: str | None, entered: int, back: WaysBack
     ) -> None:
-        self._at, self._execution, self._opening, self._entered = at, execution, opening, entered
+        self._at, self._execution, self._opening, self._entered = at, step.execution, opening, entered
         self._calendar = definition.get("calendar")
+        self._fixed = [name for name, to in back.items() if to is None]
         self.rule = rule = definition["states"][at.state]["collect"]
-        typed = {
-            n: s
-            for state in definition["states"].values()
-            for n, s in state.get("collect", {}).get("fields", {}).items()
-        }
+        typed = {n: s for state in definition["states"].values() for n, s in collected(state).items()}
         typed |= (definition["case"] or {}).get("properties", {})
-        earlier = {name: typed.get(name, {"type": "string"}) for name in rule["corrected"]}
+        earlier = {name: typed.get(name, {"type": "string"}) for name in back}
         self.types = {
             name: fields.core_of(schema)
             for name, schema in (rule["fields"] | earlier | rule["fields"]).items()
@@ -108,10 +113,17 @@ class _Form:
             except ValueError:
                 del taken.accepted[name]
                 taken.problems[name] = f"The customer has not given {name}. Do not guess it."
+        for name in self._fixed:
+            if taken.accepted.get(name, self._at.case[name]) != self._at.case[name]:
+                del taken.accepted[name]
+                taken.problems[name] = f"{name} can no longer be changed."
         case = self._at.case | taken.accepted
-        noted = self.rule["corrected"].keys() | (self.rule["fields"].keys() & talk.get("heard", {}).keys())
-        for name in sorted(noted - taken.accepted.keys() - taken.problems.keys()):
-            later = " ".join(said[talk.get("heard", {}).get(name, 0) :])
+        heard = dict.fromkeys(self.types.keys() - self.rule["fields"].keys(), self._entered)
+        heard |= dict.fromkeys(self.rule["corrected"], 0) | talk.get("heard", {})
+        for name in sorted(
+            (self.types.keys() & heard.keys()) - taken.accepted.keys() - taken.problems.keys()
+        ):
+            later = " ".join(said[heard[name] :])
             value = str(case[name]) if _is_identifier(case.get(name), self.types[name]) else None
             if rival := _rival(value, later, case.values()):  # a model may overlook a correction
                 taken.problems[name] = (
@@ -241,23 +253,31 @@ def _task(form: _Form, at: Snapshot, missing: list[str]) -> str:
 
 
 async def collect(
-    definition: Json, at: Snapshot, actions: Json, case: Step, move: Step, scope: Scope
+    definition: Json, at: Snapshot, actions: Json, case: Step, input: Any, move: Step, scope: Scope
 ) -> tuple[Json, Json]:
-    """The transition to take, and what the audit row says of it."""
+    """The transition to take, and what the audit row says of it. `case` is the procedure's own step."""
     execution, state = move.execution, definition["states"][at.state]
-    opening = at.case.get(definition.get("message", "")) if not case.inherited.request else None
-    opening = (
-        opening if isinstance(opening, str) and opening not in user_messages(execution.conversation) else None
-    )
-    entered = at.talk.get(
-        "entered", scope.note("entered", lambda: len(user_messages(execution.conversation)))
-    )
-    form, missing = _Form(definition, at, execution, opening, entered), wanted(state, at.state, at)
+    messages, opening = user_messages(execution.conversation), at.case.get(definition.get("message", ""))
+    if case.inherited.request or not isinstance(opening, str) or opening in messages:
+        opening = None
+    entered = at.talk.get("entered", scope.note("entered", lambda: len(messages)))
+    await execution.journal.committed()
+    effects = [one for one in await effects_of(execution.store, execution.run) if one.attempt <= at.seq]
+    acted_at = max((one.attempt for one in effects if made_under(case.path, [one])), default=0)
+    passed_on = input.keys() - {definition.get("message")} if case.by_model else ()
+    back = _ways_back(definition, at, acted_at, sorted(passed_on))
+    form, missing = _Form(definition, at, case, opening, entered, back), wanted(state, at.state, at)
     base, tools = agent_of(form.rule, actions, scope, _PLAIN)
     advice, row = at.talk.get("advice", ""), {"actor": execution.run.user}
     if refused := {n: v for n, v in at.talk.get("passed", {}).get(at.state, {}).items() if n in missing}:
         advice = advice or f"{dumps(refused)} was not accepted. Tell the customer so, and ask again."
-    if at.talk.get("idle"):  # it keeps handing in nothing, so it is left no choice but to ask
+    if too_late := at.talk.get("too_late"):  # in words of our own, since a model might say that it is done
+        values = ", ".join(f"{name}: {as_text(at.case[name])}" for name in too_late)
+        is_chinese = re.search("[一-鿿]", " ".join([opening or "", *messages[: at.talk["messages"]]]))
+        question = (_TOO_LATE_IN_CHINESE if is_chinese else _TOO_LATE).format(values)
+        await perform(Ask(question, Any, for_user=True), scope.step("ask", "ask"), None)
+        advice = f"Only if they want to go on, call finish_task with {values}."
+    elif at.talk.get("idle"):  # it keeps handing in nothing, so it is left no choice but to ask
         task = f"{fields.filled(form.rule.get('instruction', ''), at.case)}\nWrite one short question."
         asker = borrowed(base, task.strip(), [], mode="single_turn", output_schema=None)
         listening = _Listening(asker, _conversation(execution, opening), advice)
@@ -275,35 +295,44 @@ async def collect(
         if "gave_up" not in form.rule:
             raise
         return {"to": form.rule["gave_up"]}, row | {"rule": "gave up", "talk": {}}
-    way, said_of_it = _outcome(definition, at, taken, missing)
-    said_of_it["talk"]["entered"] = entered
+    way, said_of_it = _outcome(definition, at, taken, missing, back)
+    said_of_it["talk"] |= {"entered": entered, "left": at.talk.get("left", {})}
     return way, row | said_of_it
 
 
-def _ways_back(definition: Json, at: Snapshot) -> dict[str, str]:
-    """By field, where a change takes the case. Listing a field again must not get round its check."""
-    states, order = definition["states"], in_order(definition)
+def _ways_back(definition: Json, at: Snapshot, acted_at: int, passed_on: list[str]) -> WaysBack:
+    """Only a definition that says so takes a case back past an effect, which it may then make again.
+
+    `passed_on` names the fields that a desk gave in the customer's name.
+    """
+    states, order, left = definition["states"], in_order(definition), at.talk.get("left", {})
     rule, before = states[at.state]["collect"], order[: order.index(at.state)]
-    ways = {name: to for name, to in rule["corrected"].items() if name not in rule["fields"]}
-    passed = [state for state in before if state in at.talk.get("passed", {})]
-    for name in (name for name in rule["fields"] if at.case.get(name) not in (None, "")):
-        asked = (state for state in passed if name in states[state].get("collect", {}).get("fields", ()))
-        if to := next((to for to in (rule["corrected"].get(name), *asked) if to in before), None):
-            ways[name] = to
+    given = [name for name in passed_on if _is_identifier(at.case.get(name), {})]
+    given += [name for state in left for name in collected(states.get(state, {}))]
+    ways: WaysBack = {name: to for name, to in rule["corrected"].items() if name not in rule["fields"]}
+    for name in (*rule["fields"], *given):
+        if name in ways or at.case.get(name) in (None, ""):
+            continue
+        asked = next((state for state in before if state in left and name in collected(states[state])), None)
+        if name not in rule["fields"]:
+            ways[name] = asked if asked and acted_at <= left[asked] else None
+        elif to := next((to for to in (rule["corrected"].get(name), asked) if to in before), None):
+            ways[name] = to  # listing a field again must not get round its check
     return ways
 
 
-def _outcome(definition: Json, at: Snapshot, taken: Taken, missing: list[str]) -> tuple[Json, Json]:
+def _outcome(
+    definition: Json, at: Snapshot, taken: Taken, missing: list[str], back: WaysBack
+) -> tuple[Json, Json]:
     accepted, problems = taken.accepted, taken.problems
     heard = at.talk.get("heard", {}) | dict.fromkeys(accepted, taken.heard)
     row: Json = {"fields": accepted} | ({"reason": " ".join(problems.values())} if problems else {})
     doubted = [name for name in problems if name not in missing and at.case.get(name) not in (None, "")]
     doubted += [name for name in at.talk.get("doubted", ()) if name not in accepted]
-    earlier = _ways_back(definition, at)
+    earlier = {name: to for name, to in back.items() if to}
     if changed := [name for name in earlier if accepted.get(name, at.case.get(name)) != at.case.get(name)]:
         first = min(changed, key=lambda name: in_order(definition).index(earlier[name]))
-        kept = {"heard": heard, "passed": {state: {} for state in at.talk.get("passed", {})}}
-        return {"to": earlier[first]}, row | {"rule": f"corrected {first}", "talk": kept}
+        return {"to": earlier[first]}, row | {"rule": f"corrected {first}", "talk": {"heard": heard}}
     passed = dict(at.talk.get("passed", {}))
     if any(name in accepted for name in missing):
         passed.pop(at.state, None)
@@ -311,4 +340,5 @@ def _outcome(definition: Json, at: Snapshot, taken: Taken, missing: list[str]) -
     advice = " ".join([*problems.values(), f"Still missing: {left}. Ask the customer." if left else ""])
     talk = {"heard": heard, "passed": passed, "doubted": doubted, "advice": advice.strip()}
     talk |= {"idle": not accepted and "advice" in at.talk, "messages": taken.heard}
+    talk["too_late"] = [name for name in problems if name in back and name not in earlier]
     return {}, row | {"talk": talk, "automatic": taken.heard == at.talk.get("messages")}

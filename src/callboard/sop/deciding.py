@@ -5,16 +5,20 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from callboard.base.calendars import CLOCK_SLACK
-from callboard.base.errors import CallboardError, Rejected
+from callboard.base.errors import Blocked, CallboardError, Rejected
 from callboard.core.execution import Execution
+from callboard.core.function import Function, as_node
+from callboard.core.node import Node
 from callboard.core.requests import Asking, Assign, Default, history, terms_of
 from callboard.core.step import Scope, Step
 from callboard.journal.entries import Entry
 from callboard.journal.records import Request
 from callboard.policies import polls
+from callboard.policies.effects.identity import Once, business_key
+from callboard.sop.actions import input_for
 from callboard.sop.fields import filled, people_in, placeholders
 from callboard.sop.holding import GATE
-from callboard.sop.moves import seen
+from callboard.sop.moves import AFTER_USED_KEY, chosen, seen
 from callboard.sop.reading import Json
 from callboard.sop.snapshot import Snapshot
 
@@ -58,6 +62,31 @@ async def decision(
     holders = (entry.data.get("assignee") for entry in reversed(step.entries))
     decider = decider or next(filter(None, holders), None)
     return message | ({"assignee": decider} if decider else {}), time
+
+
+async def check_keys(rule: Json, legal: list[str], at: Snapshot, actions: Json, execution: Execution) -> None:
+    """Nobody is asked if all that they could agree to would fail the case on a used `once=` key."""
+    used: list[Node] = []
+    for label in (label for label in legal if label != "reject"):
+        way = rule["choices"][label]
+        action = as_node(actions[way["do"]]) if way.get("do") in actions else None
+        if (
+            not isinstance(action, Function)
+            or Once not in action.policies
+            or way.keys() & {"on_error", "undo"}
+        ):
+            return
+        try:
+            input = input_for(action, at.case | chosen(rule, label) | way.get("set", {}), way.get("input"))
+        except CallboardError:  # it may take the decider's reason
+            return
+        if not await execution.store.is_claimed(execution.run.app, business_key(action, input)):
+            return
+        used.append(action)
+    if used:
+        what = " and ".join(used[0].policies[Once].names or ["arguments"])
+        cause = f"Nobody was asked, since {used[0].name} has been called before with the same {what}."
+        raise Blocked(f"{cause} {AFTER_USED_KEY}")
 
 
 def _asking(step: Step, rule: Json, legal: list[str], at: Snapshot, is_approval: bool) -> Asking:
@@ -121,14 +150,20 @@ async def close_votes(
 def waits_after(
     before: dict[str, list[Any]] | None, requests: list[Request], now: float
 ) -> dict[str, list[Any]]:
-    """See `Snapshot.waits`. A reminder moves a request's deadline on, but the case is late all the same."""
+    """By request: who has it, since when, its first deadline, and the first that it had with them.
+
+    A reminder or an escalation moves a request's deadline on, but the case is late all the same.
+    """
     requests = [request for request in requests if request.kind != GATE and not request.for_user]
     known = {key: wait for key, wait in (before or {}).items() if wait[1] <= now + CLOCK_SLACK}
     gone = {wait[0]: wait for key, wait in known.items() if all(key != request.id for request in requests)}
     waits = {}
     for request in requests:
         was = known.get(request.id) or (gone.get(request.assignee) if ":wait/" in request.path else None)
-        who, since, deadline = was or (request.assignee, min(request.created_at, now), request.deadline)
-        deadline = deadline if request.deadline is not None or (deadline or now) <= now else None
-        waits[request.id] = [request.assignee, since if who == request.assignee else now, deadline]
+        was = was or [request.assignee, min(request.created_at, now), request.deadline]
+        since, own = (was[1], was[-1]) if was[0] == request.assignee else (now, request.deadline)
+        deadlines = (
+            at if request.deadline is not None or (at or now) <= now else None for at in (was[2], own)
+        )
+        waits[request.id] = [request.assignee, since, *deadlines]
     return waits

@@ -5,6 +5,8 @@ request, by compare-and-set, so whatever races, exactly one of them moves the ca
 
 A move whose action waits for a person is held: the case is still in its state, and waits at a gate again. The
 held move goes on only by winning that gate, and is withdrawn if the case leaves or changes first.
+
+A case that has failed has no gate. What is sent to it comes by mail, for it to read as it is resumed.
 """
 
 import contextlib
@@ -17,10 +19,11 @@ from callboard.core.node import perform
 from callboard.core.requests import Asking
 from callboard.core.step import Scope, Step
 from callboard.journal.entries import Entry, StepType
+from callboard.journal.records import Answer
 from callboard.sop import collecting, fields, guards
 from callboard.sop.actions import read_by
-from callboard.sop.deciding import close_votes, decision, waits_after
-from callboard.sop.holding import GATE, can_be_held, requests_under, taking_over, withdraw
+from callboard.sop.deciding import check_keys, close_votes, decision, waits_after
+from callboard.sop.holding import GATE, can_be_held, gate_of, requests_under, taking_over, withdraw
 from callboard.sop.moves import Move, chosen, judge, seen, take
 from callboard.sop.reading import Json
 from callboard.sop.snapshot import Snapshot, trigger_of
@@ -35,17 +38,20 @@ _NO_ANSWER: Json = {"not": {}}  # so that `answer` cannot get round what `send` 
 class Engine:
     at: Snapshot
 
-    def __init__(self, sop: "SOP", step: Step) -> None:
-        self._sop, self._step, self._execution = sop, step, step.execution
+    def __init__(self, sop: "SOP", step: Step, input: Any) -> None:
+        self._sop, self._step, self._input, self._execution = sop, step, input, step.execution
         self._scope = Scope(self._execution, step.path, [], step.inherited, step)
         self._replayed: set[str] = (
             set()
         )  # the held moves that have said, since this began, what they wait for
         self._had_open = set(step.execution.open_requests)
+        self._is_resumed = step.is_root and step.started is None and bool(step.count("retry"))
 
-    async def run(self, input: Any) -> Snapshot:
+    async def run(self) -> Snapshot:
         try:
-            await self._load(input)
+            await self._load()
+            if self._is_resumed:
+                await self._take_mail()
             return await self._go()
         except Parked as parked:
             if self._step.is_root:
@@ -59,7 +65,7 @@ class Engine:
         if not (requests or self.at.waits):
             return
         waits = waits_after(self.at.waits, requests, now)
-        deadlines = [self._deadline(), *(deadline for _, _, deadline in waits.values())]
+        deadlines = [self._deadline(), *(deadline for _, _, deadline, _ in waits.values())]
         self._save(waits=waits, deadline=min(filter(None, deadlines), default=None))
 
     async def _go(self) -> Snapshot:
@@ -114,11 +120,11 @@ class Engine:
         await self._execution.journal.committed()
         return await self._execution.store.entries(self._execution.run.id, scope, after=after)
 
-    async def _load(self, input: Any) -> None:
+    async def _load(self) -> None:
         step, sop = self._step, self._sop
         began = next((entry.data for entry in step.entries if "version" in entry.data), None)
         if began is None:
-            case = sop._open(input)
+            case = sop._open(self._input)
             self.at = Snapshot(sop.name, sop._version, sop._scale())
             step.start(sop=sop.name, version=self.at.version, scale=self.at.scale)
             self._pinned(sop._version, sop._definition)
@@ -173,7 +179,7 @@ class Engine:
             self.at = at.beginning(data["doing"], self._leaves(data["doing"]), entry.seq - 1)
 
     def _set_aside(self) -> Snapshot:
-        """For a copy, which learns what a held move waits for by going on with it at once."""
+        """With its move held, and due at once: a copy learns what one waits for by going on with it."""
         assert self.at.doing is not None
         return self.at.holding(self._leaves(self.at.doing), [], 0.0)
 
@@ -196,6 +202,16 @@ class Engine:
         here = [self._step.path, self.at.move]
         mail = await execution.store.mail(execution.run.id)
         return next((self._heard(body) for body in reversed(mail) if body.get("case") == here), None)
+
+    async def _take_mail(self) -> None:
+        """The first event that was sent since the case failed. A move that failed is held behind it."""
+        execution = self._execution
+        mail = await execution.store.mail(execution.run.id) if execution.run.inbox else []
+        if sent := next((body for body in mail if body.get("failed_at") == execution.resumed_at), None):
+            if self.at.doing is not None:
+                self.at = self._set_aside()
+            self._open_gate()
+            await self._begin(await self._close_gate(Answer(**sent["answer"]), sent["key"]))
 
     def _automatic(self) -> Json | None:
         """The move that needs nothing to set it off, if there is one."""
@@ -223,9 +239,7 @@ class Engine:
     async def _wait(self) -> Json:
         """What the case does next: a move, one to "resume", or only look again. Until then it parks."""
         state = self._state
-        if self.at.gate is None:
-            self._save(gate=self.at.move)
-            self._gate().start(state=self.at.state)
+        self._open_gate()
         self._save(deadline=self._deadline())
         gate, asking = self._gate(), self._asking()
         while True:
@@ -281,11 +295,24 @@ class Engine:
                 return message
             await asking.settle(message)
 
+    def _open_gate(self) -> None:
+        if self.at.gate is None:
+            self._save(gate=self.at.move)
+            self._gate().start(state=self.at.state)
+
     def _asking(self) -> Asking:
-        at, unset = self.at, self._definition["unset"]
-        payload = {"state": at.state, "events": self._state["events"], "unset": unset}
-        payload |= {"zone": self._calendar["zone"]} if self._calendar else {}
-        return Asking(self._gate(), GATE, f"{at.sop} waits in {at.state}", _NO_ANSWER, payload)
+        title, payload = f"{self.at.sop} waits in {self.at.state}", gate_of(self._definition, self.at.state)
+        return Asking(self._gate(), GATE, title, _NO_ANSWER, payload)
+
+    async def _close_gate(self, answer: Answer, key: str | None = None) -> Json:
+        """Gives whatever has won it, which is this answer unless another came first."""
+        asking, execution = self._asking(), self._execution
+        with contextlib.suppress(Parked):
+            return self._passed(asking)
+        await execution.journal.committed()
+        await execution.store.answer(asking.id, answer, key)
+        await execution.check_inbox()
+        return self._passed(asking)
 
     def _passed(self, asking: Asking) -> Json:
         """Whatever has won the gate, which is then closed. If nothing has, it parks."""
@@ -413,6 +440,8 @@ class Engine:
             return None
         entries = await self._entries(gate.path)
         step = Scope(self._execution, gate.path, entries, gate.inherited).step("decision", "ask")
+        if not step.entries and not self.at.left:
+            await check_keys(rule, legal, self.at, self._sop._actions, self._execution)
         is_anew = rule["assign"] and self.at.asked and not step.entries
         withdrawn = await self._entries(self.at.asked or "") if is_anew else []
         return await decision(step, rule, legal, self.at, withdrawn or entries)
@@ -443,12 +472,7 @@ class Engine:
             if self.at.gate is None or row.get("stays"):
                 return row
             # It was only being passed through, but had no more need to wait.
-            asking = self._asking()
-            try:
-                late = self._passed(asking)
-            except Parked:
-                await asking.settle({})
-                late = self._passed(asking)
+            late = await self._close_gate(Answer({}, self._execution.now()))
             return row | ({"passed_over": late} if late else {})
 
         try:
@@ -480,7 +504,9 @@ class Engine:
             shown = [*seen(state["decide"], case), *fields.placeholders(state["decide"]["title"])]
             row["decided"] = {name: doing.get("assignee") for name in shown if name in case}
         elif doing["rule"] == "collect":
-            way, said = await collecting.collect(self._definition, self.at, actions, self._step, move, scope)
+            way, said = await collecting.collect(
+                self._definition, self.at, actions, self._step, self._input, move, scope
+            )
             row |= said
         elif doing["rule"] == "judge":
             way, said = await judge(state["judge"], case, self._holds, actions, move, scope)

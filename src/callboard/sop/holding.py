@@ -20,6 +20,12 @@ from callboard.sop.reading import Json
 GATE = "event"
 
 
+def gate_of(definition: Json, state: str) -> Json:
+    """The payload of a gate, by which a sender checks an event."""
+    gate = {"state": state, "events": definition["states"][state]["events"], "unset": definition["unset"]}
+    return gate | ({"zone": definition["calendar"]["zone"]} if definition.get("calendar") else {})
+
+
 async def requests_under(execution: Execution, path: str, ids: Iterable[str]) -> list[Request]:
     await execution.journal.committed()
     found = {request.id: request for request in await execution.store.open_requests(execution.run.id)}
@@ -54,17 +60,19 @@ def made_under(path: str, records: Iterable[EffectRecord]) -> list[Json]:
 async def withdraw(move: Step, reason: str) -> list[Json]:
     """Decline the calls that wait inside a move, and give the effects that it has made.
 
-    It first parks until each effect in doubt is settled. The caller must finish the move before it awaits.
+    It first parks until each effect in doubt is settled, and so is one that failed the case by raising.
+    The caller must finish the move before it awaits.
     """
     execution, ledger, made = move.execution, Ledger.of(move), list[Json]()
     await execution.journal.committed()
     found = await effects_of(execution.store, execution.run)
     records = [record for record in found if is_under(home_of(record)[0], move.path)]
+    fault = move.outcome and move.outcome.data["error"]["origin"]
     for record in records:
-        if record.status in ("running", "in_doubt"):
-            record = await settle(
-                move.aside(f"doubt:{digest(record.path, record.attempt, length=8)}"), record
-            )
+        has_raised = record.path == fault and record.status == "failed" and not record.unmade
+        if has_raised or record.status in ("running", "in_doubt"):
+            doubt = move.aside(f"doubt:{digest(record.path, record.attempt, length=8)}")
+            record = await settle(doubt, record)
         made += made_under(move.path, [record])
     indexed = await ledger.find(run_id=execution.run.id, statuses=["waiting"])
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, create_model
 
 from callboard.agents.agent import Agent
-from callboard.base.errors import CallboardError, Unrecorded
+from callboard.base.errors import Blocked, CallboardError, Unrecorded
 from callboard.base.threads import Callback
 from callboard.base.values import dumps, jsonable
 from callboard.core import recovery
@@ -18,12 +18,17 @@ from callboard.core.node import Node, log, perform
 from callboard.core.step import Scope, Step
 from callboard.journal import failures
 from callboard.policies.effects.doubts import must_try_again
+from callboard.policies.effects.identity import Once
 from callboard.sop.actions import as_action, input_for
 from callboard.sop.decided import kept_to
 from callboard.sop.reading import Json
 from callboard.sop.snapshot import Snapshot
 
 Work = Callable[[Step, Scope], Awaitable[Json]]
+AFTER_USED_KEY = (
+    "Send the case an event that amends or withdraws it, or cancel it. "
+    "To have such cases go on by themselves, give the transition an `on_error`."
+)
 
 
 class Move(Node):
@@ -52,6 +57,8 @@ async def take(way: Json, row: Json, at: Snapshot, actions: dict[str, Any], move
         action = kept_to(at.still_decided(row, case), action, case, way.get("input"), input)
         result = await attempt(action, name, input, move, scope, "on_error" in way)
     except Exception as error:
+        if isinstance(error, Blocked) and "on_error" not in way and Once in as_node(actions[name]).policies:
+            raise Blocked(f"{error} {AFTER_USED_KEY}") from error
         if "on_error" not in way or isinstance(error, Unrecorded):
             raise
         failed = row | {"action": name, "error": failures.describe(error)}

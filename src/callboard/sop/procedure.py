@@ -173,9 +173,9 @@ class SOP(Composite):
         return self._time_scale or _checked_scale(os.environ.get(TIME_SCALE) or 1, TIME_SCALE)
 
     async def execute(self, step: Step, input: Any) -> Any:
-        engine, run = Engine(self, step), step.execution.run
+        engine, run = Engine(self, step, input), step.execution.run
         try:
-            await engine.run(input)
+            await engine.run()
         except GivenUp:
             if not step.by_model:
                 raise

@@ -32,7 +32,7 @@ class Snapshot:
     resumed: Json | None = None  # the one of them that `doing` goes on with
     again: list[Json] = field(default_factory=list)  # moves to make anew, since the case changed under them
     left: dict[str, list[str]] = field(default_factory=dict)  # by trigger: withdrawn moves that made effects
-    waits: dict[str, list[Any]] | None = None  # by request: its assignee, since when, and its first deadline
+    waits: dict[str, list[Any]] | None = None  # by request: see `deciding.waits_after`
     amended: int = 0  # the move after the last that stayed and changed a field
     undoing: bool = False  # `doing` has begun to undo, so nothing may overtake it
     talk: Json = field(default_factory=dict)  # what `collect` remembers: see `collecting`
@@ -127,7 +127,9 @@ class Snapshot:
             stale = {"stale": cause_of(row) | {"again": later}} if moved.case != self.case else {}
             return moved.but(held=[held | stale for held in self.held])
         held = [held | {"stale": cause_of(row)} for held in self.held]
-        moved = moved.but(talk={key: moved.talk[key] for key in ("heard", "passed") if key in moved.talk})
+        moved = moved.but(
+            talk={key: moved.talk[key] for key in ("heard", "passed", "left") if key in moved.talk}
+        )
         moved = moved.but(due=None, deadline=None, asked=None, held=held, again=[], left={}, waits={})
         return moved.but(timers=row["timers"]) if "timers" in row else moved.but(since=finished.at, timers={})
 

@@ -78,6 +78,11 @@ def _ended(entries: list[Entry]) -> Iterator[tuple[str, bool, str | None, float,
             state, since, is_late, has_waited = row.get("to", ""), entry.at, False, False
 
 
+def _is_late(since: float, own: float | None, of_case: float | None, now: float) -> bool:
+    """An assignee without a deadline of their own answers for the case's, if it fell while they had it."""
+    return own <= now if own is not None else of_case is not None and since < of_case <= now
+
+
 async def stats_of(
     store: Store, app: str | None, now: float, state: str | None = None, past: bool = False
 ) -> Stats:
@@ -93,16 +98,18 @@ async def stats_of(
             if state in (None, within):
                 label = f"{own_app}: {who}" if is_shared and not is_person else who
                 (assignees if is_person else states).add(label, now - length, is_late)
-    unwoken: dict[str, bool] = {}  # stored in format 1, whose snapshots do not say who has a case
+    unwoken: dict[str, float | None] = {}  # stored in format 1, whose snapshots do not say who has a case
     for run_id, own_app, name, since, standing in found:
         deadline, waits = loads(standing)
-        is_late = deadline is not None and deadline <= now
-        states.add(f"{own_app}: {name}" if is_shared else name, since, is_late)
+        states.add(
+            f"{own_app}: {name}" if is_shared else name, since, deadline is not None and deadline <= now
+        )
         if waits is None:
-            unwoken[run_id] = is_late
-        for assignee, had_since in {wait[0]: wait[1] for wait in reversed((waits or {}).values())}.items():
-            assignees.add(assignee, had_since, is_late)
+            unwoken[run_id] = deadline
+        for wait in {wait[0]: wait for wait in reversed((waits or {}).values())}.values():
+            assignees.add(wait[0], wait[1], _is_late(wait[1], wait[-1], deadline, now))
     for request in await store.inbox(app=app) if unwoken else ():
         if request.run_id in unwoken and not request.for_user:
-            assignees.add(request.assignee, request.created_at, unwoken[request.run_id])
+            is_late = _is_late(request.created_at, request.deadline, unwoken[request.run_id], now)
+            assignees.add(request.assignee, request.created_at, is_late)
     return {"states": states.rows(now), "assignees": assignees.rows(now)}

@@ -69,6 +69,10 @@ class SQLEffects(Base):
     async def claim(self, app: str, record: EffectRecord) -> list[str]:
         return await self._write(partial(_claim, app, record))
 
+    async def is_claimed(self, app: str, key: str) -> bool:
+        sql = "SELECT tool FROM claims WHERE app = ? AND digest = ? AND made"
+        return bool(await self._select(sql, app, key, make=str))
+
     async def claimed_tools(self, app: str) -> list[str]:
         return await self._select("SELECT DISTINCT tool FROM claims WHERE app = ? AND made", app, make=str)
 
