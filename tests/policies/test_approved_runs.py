@@ -280,18 +280,27 @@ async def test_a_request_carries_what_the_customer_has_said_since(runner_for):
     assert (await runner.get(first.run_id)).requests == [request]
 
 
-async def test_code_asks_again_if_its_question_has_changed_by_the_time_of_the_yes(runner_for):
-    price = [1899]
+@pytest.mark.parametrize(
+    "titles",
+    [
+        ("Pay 1899?", "Pay 18990?"),
+        ("Pay Acme", "Pay Other"),
+        ("Pay Acme Two", "Pay Acme"),
+        ("付给甲", "付给乙"),
+    ],
+)
+async def test_code_asks_again_if_its_question_has_changed_by_the_time_of_the_yes(runner_for, titles):
+    title = titles[0]
 
     @node
     async def buy(ctx: Context):
-        return (await ctx.approve(f"Pay {price[0]}?")).approved
+        return (await ctx.approve(title)).approved
 
     runner = runner_for(buy)
     [first] = (await runner.run()).requests
-    price[0] = 18990
+    title = titles[1]
     [second] = (await runner.answer(first.id, True)).requests
-    assert second.title == "This has changed since it was approved. Pay 18990?"
+    assert second.title == f"This has changed since it was approved. {title}"
     assert (await runner.answer(second.id, True)).output is True
 
 

@@ -30,6 +30,7 @@ from callboard.base.zones import ZONED, revalidate, same_moment, with_zones
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False)
 EXACT = "$exact"  # see `base.results`
 _SORTING = json.JSONEncoder(sort_keys=True)
+_BARE_QUESTIONS = {"", "ok", "okay", "go on", "go ahead", "proceed", "continue", "approve", "继续吗", "确认"}
 
 
 def dumps(value: Any) -> str:
@@ -289,9 +290,10 @@ def digest(*parts: Any, length: int = 16) -> str:
     return hashlib.sha256(_SORTING.encode(parts).encode()).hexdigest()[:length]
 
 
-def figures_in(text: str) -> set[str]:
-    """Its amounts and codes."""
-    return set(re.findall(r"[A-Za-z]*\d(?:[\w.,-]*[A-Za-z\d])?", text, re.ASCII))
+def gist(title: str) -> list[str]:
+    """Its sentences, but for those that only ask for a yes. Any word of the rest may be a name."""
+    sentences = (" ".join(part.split()) for part in re.split(r"[?!？！。]|\.(?!\S)", title))
+    return [sentence for sentence in sentences if sentence.lower() not in _BARE_QUESTIONS]
 
 
 def decode_edit(edit: Any, before: Any, annotation: Any) -> Any:

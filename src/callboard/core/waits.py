@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 
 from callboard.base.calendars import CLOCK_SLACK
 from callboard.base.errors import Parked, Rejected
-from callboard.base.values import adapter, decode, decode_edit, explain, figures_in
+from callboard.base.values import adapter, decode, decode_edit, explain, gist
 from callboard.core.node import Node
 from callboard.core.requests import Asking, Assign, Expired, asked_again, history, with_edit
 from callboard.core.step import Step
@@ -46,7 +46,7 @@ class Ask(Node):
     kind = "ask"
 
     def identity(self, input: Any) -> Any:
-        return [input]  # the title may be reworded, but for its figures
+        return [input]  # the title may be reworded; but a yes holds only for the gist that was shown
 
     async def execute(self, step: Step, input: Any) -> Any:
         (kind, schema), title = self._form(input), self.title
@@ -60,7 +60,7 @@ class Ask(Node):
                     raise
                 answer = Answer(False, step.execution.now(), reason=str(silence), expired="reject")
             is_yes = kind in ("approval", "correction") and answer.value is not False
-            if is_yes and not figures_in(self.title) <= figures_in(history(step, kind, key)[0]["title"]):
+            if is_yes and gist(title) != gist(history(step, kind, key)[0]["title"]):
                 title = f"This has changed since it was approved. {self.title}"
                 continue
             try:
