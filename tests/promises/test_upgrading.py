@@ -1,9 +1,14 @@
 """What was stored before effects had a record gets the same protection."""
 
+import contextlib
 import shutil
+import sqlite3
+from decimal import Decimal
 
 import pytest
 
+from callboard import node, tool
+from callboard.base.values import clip, dumps
 from callboard.testing import FakeClock
 from tests.promises import holding
 from tests.promises.paying import roots
@@ -30,6 +35,35 @@ async def test_an_old_waiting_run_holds_its_business_key_and_can_be_undone(runne
     assert "not made" in (await runner.run()).reason
     await runner.cancel((await runner.run(key="order")).run_id, undo=True)
     assert (paid, undone) == ([], ["ordered"])
+
+
+async def test_an_old_run_that_has_ended_holds_its_business_key(runner_for, released):
+    runner = runner_for(roots(paid := [], once="order")[0])
+    assert "not made" in (await runner.run("small", session="another")).output
+    assert "receipt" in (await runner.run("new", session="another")).output and paid == ["new"]
+
+
+@pytest.mark.parametrize(
+    "recorded", [{"amount": "10.50", "note": ""}, clip(dumps({"amount": "10.50", "note": "长" * 3000}), 2000)]
+)
+async def test_an_old_call_holds_its_key_however_it_was_recorded(runner_for, released, store, recorded):
+    with contextlib.closing(sqlite3.connect(store)) as db, db:
+        db.execute(
+            "UPDATE entries SET data = json_set(data, '$.input', json(?)) "
+            "WHERE json_extract(data, '$.input.order') = 'small'",
+            [dumps(recorded)],
+        )
+
+    def pay(amount: Decimal, note: str) -> None: ...
+
+    tools = {"pay": tool(pay, once="amount")}  # where only running the node finds it
+
+    @node
+    async def till(ctx, amount: str):
+        await ctx.call(tools["pay"], amount, "")
+
+    runner = runner_for(till)
+    assert [(await runner.run(amount)).status for amount in ("10.5", "11")] == ["failed", "done"]
 
 
 async def test_an_old_waiting_run_does_not_pay_again_under_a_new_name(runner_for, released):

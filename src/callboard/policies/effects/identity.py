@@ -11,10 +11,11 @@ from decimal import Decimal
 from typing import Any
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+from pydantic_core import from_json
 
 from callboard.base.errors import CallboardError
 from callboard.base.signature import names_in
-from callboard.base.values import canonical, digest
+from callboard.base.values import canonical, decode, digest
 from callboard.core.execution import Services
 from callboard.core.function import Function, stand_ins
 from callboard.core.node import Node
@@ -125,6 +126,23 @@ def business_key(node: Function, input: dict[str, Any]) -> str:
     return digest(node.name, values, *attempt, length=32)
 
 
+def recorded_keys(node: Function, arguments: Any) -> list[str]:
+    """The business keys that a call from format 1 may have. Its arguments are JSON, perhaps cut short."""
+    if isinstance(arguments, str):
+        try:
+            arguments = from_json(arguments[:-1], allow_partial=True)
+        except ValueError:
+            return []
+    names, fields = node.policies[Once].names, node._signature.fields
+    ignored = () if names else node._signature.generated
+    given = {name: value for name, value in arguments.items() if name not in ignored}
+    typed = dict(given)
+    for name in given.keys() & fields.keys():
+        with contextlib.suppress(Exception):  # a validator may refuse what it took then
+            typed[name] = decode(given[name], fields[name].annotation)
+    return list(dict.fromkeys(business_key(node, form) for form in (given, typed)))
+
+
 def plain(value: Any) -> Any:
     """Like `canonical`, but the same for equal values that are spelt differently."""
     if isinstance(value, BaseModel):
@@ -166,7 +184,7 @@ def variant_of(node: Function, services: Services) -> str:
     known = services.memo.setdefault("variants", weakref.WeakKeyDictionary())
     if node not in known:
         own = _variant(node)
-        others = (*services.functions(), *_tools_named(node.name)) if own else ()  # it walks the whole app
+        others = (*services.functions(), *tools_named(node.name)) if own else ()  # it walks the whole app
         namesakes = (o for o in others if (o.name, function_name(o)) == (node.name, function_name(node)))
         known[node] = own if own and any(_variant(other) != own for other in namesakes) else ""
     return known[node]  # type: ignore[no-any-return]
@@ -207,16 +225,16 @@ def is_same_function(node: Function, record: EffectRecord, functions: Functions)
         record.tool == own.rpartition(".")[2]
         or node.name == record.function.rpartition(".")[2]
         or (is_alone and own == record.function != "")
-        or any(other._function == node._function for other in _tools_named(record.tool))
+        or any(other._function == node._function for other in tools_named(record.tool))
     )
 
 
 def function_of(record: EffectRecord, functions: Functions) -> Function | None:
     """The function that made an effect, if the code still has it. A `@node` can hide one from `functions`."""
     named = [other for other in functions() if other.name == record.tool]
-    named = named or (_tools_named(record.tool) if record.undoable else [])
+    named = named or (tools_named(record.tool) if record.undoable else [])
     if record.variant and (
-        found := [o for o in (*named, *_tools_named(record.tool)) if _variant(o) == record.variant]
+        found := [o for o in (*named, *tools_named(record.tool)) if _variant(o) == record.variant]
     ):
         return found[0]
     if named:
@@ -224,6 +242,6 @@ def function_of(record: EffectRecord, functions: Functions) -> Function | None:
     return next((other for other in functions() if is_same_function(other, record, functions)), None)
 
 
-def _tools_named(name: str) -> list[Function]:
+def tools_named(name: str) -> list[Function]:
     """Newest first."""
     return [node for ref in reversed(_made[name].valuerefs()) if (node := ref())] if name in _made else []

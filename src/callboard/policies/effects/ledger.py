@@ -24,18 +24,20 @@ from callboard.journal.store import Store
 from callboard.policies.effects.identity import (
     Free,
     Once,
-    business_key,
     function_name,
     function_of,
     identity_of,
     is_guarded,
     is_same_function,
     mentions_key,
+    recorded_keys,
+    tools_named,
     variant_of,
 )
 
 log = logging.getLogger("callboard")
 _LATEST = 50  # of one call's records. Only a model that was stopped for making no progress has had more
+_OLD_AT_ONCE = 100
 _KEEP_TRYING_SECONDS = 3600.0
 _late: dict[Future[None], tuple[Store, str]] = {}  # outcomes yet to be recorded, with their stores and runs
 
@@ -162,10 +164,10 @@ class Ledger:
     async def claim(self, record: EffectRecord) -> list[str]:
         """The claims that others hold."""
         services = self._execution.services
-        if "indexed" not in services.memo:
-            await _index(
-                services, await self._store.effects(self._run.app, identities=[""], statuses=["waiting"])
-            )
+        if "indexed" not in services.memo:  # any run from format 1 may have used a key
+            for status in ("waiting", "done"):
+                while old := await self.find(identities=[""], statuses=[status], limit=_OLD_AT_ONCE):
+                    await _index(services, old)
             services.memo["indexed"] = True
         # A claim is safe only once the store shows its run as going on.
         self._execution.journal.changes  # noqa: B018
@@ -274,23 +276,25 @@ def _in_background(work: Coroutine[Any, Any, None], store: Store, run_id: str) -
 
 async def _index(services: Services, placeholders: list[EffectRecord]) -> None:
     """Runs from format 1 are indexed when first needed, since it takes the app's code."""
-    for placeholder in placeholders:
-        run = await services.store.run(placeholder.run_id)
-        records = await _effects_of_old(services, run) if run else []
-        await services.store.put_effects(records, indexes=placeholder.run_id)
+
+    async def index(run_id: str) -> None:
+        run = await services.store.run(run_id)
+        await services.store.put_effects(await _effects_of_old(services, run) if run else [], indexes=run_id)
+
+    await asyncio.gather(*(index(placeholder.run_id) for placeholder in placeholders))
 
 
 async def _effects_of_old(services: Services, run: Run) -> list[EffectRecord]:
     records = []
     for record in fold(await services.store.function_entries(run)):
-        node = function_of(record, services.functions)
+        node = function_of(record, services.functions) or next(iter(tools_named(record.tool)), None)
         record.key, record.identity = key_of(record), digest(record.arguments)
         if node is not None:
             record.identity = identity_of(node, record.arguments, recorded=True)
             record.guarded |= record.tries > 0 and (is_guarded(node) or mentions_key(node))
             record.guarded &= Free not in node.policies
-            if Once in node.policies and record.tries and isinstance(record.arguments, dict):
-                record.claims = [business_key(node, record.arguments)]
+            if Once in node.policies and record.tries:
+                record.claims = recorded_keys(node, record.arguments)
         if record.is_effect and (record.guarded or record.status != "done"):
             records.append(record)
     return records
