@@ -8,7 +8,7 @@ from callboard.journal.budget import Usage
 from callboard.models import Message, Reply
 from callboard.people import ask_user
 from callboard.testing import FakeClock, ScriptedModel, call
-from tests.helpers import assert_paired, results_in
+from tests.helpers import assert_paired, results_in, stored
 
 A1, B2 = call("cancel", order_id="A1"), call("cancel", order_id="B2")
 
@@ -280,6 +280,16 @@ async def test_a_yes_to_what_an_old_run_has_just_said_is_no_consent(shop):
     clock.advance(100)
     await runner.run_due()
     assert ((await runner.run("yes", session="s")).output, shop.cancelled) == ("Cancel order A1?", [])
+
+
+async def test_a_confirmation_does_not_read_the_sessions_earlier_runs(shop, monkeypatch):
+    runner = shop.desk(["Hi."] * 3 + [A1, "Done."])
+    for _ in range(3):
+        await runner.run("Hi", session="s")
+    monkeypatch.setattr(stored(runner), "runs", None)
+    for text in ("Cancel A1", "yes"):
+        await runner.run(text, session="s")
+    assert shop.cancelled == ["A1"]
 
 
 async def test_a_case_that_has_moved_on_asks_its_new_question_at_once(shop):

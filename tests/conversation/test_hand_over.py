@@ -139,3 +139,29 @@ async def test_the_agent_knows_what_staff_did_although_the_run_was_cancelled(sho
     await runner.cancel(first.run_id)
     await runner.run("Hello", session="s")
     assert ("assistant", "(support, a colleague:) I have refunded you.") in shop.seen
+
+
+async def test_a_message_that_was_waiting_its_turn_reaches_the_person(shop):
+    is_sent = asyncio.Event()
+
+    async def fetch(prompt):
+        await is_sent.wait()
+        return FETCH
+
+    runner = shop.desk([fetch, "Welcome back."], PERSON)
+    first = await runner.start("A person!", session="s", user="ann")
+    late = await runner.start("It is order A1", session="s", user="ann")
+    is_sent.set()
+
+    async def is_held():
+        return (await runner.get(late)).status == "waiting"
+
+    await eventually(is_held)
+    await runner.say("s", "I see A1.", by="Li")
+    async with serving(runner) as send:
+        history = (await send("boss", "history?session=s")).json()["items"]
+    said = [event["text"] for turn in history for event in turn["events"] if event["kind"] == "message"]
+    assert said == ["A person!", "One moment.", "It is order A1", "I see A1."]
+    assert (await runner.hand_back("s")).run_id == first and len(shop.model.prompts) == 2
+    assert [text for _, text in shop.seen].count("It is order A1") == 1
+    assert (await runner.get(late)).status == "done"

@@ -4,6 +4,7 @@ import pytest
 
 from callboard import CallboardError, Context, Workflow, node, tool
 from callboard.models import ModelError
+from callboard.testing import call
 from tests.effects.common import PAY, desk, lose_the_reply
 
 
@@ -161,3 +162,57 @@ async def test_another_runs_call_of_a_tool_does_not_hide_that_this_one_may_call_
     runner = runner_for(Workflow("w", [("START", hold, bank.guarded())]))
     waiting, _ = [await runner.run(order, session="s") for order in ("A1", "B2")]
     assert {("pay", "done"), ("pay", "possible")} <= set(await names(runner, waiting.run_id, "w/hold"))
+
+
+@pytest.mark.parametrize("generations", [1, 2])
+async def test_a_fork_stops_once_its_original_has_undone_what_it_began_with(runner_for, bank, generations):
+    shipped = []
+    ship = tool(lambda receipt: shipped.append(receipt), name="ship", approval=True)
+    runner = runner_for(Workflow("w", [("START", bank.tool(undo=bank.take_back), ship)]))
+    fork = original = await runner.run("A1")
+    dry = await runner.fork(original.run_id, "w/pay", output="pretend")
+    for _ in range(generations):
+        fork = await runner.fork(fork.run_id, "w/ship")
+    await runner.cancel(original.run_id, undo=True)
+    for result in (await runner.answer(fork.requests[0].id, True), await runner.resume(fork.run_id)):
+        assert (result.status, shipped) == ("stopped", []) and "has since been undone" in result.reason
+    with pytest.raises(CallboardError, match="has been undone"):
+        await runner.fork(fork.run_id, "w/ship")
+    assert (await runner.answer(dry.requests[0].id, True)).status == "done" and shipped == ["pretend"]
+
+
+async def test_a_fork_that_paid_for_itself_outlasts_its_originals_undo(runner_for, bank):
+    pay = tool(lambda order: order, name="pay", undo=lambda: None)
+    runner = runner_for(Workflow("w", [("START", pay, bank.tool(name="ship", approval=True))]))
+    original = await runner.run("A1")
+    second = await runner.fork((await runner.fork(original.run_id, "w/pay")).run_id, "w/ship")
+    await runner.cancel(original.run_id, undo=True)
+    assert (await runner.answer(second.requests[0].id, True)).status == "done"
+
+
+async def test_a_forks_model_is_not_given_the_result_of_an_effect_that_was_undone(runner_for, bank):
+    hold = tool(lambda: None, name="hold", approval=True)
+    runner = runner_for(desk([bank.tool(undo=bank.take_back), hold], PAY, call("hold"), "Hi.", "Hi.", PAY))
+    paying = await runner.run("Refund", session="s")
+    fork = await runner.fork((await runner.run("Hello", session="s")).run_id, "desk")
+    await runner.cancel(paying.run_id, undo=True)
+    assert (await runner.run("Refund", session=fork.session)).output == "receipt 1" and bank.paid == ["A1"]
+
+
+async def test_a_fork_is_told_truly_what_its_relatives_have_done(runner_for, bank):
+    runner = runner_for(graph_of(bank.tool(approval=True, confirm="Pay {order}?")))
+    original = await runner.run("A1")
+    first = await runner.fork(original.run_id, "w/choose")
+    assert first.output.startswith("This also waits for a decision elsewhere.")
+    (request,) = (await runner.run("yes", session=first.session)).requests
+    assert request.title.startswith("This may become a repeat")
+    await runner.answer(request.id, True)
+    second = await runner.fork(original.run_id, "w/choose")
+    assert second.output.startswith("This was already done") and bank.paid == ["A1"]
+
+
+async def test_an_edited_output_is_not_shown_as_a_payment(runner_for, bank):
+    runner = runner_for(graph_of(bank.tool(approval=True, undo=bank.take_back)))
+    original = await runner.answer((await runner.run("A1")).requests[0].id, False)
+    await runner.fork(original.run_id, "w/pay", output="pretend")
+    assert "repeat" not in (await runner.fork(original.run_id, "w/choose")).requests[0].payload

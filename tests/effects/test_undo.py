@@ -1,10 +1,11 @@
 import asyncio
+import contextlib
 
 import pytest
 
 from callboard import CallboardError, Context, node, tool
 from callboard.testing import call
-from tests.effects.common import PAY, desk, statuses
+from tests.effects.common import PAY, desk, lose_the_reply, statuses
 
 
 def flow_of(pay, ending=None):
@@ -128,3 +129,27 @@ async def test_each_tool_of_a_factory_has_its_own_undo(runner_for):
     for account in ("card", "wallet"):
         await runner_for(flow).run(account)
     assert refunded == ["card", "wallet"]
+
+
+async def test_an_undo_tells_of_a_call_that_raised_and_takes_it_back_once_it_is_settled(runner_for, bank):
+    bank.fates = [lambda: None, lose_the_reply]
+    runner = runner_for(flow_of(bank.tool(undo=bank.take_back)))
+    result = await runner.cancel((await runner.run()).run_id, undo=True)
+    assert bank.paid == ["B2"] and 'taken effect: pay(order="B2"' in result.reason
+    await runner.settle(result.run_id, "flow/inner/pay", {"result": "receipt 2"})
+    assert (await runner.cancel(result.run_id, undo=True)).reason == "The run was cancelled."
+    assert bank.paid == []
+
+
+async def test_a_node_hears_what_its_undo_has_left(runner_for, bank, caplog):
+    bank.fates, pay = [lose_the_reply], bank.tool(undo=bank.take_back)
+
+    @node
+    async def flow(ctx):
+        with contextlib.suppress(ConnectionError):
+            await ctx.call(pay, "A1")
+        return await ctx.undo()
+
+    runner = runner_for(flow)
+    assert "at flow/pay" in (await runner.run()).output and "has not undone 1 call" in caplog.text
+    assert (await runner.run()).output is None

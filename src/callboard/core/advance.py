@@ -54,6 +54,7 @@ async def _advance(execution: Execution, root: Node | None) -> None:
 async def _cancel(execution: Execution) -> None:
     run = execution.run
     orders = [body["cancel"] for body in await execution.store.mail(run.id) if "cancel" in body]
+    left = None  # what an undo has to say
     while undos := sum("undo" in order for order in orders):
         if execution.services.lent is None:  # this process does not have the app's code
             raise Interrupted
@@ -61,14 +62,14 @@ async def _cancel(execution: Execution) -> None:
         await execution.journal.committed()
         top = Scope(execution, "", await execution.store.entries(run.id, ""), Inherited())
         try:
-            await perform(execution.services.lent.undo, top.step(f"~undo:{undos}", "node"), run.root)
+            left = await perform(execution.services.lent.undo, top.step(f"~undo:{undos}", "node"), run.root)
             break
         except Parked as parked:
             if await _park(execution, parked, to_cancel=True):
                 return
     by, why = (next((o[key] for o in reversed(orders) if o.get(key)), None) for key in ("by", "reason"))
     reason = f"The run was cancelled{f' by {by}' if by else ''}{f': {why}' if why else '.'}"
-    await _end(execution, "cancelled", execution.partial_output, reason, by)
+    await _end(execution, "cancelled", execution.partial_output, f"{reason}\n{left}" if left else reason, by)
 
 
 async def _call_root(execution: Execution, root: Node) -> tuple[Status, Any, str | None]:

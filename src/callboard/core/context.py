@@ -241,8 +241,8 @@ class Context(BaseContext, Generic[Deps]):
         self._orchestrating("sleep")
         return Call(self, Sleep(), seconds(duration, or_zero=True))
 
-    def undo(self) -> Call[None]:
-        """Undo the finished effects of this node, nested ones too, newest first."""
+    def undo(self) -> Call[str | None]:
+        """Undo this node's finished effects, nested ones too, newest first. It tells of any that raised."""
         self._orchestrating("undo")
         return Call(self, self._execution.services.lent.undo, self._step.path)
 

@@ -17,25 +17,22 @@ from callboard.outline.parts import MANY, Outline, call_counts, outline_of, walk
 from callboard.policies.effects.changed_code import Steps
 from callboard.policies.effects.identity import function_of, mentions_key, seems_to_act
 from callboard.policies.effects.ledger import session_effects
+from callboard.policies.effects.relatives import family_of
 from callboard.tools.tool import ToolSource
 
 Repeat = dict[str, Any]
 
 
-async def family_of(store: Store, run: Run) -> list[Run]:
-    """The first original, if it is still stored, and all that descend from it."""
-    first = next(iter(run.forked_from), run.id)
-    members = [origin] if (origin := await store.run(first)) else []
-    for other in await store.family(first):
-        if "copy_of" not in (await store.entries(other.id, "", limit=1))[0].data:  # not just its conversation
-            members.append(other)
-    return members
+async def _members(store: Store, run: Run) -> list[Run]:
+    """Its family, without the copies that hold only a conversation."""
+    firsts = [(other, await store.entries(other.id, "", limit=1)) for other in await family_of(store, run)]
+    return [other for other, [first] in firsts if "copy_of" not in first.data]
 
 
 async def forks_of(store: Store, run: Run) -> list[dict[str, str]]:
     """Those made from this run itself, oldest first, each with its `run_id` and the `path` of its step."""
     found = []
-    for other in await family_of(store, run):
+    for other in await _members(store, run):
         if other.forked_from[-1:] == [run.id]:
             origin = (await store.entries(other.id, "", limit=1))[0].data["forked_from"]
             found.append({"run_id": other.id, "path": origin["path"]})
@@ -49,7 +46,7 @@ async def repeats(services: Services, root: Node, run: Run, path: str, edit: dic
     """
     store = services.store
     prefix = await prefix_of(store, root, run, path, edit)
-    members = [run, *(other for other in await family_of(store, run) if other.id != run.id)]
+    members = [run, *(other for other in await _members(store, run) if other.id != run.id)]
     ids, found = {member.id for member in members}, []
     # A replaced step is not taken, and neither is anything inside it.
     replaced = f"{path}/" if "output" in edit else None

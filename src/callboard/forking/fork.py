@@ -23,6 +23,7 @@ from callboard.journal.records import Changes, EffectRecord, Facts, Lease, Run, 
 from callboard.journal.store import Store
 from callboard.journal.views import find_run, seen_by
 from callboard.policies.effects.ledger import session_effects
+from callboard.policies.effects.relatives import undone_since
 from callboard.policies.guardrails import screen_unstored
 from callboard.policies.unstored import screen_answer
 from callboard.stores.paging import each_run
@@ -164,8 +165,10 @@ async def _inherited(store: Store, run: Run, prefix: Prefix) -> set[tuple[str, s
     """The effects that the fork takes as made, each by its run, path and attempt."""
     kept = [record for record in await effects_of(store, run) if prefix.keeps(record)]
     undone_before = {tuple(entry.data["undoes"]) for entry in prefix.entries if "undoes" in entry.data}
+    undone_above = {(record.path, record.attempt) for record in await undone_since(store, run)}
     for record in kept:
-        if record.status == "undone" and (record.path, record.attempt) not in undone_before:
+        place = record.path, record.attempt
+        if place in undone_above or (record.status == "undone" and place not in undone_before):
             raise CallboardError(
                 f"The fork would go on as if {record.call} were done, but it has been undone. "
                 f"Fork at {record.path}, or earlier."

@@ -209,7 +209,6 @@ class Note(Finished, total=False):
     aside: bool  # it opens no new turn
     files: list[dict[str, str]]
     asks: str  # the id of the confirmation whose question it is
-    ended: list[str]  # the session's latest runs that were done by then
     exchange: bool  # part of a hand-over, as it happens
     by: str | None  # the member of staff who wrote it
     void: bool  # later runs of the session do not see this one

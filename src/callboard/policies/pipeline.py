@@ -2,11 +2,14 @@
 
 from callboard.core.node import Layer
 from callboard.policies import approval, budgets, guardrails, polls, remedies, rules
-from callboard.policies.conversation import calls, consent, sign_in, talk
+from callboard.policies.conversation import calls, consent, hand_over, sign_in, talk
 from callboard.policies.effects import branches, changed_code, making, relatives, repeats, undo
 
 LAYERS: list[Layer] = [
     rules.InRun(),
+    relatives.StillDone(),
+    hand_over.PassOn(),
+    consent.Overtaking(),
     making.Reporting(),
     making.Proposal(),
     rules.BlockedReply(),

@@ -23,6 +23,7 @@ class Transcript:
         self._store = store
         self._root = run.root
         self._is_staff = is_staff
+        self._is_passed_on = "passed_on" in run.facts  # the hand-over shows its message
         self._speakers: dict[str, str] = {}
         self._questions: set[str] = set()
         self._last_said: str | None = None
@@ -37,7 +38,7 @@ class Transcript:
     async def _event(self, entry: Entry) -> Event | None:
         data = entry.data
         if not entry.name:
-            is_input = entry.kind == "input" and data["input"] is not None
+            is_input = entry.kind == "input" and data["input"] is not None and not self._is_passed_on
             message = self._from_user(entry, data["input"]) if is_input else None
             if message and (by := data.get("by")):
                 message["by"] = by

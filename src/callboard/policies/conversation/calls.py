@@ -83,7 +83,7 @@ class _Calls:
         new = await store.entries(run.id, after=self._read)
         self._own |= {entry.seq: entry for entry in new if _is_of_call(entry)}
         self._read = new[-1].seq if new else self._read
-        self._settled = await store.effects(run.app, session=run.session, statuses=["done"])
+        self._settled = await store.effects(run.app, session=run.session, statuses=["done", "undone"])
 
 
 def _is_of_call(entry: Entry) -> bool:

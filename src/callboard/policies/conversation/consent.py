@@ -1,22 +1,23 @@
 """`confirm=`: holding a call until the session's own user has said yes to code's words for it."""
 
 import itertools
+import json
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 from callboard.base.errors import Parked, Rejected
-from callboard.base.values import as_text, canonical, clip
-from callboard.core.node import Next, Node
+from callboard.base.values import as_text, canonical, clip, dumps, picture
+from callboard.core.node import Layer, Next, Node
 from callboard.core.requests import Asking, history
+from callboard.core.state import RESERVED
 from callboard.core.step import Step
 from callboard.journal.effects import is_under
 from callboard.journal.entries import Entry, Note
 from callboard.journal.records import Answer, Request, Run
 from callboard.journal.store import Store
-from callboard.journal.views import find_run
 from callboard.policies.approval import will_wait
 from callboard.policies.arguments import as_shown, complete
 from callboard.policies.conversation import talk
@@ -27,8 +28,8 @@ from callboard.policies.rules import Vetting, allowed_as_shown
 
 KIND = "confirmation"
 OVERTAKEN = "After the question, the user was told: "  # begins the reason of an answer that cannot consent
-_LATEST_RUNS = 10  # these are told apart by order, and older ones by the clock
-_MOST_RUNS = 10_000
+# In the session's state while a question is open: its id, and the output of the latest run to end since.
+_SINCE_ASKED = RESERVED + "since_asked"
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,6 @@ class _Questions:
         await wait_for_hand_back(step)
         await execution.journal.committed()
         questions = [r for r in await execution.store.inbox(app=run.app, session=run.session) if r.for_user]
-        ended = await _ended_runs(execution.store, run)
         # Branches that ask at the same moment have yet to commit, so the execution knows more than the store.
         own = await _still_wanted(execution.store, [r for r in questions if r.run_id == run.id])
         own += execution.memo.setdefault(KIND, [])
@@ -132,7 +132,9 @@ class _Questions:
             )
         asking = self._asking(number, title, arguments)
         execution.memo[KIND].append(asking.id)
-        data: Note = {"role": "assistant", "output": title, "asks": asking.id, "ended": ended}
+        data: Note = {"role": "assistant", "output": title, "asks": asking.id}
+        if run.parent is None:
+            execution.write_state({_SINCE_ASKED: dumps([asking.id, None])})
         message = talk.note(step, f"question:{asking.id}", data)
         asking.open("request", None)
         await talk.show(message)
@@ -140,9 +142,11 @@ class _Questions:
     async def _is_consent(self, number: int, answer: Answer, title: str) -> bool:
         """False if the question is to be put again. A model hears of anything but a yes, and code of a no."""
         step, unmade = self._step, f"this call to {self._node.name}, so it was not made."
+        request_id = self._asked(number)[0]["id"]
+        if _since_asked(step.execution.state)[0] == request_id:
+            step.execution.write_state({_SINCE_ASKED: None})
         if answer.expired:
             raise Unconfirmed(f"A colleague took the conversation over before the user confirmed {unmade}")
-        request_id = self._asked(number)[0]["id"]
         reply = await screen_sent(step.inherited.guardrails, step, answer.value)
         told = answer.reason if (answer.reason or "").startswith(OVERTAKEN) else None
         text = reply if isinstance(reply, str) and not told else ""
@@ -165,8 +169,12 @@ class _Questions:
 def _as_repeat(question: str, earlier: dict[str, Any]) -> str:
     when, result = f"{datetime.fromtimestamp(earlier['time'], UTC):%Y-%m-%d %H:%M} UTC", earlier["result"]
     shown = "" if result is None else f" ({clip(as_text(result), 200)})"
-    is_done = earlier["status"] == "done"
-    if re.search("[\u4e00-\u9fff]", question):
+    is_done, is_chinese = earlier["status"] == "done", re.search("[\u4e00-\u9fff]", question)
+    if earlier["status"] == "waiting" and is_chinese:
+        return f"这项操作也在别处等待确认，尚未执行；两处都确认就会做两次。{question}"
+    if earlier["status"] == "waiting":
+        return f"This also waits for a decision elsewhere. Agreeing to both would do it twice. {question}"
+    if is_chinese:
         fate = f"完成{shown}" if is_done else "尝试过，可能已经生效"
         return f"这项操作已于 {when} {fate}，确认后会再做一次。{question}"
     fate = f"done at {when}{shown}" if is_done else f"tried at {when}, and may have taken effect"
@@ -184,9 +192,22 @@ async def _still_wanted(store: Store, questions: list[Request]) -> list[str]:
     return [question.id for question in questions if question.id in wanted]
 
 
-async def _ended_runs(store: Store, run: Run) -> list[str]:
-    latest = await store.runs(app=run.app, session=run.session, limit=_LATEST_RUNS)
-    return [other.id for other in latest if other.status == "done" and other.parent is None]
+class Overtaking(Layer):
+    """A run's output is said to the user too, and is no part of the conversation."""
+
+    def covers(self, node: Node, step: Step) -> bool:
+        return _SINCE_ASKED in step.execution.state and step.is_root and step.execution.run.parent is None
+
+    async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
+        output = await next(node, step, input)
+        request_id, _ = _since_asked(step.execution.state)
+        if request_id and (said := picture(output)):
+            step.execution.write_state({_SINCE_ASKED: dumps([request_id, clip(as_text(said), 500)])})
+        return output
+
+
+def _since_asked(state: Mapping[str, str]) -> list[str | None]:
+    return json.loads(state.get(_SINCE_ASKED, "[null, null]"))  # type: ignore[no-any-return]
 
 
 async def said_after(store: Store, run: Run, question: Request) -> str | None:
@@ -197,16 +218,10 @@ async def said_after(store: Store, run: Run, question: Request) -> str | None:
         later = [entry for entry in conversation if entry.at > question.created_at]
     else:
         later = conversation[conversation.index(put) + 1 :]
-    texts = list(filter(None, map(_as_said, later)))
-    if texts or put is None:
-        return clip(texts[-1], 500) if texts else None
-    # A run's output is said too, and is no part of the conversation.
-    for place, other in enumerate(await store.runs(app=run.app, session=run.session, limit=_MOST_RUNS)):
-        is_later = place < _LATEST_RUNS or other.updated_at > question.created_at
-        is_new = is_later and other.status == "done" and other.id not in put.data["ended"]
-        if is_new and not other.parent and (output := (await find_run(store, other.id)).output):
-            return clip(as_text(output), 500)
-    return None
+    if texts := list(filter(None, map(_as_said, later))):
+        return clip(texts[-1], 500)
+    request_id, output = _since_asked(await store.state(run.app, run.session))
+    return output if request_id == question.id else None
 
 
 def _as_said(entry: Entry) -> str:

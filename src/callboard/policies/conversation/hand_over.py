@@ -9,7 +9,7 @@ from callboard.base.errors import Blocked, CallboardError, Parked, Stopped
 from callboard.base.threads import Callback
 from callboard.base.values import as_text, dumps
 from callboard.core.context import Context
-from callboard.core.node import Node
+from callboard.core.node import Layer, Next, Node
 from callboard.core.requests import Asking, Assign, Expired, history, terms_of
 from callboard.core.state import RESERVED
 from callboard.core.step import Step
@@ -140,6 +140,31 @@ async def _record(step: Step, asking: Asking) -> bool:
     if not any(guardrail._is_node for guardrail in step.inherited.guardrails):  # which may ask a model
         await _share(step)  # now, in case the run is cancelled
     return any(body["by"] for body in mail)
+
+
+class PassOn(Layer):
+    """A message that was waiting its turn when a hand-over began goes to the person, as later ones do."""
+
+    def covers(self, node: Node, step: Step) -> bool:
+        execution = step.execution
+        may_be_late = HANDED_OVER in execution.state or "passed_on" in execution.run.facts
+        return may_be_late and step.is_root and not step.entries and execution.run.parent is None
+
+    async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
+        store, run = step.execution.store, step.execution.run
+        [first] = await store.entries(run.id, "", limit=1)
+        if "passed_on" not in run.facts and isinstance(text := first.data["input"], str):
+            request_id = json.loads(step.execution.state[HANDED_OVER])
+            request, _ = await store.request(request_id) or (None, "")
+            body = {"for": request_id, "text": text, "by": first.data.get("by")}
+            key = dumps({"passed_on": run.id})  # so that a crash here does not send it twice
+            if request and (await store.post(request.run_id, body, key) or await store.keyed(run.app, key)):
+                run.learn(passed_on=True)
+        if "passed_on" not in run.facts:
+            return await next(node, step, input)
+        await wait_for_hand_back(step)
+        # The person has dealt with it. Only a root that owes an output of some type has to run.
+        return "" if node.output_type in (str, Any) else await next(node, step, input)
 
 
 async def wait_for_hand_back(step: Step) -> None:

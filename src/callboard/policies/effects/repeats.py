@@ -292,6 +292,8 @@ def _not_made(step: Step, why: str) -> Blocked:
 
 def repeat_caution(earlier: EffectRecord, is_binding: bool) -> Caution:
     text = f"This is a repeat: {earlier.call} was called at {_clock(earlier)}, and {_fate(earlier)}"
+    if earlier.status == "waiting":
+        text = f"This may become a repeat: {earlier.call} also waits for a person in another run."
     return _caution("repeat", text, earlier, is_binding)
 
 
@@ -312,8 +314,6 @@ def _clock(record: EffectRecord) -> str:
 def _fate(record: EffectRecord) -> str:
     if record.status == "done":
         return f"gave {clip(as_text(record.result), 300)}."
-    if record.status == "waiting":
-        return "waits for a person."
     if record.status != "failed":
         return "may have taken effect."
     return f"raised {clip(record.error['text'] if record.error else 'an error', 300).rstrip('.')}."

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from callboard.base.errors import CallboardError, RunFault, Unrecorded
+from callboard.base.values import clip, count
 from callboard.core import recovery
+from callboard.core.execution import Execution
 from callboard.core.function import Function
-from callboard.core.node import Node, perform
+from callboard.core.node import Node, log, perform
 from callboard.core.step import Inherited, Scope, Step
 from callboard.journal.effects import effects_of, is_inherited, is_under
 from callboard.journal.records import EffectRecord
@@ -16,10 +18,11 @@ from callboard.policies.effects.changed_code import home_of
 from callboard.policies.effects.doubts import settle
 from callboard.policies.effects.identity import Undo, function_of
 from callboard.policies.effects.ledger import Ledger, key_of
+from callboard.policies.effects.relatives import family_of
 
 
 class Undoing(Node):
-    """Its input is the path under which the effects lie."""
+    """Its input is the path under which the effects lie. Its output tells of any call that raised."""
 
     name = "undo"
     kind = "node"
@@ -31,28 +34,34 @@ class Undoing(Node):
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         return args[0]
 
-    async def execute(self, step: Step, input: str) -> None:
+    async def execute(self, step: Step, input: str) -> str | None:
         scope, execution = await step.enter(), step.execution
         run, functions = execution.run, execution.services.functions
         assert step.started is not None
         run.learn(undone=run.facts.get("undone", {}) | {input: step.started.seq})
         await execution.journal.committed()
         keys: set[str] = set()  # tries under one key are one effect
+        raised = []
         for record in reversed(await effects_of(execution.store, run)):
-            is_open = record.tries and record.status in ("done", "running", "in_doubt")
-            path = home_of(record)[0]
-            if (
-                not is_open
-                or not is_under(path, input)
-                or "~undo" in record.path
-                or is_inherited(record, run)
-            ):
+            is_own = is_under(home_of(record)[0], input) and not is_inherited(record, run)
+            if not (is_own and record.tries) or "~undo" in record.path or key_of(record) in keys:
                 continue
             node = function_of(record, functions)
             undo = node and node.policy(Undo)
-            if (undo or record.undoable) and key_of(record) not in keys:
+            if not (undo or record.undoable):
+                continue
+            if record.status in ("done", "running", "in_doubt"):
                 await _undo(scope, record, node, undo.function if undo else None)
                 keys |= {record.key} - {""}
+            elif record.status == "failed" and not (record.unmade or record.is_superseded):
+                raised.append(f"{record.call} at {record.path}")
+        if not raised:
+            return None
+        log.warning("Run %s has not undone %s that raised.", run.id, count(len(raised), "call"))
+        return (
+            f"Not undone, since what raised may or may not have taken effect: {clip('; '.join(raised), 1000)}"
+            ". If it did, say so with `settle`, and undo again."
+        )
 
 
 async def _undo(scope: Scope, record: EffectRecord, node: Function | None, undo: Function | None) -> None:
@@ -85,10 +94,21 @@ async def _undo(scope: Scope, record: EffectRecord, node: Function | None, undo:
         step.write("retry")  # a person gave it up, and has asked again since
     if not await _is_carried_out(undo, step, node, record):
         return
-    step.write("settled", effect="done", undoes=[record.path, record.attempt])
     known = await Ledger.of(step).stored(record)
+    await _tell_forks(execution, key_of(known))
+    step.write("settled", effect="done", undoes=[record.path, record.attempt])
     known.status, known.time, known.is_late = "undone", execution.now(), False
     Ledger.of(step).put(known)
+
+
+async def _tell_forks(execution: Execution, key: str) -> None:
+    """Each has a copy of the effect in its index, whose result would answer an equal call."""
+    store, run = execution.store, execution.run
+    for fork in await family_of(store, run):
+        for row in await store.effects(run.app, run_id=fork.id) if run.id in fork.forked_from else ():
+            if row.key == key and row.status in ("done", "in_doubt"):
+                row.status, row.time, row.is_settled, row.is_late = "undone", execution.now(), True, False
+                await store.put_effects([row])
 
 
 async def _is_carried_out(undo: Function, step: Step, node: Function, record: EffectRecord) -> bool:
