@@ -12,7 +12,7 @@ import click
 from callboard import Agent, Node, Runner
 from callboard.cli import cli
 from callboard.models import load_model
-from callboard.models.hosted.options import Options as ModelOptions
+from callboard.models.options import Options as ModelOptions
 from callboard.web import create_app
 
 PINNED = Path(__file__).with_name("interface.txt")

@@ -19,11 +19,9 @@ from typing import Any, NamedTuple
 
 from callboard.base.values import dumps
 from callboard.models.base import OnText
-from callboard.models.hosted.parts import read_arguments
 from callboard.models.hosted.schemas import inline, open_root
-from callboard.models.messages import REMINDER, Message, Prompt, Reply, ToolCall, ToolSpec
-
-Json = dict[str, Any]
+from callboard.models.mending import read_arguments
+from callboard.models.messages import REMINDER, Json, Message, Prompt, Reply, ToolCall, ToolSpec
 
 CALLS_ONLY = "Answer only with a function call."
 

@@ -11,6 +11,8 @@ from typing import Any, Literal
 from callboard.base.errors import CallboardError
 from callboard.journal.budget import Usage
 
+Json = dict[str, Any]
+
 REMINDER = "<context>"  # it opens a user message that the application wrote, and that the next turn will lack
 _MEDIA_TYPES = {
     b"%PDF": "application/pdf",
@@ -26,7 +28,7 @@ class ToolCall:
     """A model's wish to call a tool."""
 
     name: str
-    arguments: dict[str, Any] = field(default_factory=dict)
+    arguments: Json = field(default_factory=dict)
     id: str = ""  # the provider's; it may be empty, and may recur in a conversation
     malformed: str | None = None  # what the model wrote, if that was not a JSON object
 
@@ -68,7 +70,7 @@ class Message:
     calls: tuple[ToolCall, ...] = ()
     files: tuple[File, ...] = ()
     reasoning: str = ""  # readable, for traces
-    native: dict[str, Any] | None = None  # signatures and the like, to be returned to their provider
+    native: Json | None = None  # signatures and the like, to be returned to their provider
     is_error: bool = False  # for a tool message: the call failed
 
 
@@ -78,7 +80,7 @@ class ToolSpec:
 
     name: str
     description: str
-    parameters: dict[str, Any]
+    parameters: Json
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +90,7 @@ class Prompt:
     system: str = ""
     messages: tuple[Message, ...] = ()
     tools: tuple[ToolSpec, ...] = ()
-    output_schema: dict[str, Any] | None = None  # a reply without calls must be JSON of this shape
+    output_schema: Json | None = None  # a reply without calls must be JSON of this shape
     stop: tuple[str, ...] = ()  # a hint: endpoints without stop sequences ignore it
 
 

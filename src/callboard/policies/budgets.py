@@ -4,11 +4,14 @@ import asyncio
 import contextlib
 import dataclasses
 from collections.abc import AsyncIterator
+from contextvars import ContextVar
 from typing import Any
 
 from callboard.core.node import Layer, Next, Node
 from callboard.core.step import Step
-from callboard.journal.budget import Budget
+from callboard.journal.budget import Budget, Usage
+
+_payer: ContextVar[tuple[Node, Step] | None] = ContextVar("payer", default=None)
 
 
 class Metering(Layer):
@@ -23,6 +26,40 @@ class Metering(Layer):
                 return await next(node, step, input)
             finally:
                 step.inherited = outside
+
+
+class Extras(Layer):
+    """Bills a call for what its code spends without a step of its own, as on embeddings."""
+
+    async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
+        outer = _payer.get()
+        _payer.set((node, step))
+        try:
+            return await next(node, step, input)
+        finally:
+            _payer.set(outer)
+
+
+def check_extra_spending() -> None:
+    """Only what is safe to repeat is stopped midway."""
+    if (payer := _payer.get()) and (payer[0].repeatable or payer[0].is_scope):
+        check_amounts(payer[1])
+
+
+def spend_extra(usage: Usage) -> None:
+    if payer := _payer.get():
+        step = payer[1]
+        for meter in step.inherited.meters:
+            meter.usage += usage
+        total = usage + Usage(**step.marks.get("usage", {}))
+        step.marks["usage"] = {"input_tokens": total.input_tokens, "cost": total.cost}
+
+
+def check_amounts(step: Step) -> None:
+    """For a request that needs tokens and money, but is not another model call."""
+    for meter in step.inherited.meters:
+        amounts = dataclasses.replace(meter.budget, model_calls=None)
+        dataclasses.replace(meter, budget=amounts).check_model_call()
 
 
 class TimeLimit(Layer):

@@ -1,19 +1,20 @@
 """Embeddings from an OpenAI-style endpoint, with the keys, limits and retries of a hosted model."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from callboard.base.errors import CallboardError
 from callboard.models.embeddings import CheckedEmbedder
 from callboard.models.fallback import Delivery
+from callboard.models.hosted import prices
 from callboard.models.hosted.endpoint import Endpoint
 from callboard.models.hosted.model import HostedModel
-from callboard.models.hosted.output import Shaping
-from callboard.models.hosted.parts import Json
 from callboard.models.hosted.presets import PRESETS
-from callboard.models.hosted.protocols.base import Exchange
-from callboard.models.messages import Prompt
+from callboard.models.hosted.protocols.base import Exchange, openai_tokens
+from callboard.models.messages import Json, Prompt
+from callboard.policies.budgets import check_extra_spending, spend_extra
 
 _PREFIXES = [prefix for prefix, preset in PRESETS.items() if preset.protocol in ("chat", "responses")]
 _TEXTS_A_REQUEST = 64
@@ -21,8 +22,11 @@ _SMALLER_LIMITS = {"qwen": 10}
 
 
 class _EmbeddingsExchange(Exchange):
+    writes = False
+
     def __init__(self, endpoint: Endpoint, texts: list[str]) -> None:
-        super().__init__(endpoint, Shaping(Prompt("", ()), endpoint), [], (), False, Delivery(None))
+        super().__init__(endpoint, Prompt(), Delivery(None))
+        self.stream = False
         self._texts = texts
         self.vectors: list[Any] = []
 
@@ -41,11 +45,21 @@ class _EmbeddingsExchange(Exchange):
     def read_event(self, event: Json) -> None:
         self.read_whole(event)
 
+    def read_usage(self, value: Json) -> None:
+        if usage := value.get("usage"):
+            read = "prompt_tokens" if "prompt_tokens" in usage else "total_tokens"
+            self.tokens = openai_tokens(usage, read, "completion_tokens")
+
 
 class _Connection(HostedModel):
     async def vectors(self, texts: list[str]) -> list[Any]:
         new_exchange = partial(_EmbeddingsExchange, self._endpoint, texts)
-        return cast(_EmbeddingsExchange, await self._with_retries(new_exchange, Delivery(None))).vectors
+        check_extra_spending()
+        exchange = await self._with_retries(new_exchange, Delivery(None))
+        if usage := prices.usage_so_far(exchange.tokens, self._endpoint):
+            # Most servers of one's own have no price, which must not make the run's whole cost unknown.
+            spend_extra(replace(usage, cost=usage.cost or 0.0))
+        return exchange.vectors
 
 
 class EndpointEmbedder(CheckedEmbedder):

@@ -10,8 +10,8 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from callboard.base.options import is_url
 from callboard.models.base import AuthenticationError, ModelError
-from callboard.models.hosted.options import Options, is_header_text
 from callboard.models.hosted.presets import FAMILIES, MODEL_LISTS, PRESETS, Preset
+from callboard.models.options import Options, is_header_text
 
 _SHORTEST_SECRET = 6  # hiding a placeholder key such as "x" would only garble messages
 

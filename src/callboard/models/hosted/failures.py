@@ -78,9 +78,8 @@ class Failure(Exception):
         if self.kind is ModelError and self.says("/v1/responses"):
             return f"Use openai:{endpoint.model}, which speaks that protocol."
         if self.kind is ModelError and self.says(_NO_SUCH_MODEL):
-            place = (
-                endpoint.model_list or f"the server's answer to GET {endpoint.url.path.rstrip('/')}/models"
-            )
+            own = f"the server's answer to GET {endpoint.url.path.rstrip('/')}/models"
+            place = endpoint.model_list or own
             return f"Check the model's name, since providers retire them. The current ones are in {place}"
         return _ADVICE[self.kind]
 

@@ -10,7 +10,7 @@ import re
 import ssl
 from collections.abc import Callable, Mapping
 from contextlib import aclosing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 from urllib.parse import SplitResult
@@ -26,6 +26,7 @@ from callboard.models.hosted.events import Decoder
 from callboard.models.hosted.failures import Failure, reported
 from callboard.models.hosted.parts import to_wire
 from callboard.models.mending import whole
+from callboard.models.options import Options
 
 _CONNECT_SECONDS = 5
 _LONGEST_ERROR = 2**20  # bytes; the rest is not read
@@ -33,47 +34,88 @@ _HEADERS = {"content-type": "application/json", "accept-encoding": "identity", "
 _HUNG_UP = re.compile(r"Server disconnected|peer closed connection")
 _SDKS = {"chat": "openai", "responses": "openai", "anthropic": "anthropic", "gemini": "google"}
 
-Sink = Callable[[Any, bool], None]  # takes a JSON value, and whether that is one event of a stream
 
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Post:
+    endpoint: Endpoint
     path: str
     body: dict[str, Any]
-    stream: bool
     features: Mapping[str, str]
+    sink: Callable[[Any, bool], None]  # takes a JSON value, and whether that is one event of a stream
 
+    async def send(self, headers_for: Callable[[str], Mapping[str, str]]) -> None:
+        """`headers_for` takes the key, which a client of the user's own does not need."""
+        options = self.endpoint.options
+        try:
+            if options.client is not None:
+                return await self._send_through_sdk()
+            async with response_to(self._request(headers_for(self.endpoint.key()))) as response:
+                await self._read(response)
+        except BadSettings as error:
+            raise Failure(ModelError, str(error)) from None
+        except (httpx2.RequestError, httpx2.InvalidURL, SOCKSError) as error:
+            raise _network_failure(error, options.timeout) from None
 
-def _given_headers(endpoint: Endpoint, post: Post) -> dict[str, str]:
-    given = {name.lower(): value.strip() for name, value in endpoint.options.headers.items()}
-    defaults = getattr(endpoint.options.client, "default_headers", {})
-    for name, value in post.features.items():
-        given[name] = ",".join(dict.fromkeys(filter(None, (given.get(name) or defaults.get(name), value))))
-    return given
+    def _request(self, headers: Mapping[str, str]) -> httpx2.Request:
+        url, login = _address(self.endpoint.url, self.path)
+        seconds = self.endpoint.options.timeout
+        limits = {"timeout": httpx2.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS)).as_dict()}
+        headers = {**_HEADERS, **headers, **self._given_headers()}
+        request = httpx2.Request("POST", url, content=to_wire(self.body), headers=headers, extensions=limits)
+        return next(login.auth_flow(request)) if login else request
 
+    def _given_headers(self) -> dict[str, str]:
+        given = {name.lower(): value.strip() for name, value in self.endpoint.options.headers.items()}
+        defaults = getattr(self.endpoint.options.client, "default_headers", {})
+        for name, value in self.features.items():
+            values = filter(None, (given.get(name) or defaults.get(name), value))
+            given[name] = ",".join(dict.fromkeys(values))
+        return given
 
-async def send(endpoint: Endpoint, post: Post, headers: Mapping[str, str], sink: Sink) -> None:
-    try:
-        async with response_to(_request(endpoint, post, headers)) as response:
-            await _read(response, sink)
-    except BadSettings as error:
-        raise Failure(ModelError, str(error)) from None
-    except (httpx2.RequestError, httpx2.InvalidURL, SOCKSError) as error:
-        raise _network_failure(error, endpoint.options.timeout) from None
+    async def _read(self, response: httpx2.Response) -> None:
+        if not response.is_success:
+            raise await _refusal(response)
+        decoder = Decoder()
+        # A compressed reply comes in pieces of bounded size, so the decoder's limit holds for it too.
+        async with aclosing(response.aiter_bytes()) as chunks:
+            async for chunk in chunks:
+                for value in decoder.feed(chunk):
+                    self.sink(value, True)
+        for value in decoder.finish():
+            self.sink(value, decoder.is_stream)
 
+    async def _send_through_sdk(self) -> None:
+        """The user's own SDK client may sign or route the request, as for Azure."""
+        options, sdk = self.endpoint.options, _SDKS[self.endpoint.protocol]
+        if not any(base.__module__.partition(".")[0] == sdk for base in type(options.client).__mro__):
+            raise Failure(ModelError, f"This protocol needs a client from the {sdk} SDK")
+        try:
+            await (self._with_google if sdk == "google" else self._with_sdk)(options, whole(self.body))
+        except Exception as error:
+            if type(error).__module__.partition(".")[0] != sdk:
+                raise
+            raise await _sdk_failure(error, options.timeout) from None
 
-def _request(endpoint: Endpoint, post: Post, headers: Mapping[str, str]) -> httpx2.Request:
-    options = endpoint.options
-    url, login = _address(endpoint.url, post.path)
-    timeout = httpx2.Timeout(options.timeout, connect=min(options.timeout, _CONNECT_SECONDS))
-    request = httpx2.Request(
-        "POST",
-        url,
-        content=to_wire(post.body),
-        headers={**_HEADERS, **headers, **_given_headers(endpoint, post)},
-        extensions={"timeout": timeout.as_dict()},
-    )
-    return next(login.auth_flow(request)) if login else request
+    async def _with_sdk(self, options: Options, body: Any) -> None:
+        headers = self._given_headers() if self.features else dict(options.headers)
+        settings = {"max_retries": 0, "timeout": options.timeout, "headers": headers}
+        post = options.client.post
+        response = await post(self.path, cast_to=httpx2.Response, body=body, options=settings, stream=True)
+        async with aclosing(response):
+            await self._read(response)
+
+    async def _with_google(self, options: Options, body: Any) -> None:
+        # The SDK's public methods take only its own types; this is the call beneath them.
+        client = options.client._api_client
+        path = ("publishers/google/" if client.vertexai else "") + self.path.removeprefix("/v1beta/")
+        settings = {"headers": dict(options.headers), "timeout": int(options.timeout * 1000)}
+        settings["retry_options"] = {"attempts": 1}
+        if options.stream == "never":
+            reply = await client.async_request("post", path, body, settings)
+            return self.sink(json.loads(reply.body or "{}"), False)
+        async with aclosing(await client.async_request_streamed("post", path, body, settings)) as events:
+            async for event in events:
+                self.sink(json.loads(event.body), True)
 
 
 @lru_cache
@@ -84,19 +126,6 @@ def _address(base: SplitResult, path: str) -> tuple[httpx2.URL, httpx2.BasicAuth
     url = httpx2.URL(base._replace(path=base.path.rstrip("/") + path, query=query).geturl())
     login = httpx2.BasicAuth(url.username, url.password) if url.username else None
     return url.copy_with(userinfo=b""), login
-
-
-async def _read(response: httpx2.Response, sink: Sink) -> None:
-    if not response.is_success:
-        raise await _refusal(response)
-    decoder = Decoder()
-    # A compressed reply comes in pieces of bounded size, so the decoder's limit holds for it too.
-    async with aclosing(response.aiter_bytes()) as chunks:
-        async for chunk in chunks:
-            for value in decoder.feed(chunk):
-                sink(value, True)
-    for value in decoder.finish():
-        sink(value, decoder.is_stream)
 
 
 async def _refusal(response: httpx2.Response) -> Failure:
@@ -122,9 +151,8 @@ def _network_failure(error: BaseException, timeout: float) -> Failure:
     if isinstance(error, httpx2.ConnectTimeout):
         return Failure(UnavailableError, "Cannot connect: no answer", final=True)
     if isinstance(error, httpx2.TimeoutException):
-        failure = Failure(
-            UnavailableError, f"The server was silent for {timeout:g} s (see the option timeout)"
-        )
+        cause = f"The server was silent for {timeout:g} s (see the option timeout)"
+        failure = Failure(UnavailableError, cause)
         failure.is_silence = isinstance(error, httpx2.ReadTimeout)
         return failure
     if isinstance(error, httpx2.LocalProtocolError | httpx2.InvalidURL):
@@ -139,50 +167,6 @@ def _network_failure(error: BaseException, timeout: float) -> Failure:
         cause = "the server hung up"
     lead = "Cannot connect" if isinstance(error, httpx2.ConnectError) else "The connection broke"
     return Failure(UnavailableError, f"{lead}: {cause}", final=isinstance(root, ssl.SSLError))
-
-
-async def send_through_sdk(endpoint: Endpoint, post: Post, sink: Sink) -> None:
-    """The user's own SDK client may sign or route the request, as for Azure."""
-    options, sdk = endpoint.options, _SDKS[endpoint.protocol]
-    if not any(base.__module__.partition(".")[0] == sdk for base in type(options.client).__mro__):
-        raise Failure(ModelError, f"This protocol needs a client from the {sdk} SDK")
-    post = replace(post, body=whole(post.body))
-    try:
-        await (_post_with_google if sdk == "google" else _post_with_sdk)(endpoint, post, sink)
-    except httpx2.RequestError as error:
-        raise _network_failure(error, options.timeout) from None
-    except Exception as error:
-        if type(error).__module__.partition(".")[0] != sdk:
-            raise
-        raise await _sdk_failure(error, options.timeout) from None
-
-
-async def _post_with_sdk(endpoint: Endpoint, post: Post, sink: Sink) -> None:
-    options = endpoint.options
-    settings = {"max_retries": 0, "timeout": options.timeout, "headers": dict(options.headers)}
-    if post.features:
-        settings["headers"] = _given_headers(endpoint, post)
-    response = await options.client.post(
-        post.path, cast_to=httpx2.Response, body=post.body, options=settings, stream=True
-    )
-    async with aclosing(response):
-        await _read(response, sink)
-
-
-async def _post_with_google(endpoint: Endpoint, post: Post, sink: Sink) -> None:
-    # The SDK's public methods take only its own types; this is the call beneath them.
-    options = endpoint.options
-    client = options.client._api_client
-    path = ("publishers/google/" if client.vertexai else "") + post.path.removeprefix("/v1beta/")
-    settings = {"headers": dict(options.headers), "timeout": int(options.timeout * 1000)}
-    settings["retry_options"] = {"attempts": 1}
-    if not post.stream:
-        reply = await client.async_request("post", path, post.body, settings)
-        sink(json.loads(reply.body or "{}"), False)
-        return
-    async with aclosing(await client.async_request_streamed("post", path, post.body, settings)) as events:
-        async for event in events:
-            sink(json.loads(event.body), True)
 
 
 async def _sdk_failure(error: Any, timeout: float) -> Failure:

@@ -7,30 +7,31 @@ import random
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from callboard.base.values import clip
 from callboard.models import constrained, losses
 from callboard.models.base import Model, ModelError, OnText, RateLimitError
 from callboard.models.fallback import Delivery, has_fallback
-from callboard.models.hosted import history, prices
+from callboard.models.hosted import prices
 from callboard.models.hosted.endpoint import Endpoint
 from callboard.models.hosted.failures import Failure
 from callboard.models.hosted.limits import Limiter, Sleep, limiter_for
-from callboard.models.hosted.options import checked
 from callboard.models.hosted.output import Shaping
 from callboard.models.hosted.parts import pack
 from callboard.models.hosted.presets import CONCESSIONS
 from callboard.models.hosted.protocols import PROTOCOLS
 from callboard.models.hosted.protocols.base import Exchange
 from callboard.models.messages import Prompt, Reply
+from callboard.models.options import Options, checked
 
 _FIRST_DELAY = 0.25
 _MOST_DOUBLINGS = 7
 _LONGEST_THROTTLED_DELAY = 48.0
 _LONGEST_RETRY_AFTER = 120.0
-_FORMAT_REFUSED = re.compile(r"response.format|json.(schema|object|mode)|text\.format", re.IGNORECASE)
+_NO_FORMAT = (r"response.format|json.(schema|object|mode)|text\.format", "output", "prompt", True)
 
+E = TypeVar("E", bound=Exchange)
 log = logging.getLogger("callboard.models")
 
 
@@ -39,10 +40,9 @@ class HostedModel(Model):
         self, prefix: str, model: str, options: Mapping[str, Any], *, sleep: Sleep = asyncio.sleep
     ) -> None:
         self.name = f"{prefix}:{model}"
-        self._prefix, self._model, self._given = prefix, model, checked(options)
+        self._prefix, self._model, self._given = prefix, model, checked(Options, options)
         self._sleep = sleep  # between retries
-        self._refuses_formats = False  # learnt from the endpoint
-        self._learnt: dict[str, Any] = {}  # and so are these options
+        self._learnt: dict[str, Any] = {}  # options, from what the endpoint has refused
 
     @cached_property
     def _endpoint(self) -> Endpoint:
@@ -93,47 +93,34 @@ class HostedModel(Model):
 
     async def _exchange(self, prompt: Prompt, delivery: Delivery) -> Exchange:
         """Where the endpoint refuses something that we can do without, ask again without it."""
-        changes, lasting, no_format = dict(self._learnt), dict[str, Any](), self._refuses_formats
+        changes, lasting = dict(self._learnt), dict[str, Any]()
         untried = [each for each in CONCESSIONS if each[1] not in self._given]
         while True:
             endpoint = self._endpoint.changed(changes)
-            shaping = Shaping(prompt, endpoint)
-            if no_format:
-                shaping.drop_format()
-            turns = history.turns([shaping.as_sent(message) for message in prompt.messages], endpoint)
-            stream = endpoint.options.stream != "never"
-            protocol = PROTOCOLS[endpoint.protocol]
+            new_exchange = partial(PROTOCOLS[endpoint.protocol], endpoint, prompt, delivery)
             try:
-                exchange = await self._with_retries(
-                    partial(protocol, endpoint, shaping, turns, prompt.stop, stream, delivery), delivery
-                )
+                exchange = await self._with_retries(new_exchange, delivery)
+                break
             except ModelError as error:
                 if type(error) is not ModelError or delivery.started:
                     raise
                 words = str(error).removeprefix(f"{self.name} at {endpoint.host}")
-                fitting = (c for c in untried if getattr(endpoint.options, c[1]) != c[2])
-                if _FORMAT_REFUSED.search(words) and shaping.drop_format():
-                    no_format = True
-                elif found := next((c for c in fitting if re.search(c[0], words, re.IGNORECASE)), None):
-                    _, option, value, lasts = found
-                    if option == "stream" and endpoint.options.stream == "always":
-                        raise
-                    untried.remove(found)
-                    changes[option] = value
-                    lasting.pop(option, None)
-                    lasting |= {option: value} if lasts else {}
-                    log.info("Asking again with %s=%r. %s", option, value, error)
-                else:
+                offers = [_NO_FORMAT, *untried] if Shaping(prompt, endpoint).asks_twice else untried
+                fitting = (c for c in offers if getattr(endpoint.options, c[1]) != c[2])
+                found = next((c for c in fitting if re.search(c[0], words, re.IGNORECASE)), None)
+                if found is None or (found[1] == "stream" and endpoint.options.stream == "always"):
                     raise
+                untried = [each for each in untried if each is not found]
+                _, option, value, lasts = found
+                changes[option], lasting[option] = value, lasts
+                log.info("Asking again with %s=%r. %s", option, value, error)
                 losses.before_another_attempt()
-            else:
-                if not exchange.features():  # stripping thinking for good would cost every session its own
-                    lasting.pop("stale_thinking", None)
-                self._learnt |= lasting
-                self._refuses_formats = self._refuses_formats or no_format
-                return exchange
+        if not exchange.features():  # stripping thinking for good would cost every session its own
+            lasting.pop("stale_thinking", None)
+        self._learnt |= {option: changes[option] for option, lasts in lasting.items() if lasts}
+        return exchange
 
-    async def _with_retries(self, new_exchange: Callable[[], Exchange], delivery: Delivery) -> Exchange:
+    async def _with_retries(self, new_exchange: Callable[[], E], delivery: Delivery) -> E:
         spent = 0.0
         while True:
             async with self._limiter.slot() as slot:

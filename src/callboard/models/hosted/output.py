@@ -9,8 +9,9 @@ from typing import Any
 from callboard.base.values import dumps
 from callboard.models.hosted import schemas
 from callboard.models.hosted.endpoint import Endpoint
-from callboard.models.hosted.parts import Json, Part, as_written, read_arguments
-from callboard.models.messages import Message, Prompt, ToolSpec
+from callboard.models.hosted.parts import Part, as_written
+from callboard.models.mending import read_arguments
+from callboard.models.messages import Json, Message, Prompt, ToolSpec
 
 _WRAPPER = "result"
 _FENCED = re.compile(r"```[A-Za-z]*\s(.*)```", re.DOTALL)
@@ -29,7 +30,7 @@ class Shaping:
         self.json_mode = False
         self.typed = False  # the reply's text is to be tidied into JSON
         self._answer_tool = ""
-        self._described = False
+        self.asks_twice = False  # in the system text, and with a response format that can be done without
         self._wrapped = False
         self._strict = False
         if endpoint.options.tools == "grammar":
@@ -40,13 +41,6 @@ class Shaping:
 
     def named_schema(self) -> Json | None:
         return self.schema and {"name": "answer", "schema": self.schema, "strict": self._strict}
-
-    def drop_format(self) -> bool:
-        """Rely on the prompt alone, if it describes the answer. Says whether that changed anything."""
-        if not (self._described and (self.schema or self.json_mode)):
-            return False
-        self.schema, self.json_mode = None, False
-        return True
 
     def as_sent(self, message: Message) -> Message:
         if not (self._aliases and message.calls):
@@ -98,7 +92,7 @@ class Shaping:
             self.tools.append(self._fitted(ToolSpec(self._answer_tool, "Give the final answer.", schema)))
             self._instruct(f"When you have the final answer, give it by calling {self._answer_tool}.")
         elif means != "schema":
-            self._described = True
+            self.asks_twice = means != "prompt"
             self._instruct(
                 f"Give your final answer as json alone, matching this JSON Schema:\n{dumps(schema)}"
             )

@@ -8,15 +8,12 @@ import json
 import math
 import re
 from dataclasses import dataclass, field
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from callboard.base.values import TOO_DEEP, too_deep
-from callboard.models.mending import whole
-from callboard.models.messages import Message, ToolCall
-
-Json = dict[str, Any]
+from callboard.models.mending import read_arguments, whole
+from callboard.models.messages import Json, Message, ToolCall
 
 _SPAN = "$span"
 _SHORTEST_SPAN = 24  # a shorter string takes less room than a pointer to it
@@ -48,6 +45,10 @@ class Part:
             text = piece if piece.lstrip().startswith("{") and _extends(piece, text) else text + piece
         text = _last_copy(text)
         return text if _is_object(text) else self.arguments
+
+    def is_finished(self) -> bool:
+        arguments = self.final_arguments()
+        return not isinstance(arguments, str) or _is_object(arguments)
 
 
 def _is_object(text: str) -> bool:
@@ -86,17 +87,6 @@ def to_wire(value: Any) -> bytes:
 def as_written(value: Any) -> str:
     """The text of what a server sent, which unlike our own values may hold NaN."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
-
-
-def read_arguments(text: str) -> Any:
-    """Raises a ValueError unless the text is JSON that can be stored."""
-    try:
-        arguments = json.loads(text, parse_constant=_refuse, parse_float=_finite)
-        if not too_deep(arguments):
-            return arguments
-    except RecursionError:
-        pass
-    raise ValueError(f"It {TOO_DEEP}")
 
 
 def pack(parts: list[Part], issuer: str) -> Message:
@@ -160,14 +150,6 @@ def _tool_call(part: Part) -> ToolCall:
     if arguments is None or isinstance(arguments, dict):
         return ToolCall(part.name, arguments or {}, part.id)
     return ToolCall(part.name, {}, part.id, malformed=text)
-
-
-def _refuse(number: str) -> NoReturn:
-    raise ValueError(f"{number} is not a JSON number")
-
-
-def _finite(number: str) -> float:
-    return value if math.isfinite(value := float(number)) else _refuse(number)
 
 
 def _point_into(reasoning: str, value: Any) -> Any:

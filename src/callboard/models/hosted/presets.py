@@ -75,12 +75,7 @@ PRESETS = {
         "https://dashscope.aliyuncs.com/compatible-mode/v1",
         "DASHSCOPE_BASE_URL",
         ("DASHSCOPE_API_KEY",),
-        (
-            "dashscope.aliyuncs.com",
-            "dashscope-intl.aliyuncs.com",
-            "dashscope-us.aliyuncs.com",
-            "maas.aliyuncs.com",
-        ),
+        tuple(f"{host}.aliyuncs.com" for host in ("dashscope", "dashscope-intl", "dashscope-us", "maas")),
         options={
             "": {
                 # Its thinking models refuse plain requests and JSON mode.
@@ -157,17 +152,13 @@ FAMILIES: dict[str, dict[str, Any]] = {
 # If a request is refused in these words, it is sent again with this option, unless the user has set it.
 # The last column says whether later requests keep the option.
 _STALE = r"bound to a different conversation|invalid .?(signature|data).? in .?(redacted_)?thinking"
+_TOO_COMPLEX = r"too many .*(union types|optional param)|schema is too complex|grammar is too large"
 CONCESSIONS: list[tuple[str, str, Any, bool]] = [
     (r"bound to a different conversation", "stale_thinking", "drop", True),
     (_STALE + r"|block_binding|thinking-binding", "stale_thinking", "strip", False),
     (r"reasoning_content.*(passed back|missing)|missing.*reasoning_content", "needs_reasoning", True, True),
     (r"reasoning.effort.*not support\w*\W+none|unsupported value.*none", "reasons_with_tools", True, True),
-    (
-        r"too many .*(union types|optional param)|schema is too complex|grammar is too large",
-        "max_unions",
-        0,
-        False,
-    ),
+    (_TOO_COMPLEX, "max_unions", 0, False),
     (r"HTTP 4.*(stream_options|include_usage|\bstream(ing)?\b|流式)", "stream", "never", True),
 ]
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from callboard.base.values import digest, dumps
-from callboard.models.hosted.options import Dialect
-from callboard.models.hosted.parts import Json
+from callboard.models.messages import Json
+from callboard.models.options import Dialect
 
 _BY_NAME = ("properties", "$defs", "definitions", "patternProperties")
 _NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "not", "propertyNames")

@@ -4,21 +4,22 @@ import json
 import re
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import asdict, dataclass, field, fields, replace
-from typing import Any, cast
+from dataclasses import asdict, dataclass, field, replace
+from typing import Annotated, Any, cast
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveInt, ValidationError
-
-from callboard.base.errors import CallboardError
-from callboard.base.values import clip, explain
+from callboard.base.errors import CallboardError as CallboardError
+from callboard.base.values import one_line
 from callboard.journal.budget import Usage
 from callboard.models import constrained
 from callboard.models.base import ContextLengthError, Model, ModelError, OnText
 from callboard.models.local import grammars, guided
-from callboard.models.local.engine import Engine, Json, Settings, engine_for
+from callboard.models.local.engine import Engine, Settings, engine_for
 from callboard.models.local.guesses import find_guesses, with_whole_codes
 from callboard.models.local.source import DEFAULT_MODEL, locate
-from callboard.models.messages import Message, Prompt, Reply, ToolCall, ToolSpec
+from callboard.models.mending import with_texts
+from callboard.models.messages import Json, Message, Prompt, Reply, ToolCall
+from callboard.models.messages import ToolSpec as ToolSpec
+from callboard.models.options import Amount, Size, Switch, checked
 
 # Added to the score of a call at the start of a turn. Asked in Chinese, SmolLM3 tends to talk instead.
 _EAGERNESS = 1.5
@@ -27,15 +28,14 @@ _SPECIAL_TOKEN = re.compile(r"[<\[].*\w.*[>\]]")
 _ZERO_WIDTH_SPACE = "\u200b"
 
 
-class _Options(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
-
-    context_window: PositiveInt = 8192
-    max_tokens: PositiveInt = 1024
-    temperature: NonNegativeFloat = 0.0
-    threads: PositiveInt | None = None
-    chat_template: str = ""
-    thinking: bool = False
+@dataclass(frozen=True, slots=True)
+class _Options:
+    context_window: Size = 8192
+    max_tokens: Size = 1024
+    temperature: Amount = 0.0
+    threads: Size = 0  # by the number of cores
+    chat_template: Annotated[str, "a Jinja template"] = ""
+    thinking: Switch = False
 
 
 class LocalModel(Model):
@@ -44,13 +44,7 @@ class LocalModel(Model):
     def __init__(self, name: str = "", **options: Any) -> None:
         self._wanted = name.strip()
         self.name = f"local:{self._wanted or DEFAULT_MODEL}"
-        try:
-            self._options = _Options(**{key: value for key, value in options.items() if value is not None})
-        except ValidationError as error:
-            known = ", ".join(_Options.model_fields)
-            raise CallboardError(
-                f"Bad option for a local model ({explain(error)}). It takes {known}."
-            ) from None
+        self._options = _Options(**checked(_Options, options))
 
     @property
     def priced(self) -> bool:
@@ -198,7 +192,7 @@ class _Turn:
                 f"The prompt has {error['n_prompt_tokens']} tokens, and {self.model} holds {error['n_ctx']}. "
                 "Shorten it, start a new session, or raise context_window if the model allows more."
             )
-        raise ModelError(f"{self.model} failed: {clip(' '.join(error['message'].split()), 300)}")
+        raise ModelError(f"{self.model} failed: {one_line(error['message'], 300)}")
 
 
 def _chat(system: str, turns: list[dict[str, str]], thinks: bool = False) -> Json:
@@ -220,16 +214,9 @@ async def _special_tokens_split(engine: Engine, prompt: Prompt) -> Prompt:
     pieces = {token["piece"] for token in tokens if isinstance(token["piece"], str)}
     special = list(filter(_SPECIAL_TOKEN.fullmatch, pieces))
 
-    def split(value: Any) -> Any:
-        if isinstance(value, str):
-            for piece in special:
-                value = value.replace(piece, piece[0] + _ZERO_WIDTH_SPACE + piece[1:])
-        elif isinstance(value, list | tuple):
-            return type(value)(map(split, value))
-        elif isinstance(value, dict):
-            return {split(key): split(item) for key, item in value.items()}
-        elif isinstance(value, Prompt | Message | ToolCall | ToolSpec):
-            return replace(value, **{f.name: split(getattr(value, f.name)) for f in fields(value)})
-        return value
+    def split(text: str) -> str:
+        for piece in special:
+            text = text.replace(piece, piece[0] + _ZERO_WIDTH_SPACE + piece[1:])
+        return text
 
-    return cast(Prompt, split(prompt)) if special else prompt
+    return cast(Prompt, with_texts(prompt, split))

@@ -14,6 +14,7 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 
 from callboard.models.base import ModelError
 from callboard.models.local.source import Source
+from callboard.models.messages import Json
 
 _ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "smollm3": gguf.MODEL_ARCH.SMOLLM3}
 _QUANTISATIONS = {kind.name: kind for kind in (Kind.Q4_K, Kind.Q4_0, Kind.Q5_0, Kind.Q8_0, Kind.F16)}
@@ -26,8 +27,6 @@ _SPLITTERS = {"Digits ByteLevel": "smollm", "ByteLevel": "gpt-2", f"{_LLAMA_3_WO
 _STORED_AS = {"BF16": "<u2", "F16": "<f2", "F32": "<f4"}
 _BLOCK = 32  # weights that share one scale
 _GROUP = 8  # blocks whose scales share one scale, in Q4_K
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,12 +15,12 @@ from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 from contextlib import aclosing
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from callboard.base.values import dumps
 from callboard.models.base import ModelError, require_for_model
 from callboard.models.connections import response_to
 from callboard.models.local.source import Source, locate
+from callboard.models.messages import Json
 
 _ENVIRONMENT = {
     # A tenth of the default, which starves the working thread on a busy machine. Much less, and threads
@@ -30,13 +30,11 @@ _ENVIRONMENT = {
     "HF_HUB_VERBOSITY": "error",
 }
 
-Json = dict[str, Any]
-
 
 @dataclass(frozen=True, slots=True)
 class Settings:
     context_window: int
-    threads: int | None
+    threads: int
     chat_template: str
 
 

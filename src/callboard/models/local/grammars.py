@@ -1,13 +1,10 @@
 """What a local model may write next, in llguidance's form of Lark."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from callboard.base.values import dumps
 from callboard.models import constrained
-from callboard.models.messages import ToolSpec
-
-Json = dict[str, Any]
+from callboard.models.messages import Json, ToolSpec
 
 CALL = "<tool_call>"
 

@@ -11,13 +11,11 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from callboard.models import constrained
-from callboard.models.hosted.parts import read_arguments
 from callboard.models.local import grammars
 from callboard.models.local.grammars import CALL
 from callboard.models.local.guesses import Guess, find_guesses, with_whole_codes
-from callboard.models.messages import Message, Prompt, ToolCall, ToolSpec
-
-Json = dict[str, Any]
+from callboard.models.mending import read_arguments
+from callboard.models.messages import Json, Message, Prompt, ToolCall, ToolSpec
 
 _CONDITION = re.compile(
     r"(?<!check )(?<!see )(?<!know )(?<!me )\b(?:if|unless)\b"

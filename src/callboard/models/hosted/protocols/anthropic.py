@@ -5,10 +5,11 @@ from typing import Any
 from callboard.models.base import ContextLengthError, ModelError, RefusalError, UnavailableError
 from callboard.models.hosted.failures import Failure
 from callboard.models.hosted.history import UserTurn
-from callboard.models.hosted.parts import Json, Part, read_arguments
+from callboard.models.hosted.parts import Part
 from callboard.models.hosted.prices import Tokens
 from callboard.models.hosted.protocols.base import CACHE_MARK, Exchange, count, string
-from callboard.models.messages import File
+from callboard.models.mending import read_arguments
+from callboard.models.messages import File, Json
 
 _FAILED_STOPS: dict[str, type[ModelError]] = {
     "refusal": RefusalError,
@@ -47,19 +48,12 @@ class AnthropicExchange(Exchange):
 
     def body(self) -> Json:
         stale = self._stale_thinking()
-        messages = [
-            {"role": "user", "content": _user_blocks(turn)}
-            if isinstance(turn, UserTurn)
-            else {
-                "role": "assistant",
-                "content": _assistant_blocks(turn, _THINKING if stale == "strip" else ()),
-            }
-            for turn in self.turns
-        ]
+        left_out = _THINKING if stale == "strip" else ()
+        messages = [_user(t) if isinstance(t, UserTurn) else _assistant(t, left_out) for t in self.turns]
         system = [{"type": "text", "text": self.shaping.system}] if self.shaping.system.strip() else []
         self._mark_for_cache(system, messages)
         if self.parts:
-            messages.append({"role": "assistant", "content": _assistant_blocks(self.parts)})
+            messages.append(_assistant(self.parts))
         tools = self.tools("input_schema")
         retired = [] if tools else self._tools_in_history()
         schema = self.shaping.schema
@@ -85,9 +79,8 @@ class AnthropicExchange(Exchange):
         if self.goes_on():
             messages[-1]["content"][-1] |= CACHE_MARK
         if (at := self.last_lasting_turn()) is not None:
-            for block in [each for each in messages[at]["content"] if each["type"] in ("text", "tool_use")][
-                -1:
-            ]:
+            markable = [block for block in messages[at]["content"] if block["type"] in ("text", "tool_use")]
+            for block in markable[-1:]:
                 block |= CACHE_MARK
 
     def _tools_in_history(self) -> list[Json]:
@@ -169,9 +162,8 @@ class AnthropicExchange(Exchange):
         reason = message.get("stop_reason")
         if reason in _FAILED_STOPS:
             why = (message.get("stop_details") or {}).get("explanation")
-            raise Failure(
-                _FAILED_STOPS[reason], f"The reply ended with {reason!r}" + (f": {why}" if why else "")
-            )
+            cause = f"The reply ended with {reason!r}"
+            raise Failure(_FAILED_STOPS[reason], f"{cause}: {why}" if why else cause)
         self.truncated, self._paused = reason == "max_tokens", reason == "pause_turn"
 
     def read_usage(self, value: Json) -> None:
@@ -179,8 +171,8 @@ class AnthropicExchange(Exchange):
         if "usage" not in value and "message" not in value:
             return
         holder = value.get("message") if value.get("type") == "message_start" else value
-        counts = {name: count(holder, "usage", name) for name in _COUNTS}
-        counts["thinking_tokens"] = count(holder, "usage", "output_tokens_details", "thinking_tokens")
+        counts = {name: count(holder, f"usage.{name}") for name in _COUNTS}
+        counts["thinking_tokens"] = count(holder, "usage.output_tokens_details.thinking_tokens")
         self._usages[-1] |= {name: number for name, number in counts.items() if number is not None}
 
         def total(name: str) -> int | None:
@@ -192,15 +184,15 @@ class AnthropicExchange(Exchange):
         self.tokens = Tokens(input_, output, cached or 0, written or 0, total("thinking_tokens") or 0)
 
 
-def _user_blocks(turn: UserTurn) -> list[Json]:
+def _user(turn: UserTurn) -> Json:
     blocks: list[Json] = []
     for call, result in turn.results:
         block: Json = {"type": "tool_result", "tool_use_id": call.id}
         if result.is_error:
             block |= {"is_error": True, "content": "The call failed."}  # an error may not be empty
         blocks.append(block | {"content": result.text} if result.text.strip() else block)
-    blocks += map(_file, turn.files)
-    return [*blocks, {"type": "text", "text": turn.text}] if turn.text else blocks
+    text = [{"type": "text", "text": turn.text}] if turn.text else []
+    return {"role": "user", "content": [*blocks, *map(_file, turn.files), *text]}
 
 
 def _file(file: File) -> Json:
@@ -208,7 +200,7 @@ def _file(file: File) -> Json:
     return {"type": "image" if file.media_type.startswith("image/") else "document", "source": source}
 
 
-def _assistant_blocks(parts: list[Part], without: tuple[str, ...] = ()) -> list[Json]:
+def _assistant(parts: list[Part], without: tuple[str, ...] = ()) -> Json:
     blocks: list[Json] = []
     for part in parts:
         if part.kind == "call":
@@ -217,4 +209,4 @@ def _assistant_blocks(parts: list[Part], without: tuple[str, ...] = ()) -> list[
             blocks.append(part.native)
         elif part.kind == "text" and part.text.strip():
             blocks.append({"type": "text", "text": part.text})
-    return blocks
+    return {"role": "assistant", "content": blocks}

@@ -1,7 +1,7 @@
 """What the protocols share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -10,12 +10,12 @@ from callboard.models.base import ModelError, OnText, UnavailableError
 from callboard.models.hosted.endpoint import Endpoint
 from callboard.models.hosted.events import DONE
 from callboard.models.hosted.failures import Failure, reported
-from callboard.models.hosted.history import Turn, UserTurn
+from callboard.models.hosted.history import UserTurn, turns
 from callboard.models.hosted.output import Shaping
-from callboard.models.hosted.parts import Json, Part
+from callboard.models.hosted.parts import Part
 from callboard.models.hosted.prices import Tokens
 from callboard.models.mending import whole
-from callboard.models.messages import REMINDER, File
+from callboard.models.messages import REMINDER, File, Json, Prompt
 
 CACHE_MARK: Json = {"cache_control": {"type": "ephemeral"}}
 _MISREAD = (AttributeError, LookupError, TypeError, ValueError)
@@ -24,21 +24,15 @@ _MISREAD = (AttributeError, LookupError, TypeError, ValueError)
 class Exchange(ABC):
     """One attempt: a request, and its reply as far as it has arrived."""
 
-    def __init__(
-        self,
-        endpoint: Endpoint,
-        shaping: Shaping,
-        turns: list[Turn],
-        stop: Sequence[str],
-        stream: bool,
-        on_text: OnText,
-    ) -> None:
+    writes = True  # the reply is a model's writing, which may take long
+
+    def __init__(self, endpoint: Endpoint, prompt: Prompt, on_text: OnText) -> None:
         self.endpoint = endpoint
         self.options = endpoint.options
-        self.shaping = shaping
-        self.turns = turns
-        self.stop = list(stop[: endpoint.options.max_stops])
-        self.stream = stream
+        self.shaping = Shaping(prompt, endpoint)
+        self.turns = turns([self.shaping.as_sent(message) for message in prompt.messages], endpoint)
+        self.stop = list(prompt.stop[: self.options.max_stops])
+        self.stream = self.options.stream != "never"
         self.parts: list[Part] = []
         self.tokens = Tokens()
         self.truncated = False
@@ -66,9 +60,9 @@ class Exchange(ABC):
     @abstractmethod
     def read_event(self, event: Json) -> None: ...
 
+    @abstractmethod
     def read_usage(self, value: Json) -> None:
         """Called first, for every reply, event and error, so that no failure hides what it cost."""
-        return
 
     def read_end(self) -> None:
         """Settle whatever had to wait for the end of the reply."""
@@ -84,16 +78,11 @@ class Exchange(ABC):
     async def run(self) -> None:
         from callboard.models.hosted import http  # only a process that sends pays for importing httpx2
 
-        post = http.Post(
-            self.path(), merged(self.body(), self.options.extra_body), self.stream, self.features()
-        )
+        body = merged(self.body(), self.options.extra_body)
         try:
-            if self.options.client is None:
-                await http.send(self.endpoint, post, self.headers(self.endpoint.key()), self._take)
-            else:
-                await http.send_through_sdk(self.endpoint, post, self._take)
+            await http.Post(self.endpoint, self.path(), body, self.features(), self._take).send(self.headers)
         except Failure as failure:
-            if failure.is_silence and not self.stream and self.turns:
+            if failure.is_silence and not self.stream and self.writes:
                 failure.transient = False  # the model may still be writing, and each attempt is billed
             with suppress(*_MISREAD):
                 self.read_usage(failure.body or {})
@@ -185,10 +174,33 @@ def merged(body: Json, extra: Mapping[str, Any]) -> Json:
     return {key: value for key, value in body.items() if value is not None}
 
 
-def count(usage: Any, *path: str) -> int | None:
-    for key in path:
-        usage = usage.get(key) if isinstance(usage, dict) else None
-    return int(usage) if type(usage) in (int, float) and 0 <= usage < 2**53 else None
+def count(usage: Any, *paths: str) -> int | None:
+    """The first count above zero at one of these dotted paths; else 0, or None if none is there."""
+    found = None
+    for path in paths:
+        value = usage
+        for key in path.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        if type(value) in (int, float) and 0 <= value < 2**53 and (found := int(value)):
+            break
+    return found
+
+
+def openai_tokens(usage: Json, read: str, written: str) -> Tokens:
+    """OpenAI's protocols differ in the names of the two counts, and other servers in those of the cache's."""
+    details = f"{read}_details"
+    cached = (f"{details}.cached_tokens", "prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens")
+    created = "cache_creation_input_tokens"
+    # With the user's own upstream key, a router's figure is only its fee.
+    is_charged = count(usage, "cost") is not None and not usage.get("is_byok")
+    return Tokens(
+        input=count(usage, read),
+        output=count(usage, written),
+        cached=count(usage, *cached) or 0,
+        cache_written=count(usage, f"{details}.cache_write_tokens", f"{details}.{created}", created) or 0,
+        reasoning=count(usage, f"{written}_details.reasoning_tokens") or 0,
+        charged=float(usage["cost"]) if is_charged else None,
+    )
 
 
 def string(value: Any) -> str:

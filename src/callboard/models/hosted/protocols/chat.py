@@ -1,22 +1,24 @@
-"""OpenAI's Chat Completions, with the ways in which compatible servers depart from it.
+"""OpenAI's Chat Completions, with the ways in which compatible servers depart from it."""
 
-`ChatExchange` writes the request and takes the reply's chunks. `ChatReply` builds the message from them, and
-`ThinkSplitter` takes reasoning out of its text.
-"""
-
-import json
 from typing import Any, Literal
 
 from callboard.models.base import ContextLengthError, ModelError, RefusalError, UnavailableError
 from callboard.models.hosted.failures import Failure, reported
 from callboard.models.hosted.history import UserTurn
-from callboard.models.hosted.parts import Json, Part, to_wire
-from callboard.models.hosted.prices import Tokens
-from callboard.models.hosted.protocols.base import CACHE_MARK, Exchange, count, data_url, file_name, string
+from callboard.models.hosted.parts import Part, to_wire
+from callboard.models.hosted.protocols.base import (
+    CACHE_MARK,
+    Exchange,
+    data_url,
+    file_name,
+    openai_tokens,
+    string,
+)
 from callboard.models.hosted.protocols.gemini import UNSIGNED
-from callboard.models.messages import File
+from callboard.models.messages import File, Json
 
 _OPEN, _CLOSE = "<think>", "</think>"
+_UNSIGNED = {"google": {"thought_signature": UNSIGNED}}
 _FAILED_FINISHES: dict[str, type[ModelError]] = {
     "content_filter": RefusalError,
     "sensitive": RefusalError,
@@ -31,7 +33,15 @@ _FAILED_FINISHES: dict[str, type[ModelError]] = {
 
 class ChatExchange(Exchange):
     def start(self) -> None:
-        self._reply = ChatReply(self._new_text, self.options.starts_thinking)
+        self._refusal = ""
+        self._text = Part("text")
+        self._think = ThinkSplitter(self.options.starts_thinking)
+        self._reasoning: dict[str, str] = {}  # by the field that it came in
+        self._details: list[Json] = []
+        self._chunks: list[Json] = []
+        self._extra: Json = {}
+        self._calls: list[Part] = []
+        self._by_index: dict[Any, Part] = {}
 
     def path(self) -> str:
         return "/chat/completions"
@@ -57,9 +67,8 @@ class ChatExchange(Exchange):
         return {"type": "json_object"} if self.shaping.json_mode else None
 
     def _messages(self) -> list[Json]:
-        messages: list[Json] = (
-            [{"role": "system", "content": self.shaping.system}] if self.shaping.system else []
-        )
+        system = self.shaping.system
+        messages: list[Json] = [{"role": "system", "content": system}] if system else []
         needs_reasoning = self.options.needs_reasoning
         lasting = self.last_lasting_turn() if self.options.cache else None
         for at, turn in enumerate(self.turns):
@@ -78,11 +87,9 @@ class ChatExchange(Exchange):
             if self.options.needs_reasoning or (needs_reasoning and "tool_calls" in message):
                 message.setdefault("reasoning_content", "")
             if "tool_calls" in message and self.endpoint.model.startswith("gemini-"):
-                message["tool_calls"][0].setdefault(
-                    "extra_content", {"google": {"thought_signature": UNSIGNED}}
-                )
+                message["tool_calls"][0].setdefault("extra_content", _UNSIGNED)
             messages.append(message)
-        if self.options.cache and self.shaping.system:
+        if self.options.cache and system:
             _mark_for_cache(messages[0])
         if self.options.cache and self.goes_on():
             _mark_for_cache(messages[-1])
@@ -97,18 +104,10 @@ class ChatExchange(Exchange):
     def read_event(self, event: Json) -> None:
         self._read(event, "delta")
 
-    def read_end(self) -> None:
-        if self._reply.refusal:
-            raise Failure(RefusalError, f"The model refused: {self._reply.refusal}")
-        self.parts = self._reply.finish()
-
     def read_usage(self, value: Json) -> None:
-        if (
-            usage := value.get("usage")
-            or _choice(value).get("usage")
-            or (value.get("x_groq") or {}).get("usage")
-        ):
-            self.tokens = _tokens(usage)
+        usage = value.get("usage") or _choice(value).get("usage") or (value.get("x_groq") or {}).get("usage")
+        if usage:
+            self.tokens = openai_tokens(usage, "prompt_tokens", "completion_tokens")
 
     def _read(self, chunk: Json, field: str) -> None:
         choice = _choice(chunk)
@@ -117,9 +116,114 @@ class ChatExchange(Exchange):
         finish = string(choice.get("finish_reason"))
         if finish in _FAILED_FINISHES:
             raise Failure(_FAILED_FINISHES[finish], f"The reply ended with {finish!r}")
-        self._reply.read(choice.get(field) or {}, whole=field == "message")
+        self._read_delta(choice.get(field) or {}, whole=field == "message")
         self.complete = self.complete or bool(finish)
         self.truncated = self.truncated or finish in ("length", "model_length", "max_tokens")
+
+    def _read_delta(self, delta: Json, *, whole: bool) -> None:
+        self._refusal += string(delta.get("refusal"))
+        for field in ("reasoning_content", "reasoning"):
+            if delta.get(field) and isinstance(delta[field], str):
+                self._reasoning[field] = self._reasoning.get(field, "") + delta[field]
+                self._think.expect_no_thought()
+        for detail in delta.get("reasoning_details") or ():
+            self._read_detail(detail, whole)
+        if delta.get("extra_content"):
+            self._extra["extra_content"] = delta["extra_content"]
+        content = delta.get("content")
+        for piece in content if isinstance(content, list) else [content]:
+            self._read_piece(piece)
+        for call in delta.get("tool_calls") or ():
+            self._read_call(call, whole)
+
+    def read_end(self) -> None:
+        if self._refusal:
+            raise Failure(RefusalError, f"The model refused: {self._refusal}")
+        self.write(self._text, self._think.finish())
+        native: Json = dict(self._extra)
+        if self._details:  # they hold the reasoning too, and its signatures
+            native["reasoning_details"] = self._details
+            native |= {field: text for field, text in self._reasoning.items() if field != "reasoning"}
+        else:
+            native |= self._reasoning
+        if self._chunks:
+            native["chunks"] = self._chunks
+        if self._think.thought.strip():
+            native["tagged"] = self._think.thought
+        readable = (
+            next(iter(self._reasoning.values()), "")
+            or "".join(str(each.get("text") or each.get("summary") or "") for each in self._details)
+            or "".join(chunk["thinking"][0]["text"] for chunk in self._chunks)
+            or native.get("tagged", "")
+        )
+        self.parts = [Part("block", readable, native), self._text, *self._calls]
+
+    def _read_piece(self, piece: Any) -> None:
+        if not isinstance(piece, dict):
+            self.write(self._text, self._think.feed(string(piece)))
+        elif piece.get("type") == "thinking":
+            inner = piece.get("thinking")
+            text = "".join(string(each.get("text")) for each in inner) if isinstance(inner, list) else inner
+            if not self._chunks:
+                self._chunks.append({"type": "thinking", "thinking": [{"type": "text", "text": ""}]})
+            self._chunks[-1]["thinking"][0]["text"] += string(text)
+            if piece.get("signature"):
+                self._chunks[-1]["signature"] = piece["signature"]
+        elif piece.get("type") == "refusal":
+            self._refusal += string(piece.get("refusal"))
+        elif piece.get("type", "text") in ("text", "output_text"):
+            self._read_piece(piece.get("text"))
+
+    def _read_detail(self, detail: Json, whole: bool) -> None:
+        last = self._details[-1] if self._details and not whole else {}
+        continues = all(last.get(key) == detail.get(key) for key in ("type", "index"))
+        if not last or not continues or "data" in detail or last.get("signature"):
+            self._details.append(dict(detail))
+            return
+        for key, value in detail.items():
+            if key in ("text", "summary"):
+                last[key] = string(last.get(key)) + string(value)
+            elif value:
+                last[key] = value
+
+    def _read_call(self, delta: Json, whole: bool) -> None:
+        function = delta.get("function") or {}
+        id_, name = str(delta.get("id") or ""), string(function.get("name"))
+        arguments = function.get("arguments")
+        if not (id_ or name or arguments or delta.get("extra_content")):
+            return
+        call = None if whole else self._continued(delta.get("index"), id_, name, arguments)
+        if call is None:
+            call = Part("call")
+            self._calls.append(call)
+        self._by_index[delta.get("index")] = call
+        call.id = call.id or id_
+        if name != call.name:  # a name may be repeated in each delta, or come in pieces
+            call.name += name
+        if isinstance(arguments, str) and isinstance(call.arguments, str):
+            call.add_arguments(arguments)
+        elif arguments:
+            call.arguments = arguments
+        if delta.get("extra_content"):
+            call.native["extra_content"] = delta["extra_content"]
+
+    def _continued(self, index: Any, id_: str, name: str, arguments: Any) -> Part | None:
+        """The call that a delta belongs to, or None if it starts one."""
+        call = self._by_index.get(index) if index is not None else next(reversed(self._calls), None)
+        if call is None:
+            # A fresh index with neither id nor name cannot be a call of its own.
+            return None if name or id_ else next(reversed(self._calls), None)
+        if id_ and call.id and id_ != call.id:
+            known = next((each for each in reversed(self._calls) if each.id == id_), None)
+            return known or (None if name else call)
+        repeats_call = bool(id_) and name == call.name and arguments in (None, "")
+        opens = not isinstance(arguments, str) or arguments.lstrip()[:1] in ("", "{")
+        if name and call.name and opens and not repeats_call and call.is_finished():
+            so_far = call.final_arguments()
+            # Some servers open a call with "{}", and some close it with a copy that lacks the id.
+            is_same = (id_ and so_far == "{}") or (call.id and so_far == arguments)
+            return call if name == call.name and is_same else None
+        return call
 
 
 def _choice(chunk: Json) -> Json:
@@ -165,165 +269,6 @@ def _assistant(parts: list[Part]) -> Json:
     if calls:
         message["tool_calls"] = calls
     return message
-
-
-class ChatReply:
-    """The assistant's message, built from a stream's deltas or from one whole message."""
-
-    def __init__(self, new_text: list[str], starts_thinking: bool) -> None:
-        self.refusal = ""
-        self._new_text = new_text
-        self._text = Part("text")
-        self._think = ThinkSplitter(starts_thinking)
-        self._reasoning: dict[str, str] = {}  # by the field that it came in
-        self._details: list[Json] = []
-        self._chunks: list[Json] = []
-        self._extra: Json = {}
-        self._calls: list[Part] = []
-        self._by_index: dict[Any, Part] = {}
-
-    def read(self, delta: Json, *, whole: bool) -> None:
-        self.refusal += string(delta.get("refusal"))
-        for field in ("reasoning_content", "reasoning"):
-            if delta.get(field) and isinstance(delta[field], str):
-                self._reasoning[field] = self._reasoning.get(field, "") + delta[field]
-                self._think.expect_no_thought()
-        for detail in delta.get("reasoning_details") or ():
-            self._read_detail(detail, whole)
-        if delta.get("extra_content"):
-            self._extra["extra_content"] = delta["extra_content"]
-        content = delta.get("content")
-        for piece in content if isinstance(content, list) else [content]:
-            self._read_content(piece)
-        for call in delta.get("tool_calls") or ():
-            self._read_call(call, whole)
-
-    def finish(self) -> list[Part]:
-        self._write(self._think.finish())
-        native: Json = dict(self._extra)
-        if self._details:  # they hold the reasoning too, and its signatures
-            native["reasoning_details"] = self._details
-            native |= {field: text for field, text in self._reasoning.items() if field != "reasoning"}
-        else:
-            native |= self._reasoning
-        if self._chunks:
-            native["chunks"] = self._chunks
-        if self._think.thought.strip():
-            native["tagged"] = self._think.thought
-        readable = (
-            next(iter(self._reasoning.values()), "")
-            or "".join(str(each.get("text") or each.get("summary") or "") for each in self._details)
-            or "".join(chunk["thinking"][0]["text"] for chunk in self._chunks)
-            or native.get("tagged", "")
-        )
-        return [Part("block", readable, native), self._text, *self._calls]
-
-    def _write(self, text: str) -> None:
-        self._text.text += text
-        self._new_text.append(text)
-
-    def _read_content(self, piece: Any) -> None:
-        if not isinstance(piece, dict):
-            self._write(self._think.feed(string(piece)))
-        elif piece.get("type") == "thinking":
-            inner = piece.get("thinking")
-            text = "".join(string(each.get("text")) for each in inner) if isinstance(inner, list) else inner
-            if not self._chunks:
-                self._chunks.append({"type": "thinking", "thinking": [{"type": "text", "text": ""}]})
-            self._chunks[-1]["thinking"][0]["text"] += string(text)
-            if piece.get("signature"):
-                self._chunks[-1]["signature"] = piece["signature"]
-        elif piece.get("type") == "refusal":
-            self.refusal += string(piece.get("refusal"))
-        elif piece.get("type", "text") in ("text", "output_text"):
-            self._read_content(piece.get("text"))
-
-    def _read_detail(self, detail: Json, whole: bool) -> None:
-        last = self._details[-1] if self._details and not whole else {}
-        continues = all(last.get(key) == detail.get(key) for key in ("type", "index"))
-        if not last or not continues or "data" in detail or last.get("signature"):
-            self._details.append(dict(detail))
-            return
-        for key, value in detail.items():
-            if key in ("text", "summary"):
-                last[key] = string(last.get(key)) + string(value)
-            elif value:
-                last[key] = value
-
-    def _read_call(self, delta: Json, whole: bool) -> None:
-        function = delta.get("function") or {}
-        id_, name, arguments = (
-            str(delta.get("id") or ""),
-            string(function.get("name")),
-            function.get("arguments"),
-        )
-        if not (id_ or name or arguments or delta.get("extra_content")):
-            return
-        call = None if whole else self._continued(delta.get("index"), id_, name, arguments)
-        if call is None:
-            call = Part("call")
-            self._calls.append(call)
-        self._by_index[delta.get("index")] = call
-        call.id = call.id or id_
-        if name != call.name:  # a name may be repeated in each delta, or come in pieces
-            call.name += name
-        if isinstance(arguments, str) and isinstance(call.arguments, str):
-            call.add_arguments(arguments)
-        elif arguments:
-            call.arguments = arguments
-        if delta.get("extra_content"):
-            call.native["extra_content"] = delta["extra_content"]
-
-    def _continued(self, index: Any, id_: str, name: str, arguments: Any) -> Part | None:
-        """The call that a delta belongs to, or None if it starts one."""
-        call = self._by_index.get(index) if index is not None else next(reversed(self._calls), None)
-        if call is None:
-            # A fresh index with neither id nor name cannot be a call of its own.
-            return None if name or id_ else next(reversed(self._calls), None)
-        if id_ and call.id and id_ != call.id:
-            known = next((each for each in reversed(self._calls) if each.id == id_), None)
-            return known or (None if name else call)
-        repeats_call = bool(id_) and name == call.name and arguments in (None, "")
-        opens = not isinstance(arguments, str) or arguments.lstrip()[:1] in ("", "{")
-        if (
-            name
-            and call.name
-            and opens
-            and not repeats_call
-            and _is_finished(so_far := call.final_arguments())
-        ):
-            # Some servers open a call with "{}", and some close it with a copy that lacks the id.
-            is_same = (id_ and so_far == "{}") or (call.id and so_far == arguments)
-            return call if name == call.name and is_same else None
-        return call
-
-
-def _tokens(usage: Any) -> Tokens:
-    cached = count(usage, "prompt_tokens_details", "cached_tokens")
-    for name in ("prompt_cache_hit_tokens", "cached_tokens", "num_cached_tokens"):
-        cached = cached or count(usage, name)
-    cost = usage.get("cost")
-    return Tokens(
-        input=count(usage, "prompt_tokens"),
-        output=count(usage, "completion_tokens"),
-        cached=cached or 0,
-        cache_written=count(usage, "prompt_tokens_details", "cache_write_tokens")
-        or count(usage, "prompt_tokens_details", "cache_creation_input_tokens")
-        or count(usage, "cache_creation_input_tokens")
-        or 0,
-        reasoning=count(usage, "completion_tokens_details", "reasoning_tokens") or 0,
-        # With the user's own upstream key, a router's figure is only its fee.
-        charged=float(cost) if count(usage, "cost") is not None and not usage.get("is_byok") else None,
-    )
-
-
-def _is_finished(arguments: Any) -> bool:
-    if not isinstance(arguments, str):
-        return True
-    try:
-        return arguments.rstrip().endswith("}") and isinstance(json.loads(arguments), dict)
-    except (ValueError, RecursionError):
-        return False
 
 
 class ThinkSplitter:

@@ -6,9 +6,10 @@ from urllib.parse import quote
 from callboard.models.base import ModelError, RefusalError, UnavailableError
 from callboard.models.hosted.failures import Failure
 from callboard.models.hosted.history import UserTurn
-from callboard.models.hosted.parts import Json, Part
+from callboard.models.hosted.parts import Part
 from callboard.models.hosted.prices import Tokens
 from callboard.models.hosted.protocols.base import Exchange, count, merged, string
+from callboard.models.messages import Json
 
 # Gemini refuses a call without a signature, and takes this for one that it did not make.
 UNSIGNED = base64.b64encode(b"skip_thought_signature_validator").decode()
@@ -24,15 +25,14 @@ class GeminiExchange(Exchange):
         name = self.endpoint.model
         if not name.startswith(("models/", "tunedModels/")):
             name = f"models/{name}"
-        return (
-            f"/v1beta/{quote(name)}:{'streamGenerateContent?alt=sse' if self.stream else 'generateContent'}"
-        )
+        method = "streamGenerateContent?alt=sse" if self.stream else "generateContent"
+        return f"/v1beta/{quote(name)}:{method}"
 
     def headers(self, key: str) -> dict[str, str]:
         return {"x-goog-api-key": key} if key else {}
 
     def body(self) -> Json:
-        shaping = self.shaping
+        shaping, tools = self.shaping, self.tools("parametersJsonSchema")
         config = {
             "responseMimeType": "application/json" if shaping.schema or shaping.json_mode else None,
             "responseJsonSchema": shaping.schema,
@@ -43,9 +43,7 @@ class GeminiExchange(Exchange):
         return {
             "contents": [_user(turn) if isinstance(turn, UserTurn) else _model(turn) for turn in self.turns],
             "systemInstruction": {"parts": [{"text": shaping.system}]} if shaping.system else None,
-            "tools": [{"functionDeclarations": self.tools("parametersJsonSchema")}]
-            if shaping.tools
-            else None,
+            "tools": [{"functionDeclarations": tools}] if tools else None,
             "generationConfig": merged({}, config) or None,
         }
 
@@ -69,16 +67,14 @@ class GeminiExchange(Exchange):
     def _read_part(self, piece: Json) -> None:
         signed = {_SIGNATURE: piece[_SIGNATURE]} if piece.get(_SIGNATURE) else {}
         if call := piece.get("functionCall"):
-            self.add(
-                Part("call", "", signed, string(call.get("name")), string(call.get("id")), call.get("args"))
-            )
+            name, id_ = string(call.get("name")), string(call.get("id"))
+            self.add(Part("call", "", signed, name, id_, call.get("args")))
         elif "text" not in piece:
             if "inlineData" not in piece:  # generated media has no place in a message
                 self.add(Part("block", native=piece))
         elif piece.get("thought"):
-            self._continued(Part("block", native={"text": "", "thought": True, **signed})).text += piece[
-                "text"
-            ]
+            thought = self._continued(Part("block", native={"text": "", "thought": True, **signed}))
+            thought.text += piece["text"]
         else:
             self.write(self._continued(Part("text", native=signed)), string(piece["text"]))
 

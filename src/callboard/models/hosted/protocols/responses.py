@@ -6,11 +6,10 @@ from typing import Any
 from callboard.models.base import RefusalError, UnavailableError
 from callboard.models.hosted.failures import Failure, reported
 from callboard.models.hosted.history import UserTurn
-from callboard.models.hosted.parts import Json, Part, to_wire
-from callboard.models.hosted.prices import Tokens
-from callboard.models.hosted.protocols.base import Exchange, count, data_url, file_name, string
+from callboard.models.hosted.parts import Part, to_wire
+from callboard.models.hosted.protocols.base import Exchange, data_url, file_name, openai_tokens, string
 from callboard.models.mending import whole
-from callboard.models.messages import File
+from callboard.models.messages import File, Json
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.done")
 
@@ -64,15 +63,8 @@ class ResponsesExchange(Exchange):
         self.complete = True
 
     def read_usage(self, value: Json) -> None:
-        if not (usage := (value.get("response") or value).get("usage")):
-            return
-        self.tokens = Tokens(
-            input=count(usage, "input_tokens"),
-            output=count(usage, "output_tokens"),
-            cached=count(usage, "input_tokens_details", "cached_tokens") or 0,
-            cache_written=count(usage, "input_tokens_details", "cache_write_tokens") or 0,
-            reasoning=count(usage, "output_tokens_details", "reasoning_tokens") or 0,
-        )
+        if usage := (value.get("response") or value).get("usage"):
+            self.tokens = openai_tokens(usage, "input_tokens", "output_tokens")
 
     def read_event(self, event: Json) -> None:
         kind, index = event.get("type"), event.get("output_index", 0)
