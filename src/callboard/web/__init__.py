@@ -4,8 +4,7 @@ from callboard.base.options import require
 
 require("web", "fastapi")
 
-from callboard.web.access import Token, load_tokens  # noqa: E402
 from callboard.web.app import create_app  # noqa: E402
-from callboard.web.identity import Caller  # noqa: E402
+from callboard.web.identity import Caller, Token, load_tokens  # noqa: E402
 
 __all__ = ["Caller", "Token", "create_app", "load_tokens"]

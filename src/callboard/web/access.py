@@ -2,96 +2,21 @@
 
 import functools
 import hashlib
-import json
-import logging
 import secrets
-from collections.abc import Awaitable, Callable, Collection, Iterable
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 
 import callboard.web.identity as identity
-from callboard.base.errors import CallboardError, StoreError
-from callboard.base.scrubbing import scrub
+from callboard.base.errors import CallboardError
 from callboard.base.signing import sign, verified
 from callboard.base.threads import call
 from callboard.forking.fork import is_fork
 from callboard.journal.records import Request, Run
-from callboard.web.identity import RIGHTS
-from callboard.web.identity import Right as Right
-
-log = logging.getLogger("callboard.web")
-_SHORTEST_SECRET = 16
-
-
-class Refused(CallboardError):
-    """An error with an HTTP status of its own."""
-
-    def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        self.headers = headers
-
-
-def as_refusal(error: CallboardError) -> Refused:
-    if isinstance(error, StoreError):
-        log.error("%s", error)
-        return Refused(503, "The store is out of reach. The server's log says why.")
-    return error if isinstance(error, Refused) else Refused(400, scrub(str(error)))
-
-
-def openai_error(refusal: Refused) -> dict[str, Any]:
-    status, message = refusal.status, str(refusal)
-    codes = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
-    code = "model_not_found" if message.startswith("The model ") and status == 404 else codes.get(status)
-    kind = (
-        "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    )
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
-
-
-@dataclass(frozen=True)
-class Token:
-    """A bearer token. Its roles hold "user", "approver" or "admin", and any that requests are assigned to."""
-
-    name: str
-    secret: str = field(repr=False)
-    roles: Collection[str] = ("user",)
-
-    def __post_init__(self) -> None:
-        name, secret = self.name, self.secret
-        identity.check_identity(name, self.roles)
-        if not (isinstance(secret, str) and secret.isascii() and secret.isprintable()) or (
-            len(secret) < _SHORTEST_SECRET or " " in secret
-        ):
-            raise CallboardError(
-                f"The secret of {name} must be {_SHORTEST_SECRET} or more ASCII characters without spaces. "
-                'Make one with: python -c "import secrets; print(secrets.token_urlsafe())"'
-            )
-
-
-def load_tokens(path: str | Path) -> list[Token]:
-    """From a JSON file that holds a list of {"name": ..., "secret": ..., "roles": [...]}."""
-    try:
-        listed = json.loads(Path(path).expanduser().read_bytes())
-    except OSError as error:
-        raise CallboardError(f"Cannot read {path}: {error.strerror}.") from None
-    except json.JSONDecodeError as error:
-        raise CallboardError(f"{path} is not JSON: {error.msg}, on line {error.lineno}.") from None
-    except UnicodeDecodeError:
-        raise CallboardError(f"{path} is not UTF-8. Save it in that encoding.") from None
-    if not (isinstance(listed, list) and listed and all(map(_is_token, listed))):
-        raise CallboardError(
-            f'{path} must hold a list of tokens: [{{"name": "owner", "secret": "...", "roles": ["admin"]}}].'
-        )
-    return [Token(**item) for item in listed]
-
-
-def _is_token(item: object) -> bool:
-    return isinstance(item, dict) and item.keys() - {"roles"} == {"name", "secret"}
+from callboard.web.identity import RIGHTS, Right, Token
+from callboard.web.problems import Refused, log
 
 
 class Caller(identity.Caller):
@@ -111,6 +36,10 @@ class Caller(identity.Caller):
         """A fork and a fan-out's part act for a user too, but neither is that user's conversation."""
         return run.user == self.name and run.parent is None and not is_fork(run)
 
+    def began(self, run: Run) -> bool:
+        """They did, or one of the users that they named."""
+        return f"{run.user or ''}/".startswith(f"{self.name}/")
+
     def sees(self, run: Run) -> bool:
         return self.can("read") or self.owns(run)
 
@@ -126,11 +55,7 @@ class Caller(identity.Caller):
         # One who has voted must be able to pass on a second request of theirs, or nobody could answer it.
         if request.votes and not is_passing and any(v["by"] == self.name for v in request.votes["cast"]):
             return "is about something on which you have voted, and one person counts once"
-        return (
-            "belongs to a run that you began, so someone else must answer it"
-            if f"{run.user or ''}/".startswith(f"{self.name}/")  # or one of the users that they named
-            else None
-        )
+        return "belongs to a run that you began, so someone else must answer it" if self.began(run) else None
 
 
 LOCAL = Caller("local", ("admin",))
@@ -196,7 +121,7 @@ class Callers:
         try:
             return self._authenticate and await _signed_in(self._authenticate, request)
         except HTTPException as error:
-            raise Refused(error.status_code, str(error.detail), dict(error.headers or {})) from None
+            raise Refused(error.status_code, error.detail, headers=error.headers) from None
         except Exception:
             log.exception("authenticate= failed, so the request was refused.")
             raise Refused(500, "Signing in failed. The server's log says why.") from None

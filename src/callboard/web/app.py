@@ -16,32 +16,18 @@ from starlette.staticfiles import StaticFiles
 
 from callboard.base.errors import CallboardError
 from callboard.base.options import check_count
-from callboard.base.scrubbing import scrub
 from callboard.runner import Runner, host_of
 from callboard.stores.signing_key import signing_key
-from callboard.web.access import Authenticate, Callers, Refused, Token, as_refusal
+from callboard.web.access import Authenticate, Callers
 from callboard.web.doors import routes as doors
+from callboard.web.identity import Token
 from callboard.web.middleware import Admission, refusing
-from callboard.web.problems import Coded, problem
-from callboard.web.routes import about, chat, inspecting, people
+from callboard.web.problems import STATUSES, Problem, Refused, as_refusal
+from callboard.web.routes import about, cases, chat, forks, inspecting, lists, requests
 from callboard.web.service import Service
-from callboard.web.shapes import Json, Problem
+from callboard.web.shapes import Json
 
-MAX_BODY_BYTES = 16 * 2**20
-REQUESTS_PER_MINUTE = 1200
-GUEST_MESSAGES_PER_MINUTE = 30
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-_PROBLEMS = {
-    400: "The app refuses this.",
-    401: "The token is missing or wrong.",
-    403: "The role, Host or Origin is not allowed.",
-    404: "There is no such thing, or it is someone else's.",
-    409: "It is no longer open.",
-    413: "The body is too large.",
-    422: "The request has the wrong shape.",
-    429: "Too many requests.",
-    503: "The store is out of reach.",
-}
 
 
 def create_app(
@@ -50,13 +36,13 @@ def create_app(
     tokens: Iterable[Token] = (),
     hosts: Collection[str] = (),
     origins: Collection[str] = (),
-    max_body_bytes: int = MAX_BODY_BYTES,
-    requests_per_minute: int = REQUESTS_PER_MINUTE,
+    max_body_bytes: int = 16 * 2**20,
+    requests_per_minute: int = 1200,
     serve: bool = True,
     public: Collection[str] = (),
     authenticate: Authenticate | None = None,
     guests: bool = False,
-    guest_messages_per_minute: int = GUEST_MESSAGES_PER_MINUTE,
+    guest_messages_per_minute: int = 30,
     embed: Collection[str] = (),
 ) -> FastAPI:
     """The API, the doors and the console for one runner, which stays the caller's to close.
@@ -75,13 +61,8 @@ def create_app(
     """
     if not isinstance(runner, Runner):
         raise CallboardError("create_app takes a Runner, as in create_app(Runner(root_agent)).")
-    for name, given in {
-        "tokens": tokens,
-        "hosts": hosts,
-        "origins": origins,
-        "public": public,
-        "embed": embed,
-    }.items():
+    listed = {"tokens": tokens, "hosts": hosts, "origins": origins, "public": public, "embed": embed}
+    for name, given in listed.items():
         if isinstance(given, str) or not isinstance(given, Iterable):
             raise CallboardError(f"create_app takes its {name} as a list.")
     for path in (public := list(public)):
@@ -119,9 +100,9 @@ def create_app(
     )
     app.state.service, app.state.embed = service, embed
     problems: dict[int | str, dict[str, Any]] = {
-        status: {"model": Problem, "description": text} for status, text in _PROBLEMS.items()
+        status: {"model": Problem, "description": text} for status, (_, text) in STATUSES.items()
     }
-    for routes in (about, chat, people, inspecting):
+    for routes in (about, lists, chat, cases, requests, forks, inspecting):
         app.include_router(routes.router, prefix="/api", responses=problems)
     app.include_router(doors.router)
     console = _Console(directory=Path(__file__).with_name("static"))
@@ -155,10 +136,8 @@ class _Console(StaticFiles):
 
 
 async def _explain(request: Request, error: Exception) -> Json:
-    if isinstance(error, Coded):
-        return Json(problem(error.status, scrub(str(error)), error.code, scrub(error.detail)), error.status)
     if isinstance(error, HTTPException):
-        error = Refused(error.status_code, error.detail, dict(error.headers or {}))
+        error = Refused(error.status_code, error.detail, headers=error.headers)
     elif isinstance(error, RequestValidationError):
         problems = [f"{'.'.join(map(str, one['loc'])) or 'body'}: {one['msg']}" for one in error.errors()[:8]]
         is_json = "json" in request.headers.get("content-type", "") or request.method == "GET"

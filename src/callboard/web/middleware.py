@@ -1,7 +1,6 @@
 """What every request passes first: Host, Origin, token, rate and size. Routes are closed unless public."""
 
 import ipaddress
-import logging
 import math
 import re
 import time
@@ -14,11 +13,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from callboard.base.errors import CallboardError
 from callboard.base.values import TOO_WIDE, spells_too_many
-from callboard.web.access import Caller, Callers, Guest, Refused, as_refusal, openai_error
-from callboard.web.problems import problem
+from callboard.web.access import Caller, Callers, Guest
+from callboard.web.problems import Refused, as_refusal, log
 from callboard.web.shapes import Json
 
-log = logging.getLogger("callboard.web")
 POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; font-src 'self'; "
     "img-src 'self' data: blob:; frame-ancestors 'none'; base-uri 'none'; form-action 'none'"
@@ -106,9 +104,8 @@ class Admission:
     def _check_origin(self, headers: Headers) -> None:
         origin = headers.get("origin", "").lower()
         if origin:
-            is_allowed = (
-                origin in self.origins or origin.partition("://")[2] == headers.get("host", "").lower()
-            )
+            is_own = origin.partition("://")[2] == headers.get("host", "").lower()
+            is_allowed = is_own or origin in self.origins
         else:
             is_allowed = headers.get("sec-fetch-site", "none") in ("none", "same-origin")
         if not is_allowed:
@@ -121,7 +118,7 @@ class Admission:
             self._count(f"messages of {caller.name}", self.guest_messages_per_minute)
         if caller is None:
             message = "Send a valid token, as the header Authorization: Bearer SECRET."
-            raise Refused(401, message, {"www-authenticate": "Bearer"})
+            raise Refused(401, message, headers={"www-authenticate": "Bearer"})
         return caller
 
     def _count(self, who: Caller | str, size: int) -> None:
@@ -135,7 +132,7 @@ class Admission:
         if left < 1:
             wait = math.ceil((1 - left) * 60 / size)
             message = f"The limit is {size} requests a minute. Try again in {wait} s."
-            raise Refused(429, message, {"retry-after": str(wait)})
+            raise Refused(429, message, headers={"retry-after": str(wait)})
 
     async def _read_body(self, headers: Headers, receive: Receive) -> Receive:
         too_large = Refused(413, f"The body is larger than the limit of {self.max_body_bytes:,} bytes.")
@@ -165,7 +162,7 @@ class Admission:
 def refusing(scope: Scope, refusal: Refused) -> Json:
     """In the shape that the caller's protocol has for errors."""
     status, is_openai = refusal.status, _own_path(scope).startswith("/v1/")
-    body = openai_error(refusal) if is_openai else problem(status, str(refusal))
+    body = refusal.for_openai() if is_openai else refusal.problem()
     return Json(body, 400 if is_openai and status == 422 else status, refusal.headers)
 
 

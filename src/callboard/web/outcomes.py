@@ -1,7 +1,7 @@
 """What to call a run, and how it stands, in terms that a client can put into anyone's language."""
 
 import re
-from typing import Any, Literal
+from typing import Any
 
 from callboard.agents.thread import text_and_files
 from callboard.base.values import as_text, one_line
@@ -62,11 +62,7 @@ async def cause_of(store: Store, run: Run) -> Cause:
     kind = failures[-1]["class"].rpartition(":")[2]
     if "blocked" in failures[-1] or kind in ("Blocked", "RefusalError"):
         return "blocked"
-    ours: dict[str, Literal["rejected", "expired"]] = {
-        "Rejected": "rejected",
-        "Unconfirmed": "rejected",
-        "Expired": "expired",
-    }
+    ours: dict[str, Cause] = {"Rejected": "rejected", "Unconfirmed": "rejected", "Expired": "expired"}
     return ours.get(kind) or ("model" if node_name(failures[-1]["origin"]) == "model" else "error")
 
 

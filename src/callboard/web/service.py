@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Callable
 from typing import Annotated, Any, cast
 
@@ -18,18 +17,19 @@ from callboard.journal.budget import Usage
 from callboard.journal.effects import effect_of, effects_of, is_inherited
 from callboard.journal.entries import Status
 from callboard.journal.records import Answer, EffectRecord, Request, Run
-from callboard.journal.views import output_of
+from callboard.journal.views import find_run, output_of
 from callboard.rehearsal import refusal_of
 from callboard.runner import Runner, host_of
 from callboard.sop.cases import overdue, requesters_output
 from callboard.stores.sql.listing import amount_of
 from callboard.stores.sql.search import Searching
+from callboard.trace import Span, span_at
 from callboard.web import outcomes, shapes
-from callboard.web.access import Caller, Callers, Refused, Right
-from callboard.web.problems import Coded
+from callboard.web.access import Caller, Callers
+from callboard.web.identity import Right
+from callboard.web.problems import Refused, log
 from callboard.web.transcript import shortened
 
-log = logging.getLogger("callboard.web")
 _PREVIEW_LENGTH = 200
 _RETRY_SECONDS = 5.0
 
@@ -38,10 +38,9 @@ class Service:
     def __init__(self, runner: Runner, serves: bool, callers: Callers, max_body_bytes: int) -> None:
         self.runner = runner
         self.host = host = host_of(runner)
-        self.store, self.root, self.now = host.store, host.root, host.now
+        self.app, self.store, self.root, self.now = host.app, host.store, host.root, host.now
         self.lists = cast(Searching, host.store)  # every store can, though the kernel does not ask
-        self.callers, self.has_tokens = callers, bool(callers)
-        self.max_body_bytes = max_body_bytes
+        self.callers, self.max_body_bytes = callers, max_body_bytes
         self.closing = False  # streams end, and their clients reconnect to the next server
         self._serves = serves
         self._upkeep: asyncio.Task[None] | None = None
@@ -68,30 +67,57 @@ class Service:
                 log.error("Timers and crashed runs are not being served: %s", error)
             await asyncio.sleep(_RETRY_SECONDS)
 
+    async def run(self, run_id: str | None) -> Run | None:
+        """If it is this app's."""
+        run = await self.store.run(run_id) if run_id and run_id.isprintable() else None
+        return run if run and run.app == self.app else None
+
     async def find(self, run_id: str, caller: Caller) -> Run:
         """Someone else's run looks the same as one that does not exist."""
-        run = await self.store.run(run_id)
-        if run is None or run.app != self.runner.app or not caller.sees(run):
+        run = await self.run(run_id)
+        if run is None or not caller.sees(run):
             raise Refused(404, f"There is no run {run_id!r}.")
         return run
 
+    async def whole(self, run: Run) -> Run:
+        """As it stands now; or, of a fan-out's part, the run that it belongs to."""
+        return await find_run(self.store, run.parent or run.id)
+
+    async def runs(self, limit: int, **equal: Any) -> list[Run]:
+        return await self.store.runs(app=self.app, limit=limit, **equal)
+
+    async def request(self, request_id: str) -> tuple[Request, Run, bool]:
+        """With its run, and whether it is open."""
+        found = await self.store.request(request_id) if request_id.isprintable() else None
+        if not (found and (run := await self.run(found[0].run_id))):
+            raise Refused(404, f"There is no request {request_id!r}.")
+        return found[0], run, found[1] == "open"
+
+    async def requests_of(self, run: Run) -> list[Request]:
+        askers = [run.id, *run.child_ids] if run.status in ("waiting", "running") else []
+        return [request for asker in askers for request in await self.store.inbox(run_id=asker)]
+
     async def try_answer(self, request: Request, value: Any, by: str, reason: str | None) -> None:
         """An answer that the run would turn down is refused now, while its author still has it at hand."""
-        _, status = await self.store.request(request.id) or (request, "")
-        if status != "open" or request.for_user:
+        _, run, is_open = await self.request(request.id)
+        if not is_open or request.for_user:
             return
         refuse_deep(value, "The answer")
         try:
             check_answer(request, jsonable(value, "The answer"))
         except Unfit as error:
-            raise Coded(400, "bad_answer", error, error.problem) from None
-        run = await self.host.own(request.run_id)
+            raise Refused(400, error, "bad_answer", error.problem) from None
         is_free_form = request.kind in ("approval", "correction", "question") and not isinstance(value, bool)
         if is_free_form and run.status == "waiting":
             answer = Answer(with_rest(request, value), self.now(), by, reason)
             if problem := await refusal_of(self.host.services, self.root, run, request, answer):
                 message = f"That answer was refused, and request {request.id} is still open: {problem}"
-                raise Coded(400, "bad_answer", message, problem)
+                raise Refused(400, message, "bad_answer", problem)
+
+    async def span(self, run: Run, path: str) -> Span:
+        if (span := await span_at(self.store, run, path)) is None:
+            raise Refused(404, f"Run {run.id} has no step {path!r}.")
+        return span
 
     def status(self, run: Run) -> Status:
         """A run that has just been answered or cancelled counts as running before its driver gets to it."""
@@ -101,19 +127,18 @@ class Service:
         return "running" if is_due else run.status
 
     async def view(self, run: Run, caller: Caller) -> shapes.Run:
-        view = await self._summary(run, caller, await self.input_of(run))
-        requests = await self.store.inbox(run_id=run.id) if run.status in ("waiting", "running") else []
+        view, is_staff = await self._summary(run, caller, await self.input_of(run)), caller.can("read")
+        requests = await self.requests_of(run)
         if requests:
-            view["output"] = output_of(run if caller.can("read") else _without_output(run), requests)
+            view["output"] = output_of(run if is_staff else dataclasses.replace(run, output=None), requests)
         view["said"] = run.facts.get("said", [])
         view["handed_over"] = any(request.kind == "hand_over" for request in requests)
-        view["requests"] = [
-            request_view(r, run, caller) for r in requests if r.for_user or caller.can("read")
-        ]
+        view["requests"] = [_request_view(one, run, caller) for one in requests if one.for_user or is_staff]
         if run.cancelling and requests:  # about an undo
             view["status"] = "waiting"
         made = [record for record in await effects_of(self.store, run) if not is_inherited(record, run)]
-        shown = [record for record in made if caller.can("read") or _concerns_customer(record)]
+        # A call that waits or was refused has done nothing, and who was asked is the staff's business.
+        shown = [record for record in made if is_staff or (record.tries and record.status != "declined")]
         asked = await outcomes.confirmed(self.store, run) if any(r.guarded and r.tries for r in shown) else {}
         view["effects"] = [_effect_view(record, caller, asked.get(record.path)) for record in shown]
         if view["status"] == "waiting":
@@ -122,13 +147,13 @@ class Service:
             view["cause"] = cause = await outcomes.cause_of(self.store, run)
             is_theirs = caller.can("manage") or (caller.can("chat") and caller.owns(run))
             view["can_retry"] = is_theirs and await outcomes.may_retry(self.store, run, cause, made)
-            if caller.can("read"):
+            if is_staff:
                 view["budget"], view["seconds"] = dataclasses.asdict(run.budget), run.seconds
         return view
 
-    async def reply(self, run_id: str, caller: Caller, status_code: int = 200) -> shapes.Json:
+    async def reply(self, run: Run, caller: Caller, status_code: int = 200) -> shapes.Json:
         """The run as it stands now."""
-        return shapes.Json(await self.view(await self.find(run_id, caller), caller), status_code)
+        return shapes.Json(await self.view(await self.find(run.id, caller), caller), status_code)
 
     async def row(self, run: Run, caller: Caller) -> shapes.Run:
         view = await self._summary(run, caller, input := await self.input_of(run))
@@ -141,7 +166,7 @@ class Service:
         self, request: Request, run: Run, late_at: float | None, caller: Caller
     ) -> shapes.Request:
         """For staff."""
-        view = request_view(request, run, caller)
+        view = _request_view(request, run, caller)
         view["user"], view["late_at"], view["can_edit"] = run.user, late_at, _can_edit(request)
         view["about"] = outcomes.title_of(self.root, run, await self.input_of(run), True)
         view["amount"] = dict(filter(None, [amount_of(request.payload)]))
@@ -179,15 +204,6 @@ class Service:
         )
 
 
-def _without_output(run: Run) -> Run:
-    return dataclasses.replace(run, output=None)
-
-
-def _concerns_customer(record: EffectRecord) -> bool:
-    """A call that waits or was refused has done nothing, and who was asked is the staff's business."""
-    return record.tries > 0 and record.status != "declined"
-
-
 def _effect_view(record: EffectRecord, caller: Caller, question: str | None) -> shapes.Effect:
     view = shapes.Effect(tool=record.tool, time=record.time, status=record.status)
     if caller.can("read"):
@@ -216,7 +232,7 @@ def usage_view(usage: Usage) -> shapes.Usage:
     return cast(shapes.Usage, dataclasses.asdict(usage))
 
 
-def request_view(request: Request, run: Run, caller: Caller) -> shapes.Request:
+def _request_view(request: Request, run: Run, caller: Caller) -> shapes.Request:
     view = dataclasses.asdict(request) | {"can_answer": caller.refusal(request, run) is None}
     return cast(shapes.Request, view if caller.can("read") else view | {"path": "", "assignee": None})
 
@@ -246,6 +262,13 @@ Speaker = Annotated[Caller, Depends(_caller("chat"))]
 Reader = Annotated[Caller, Depends(_caller("read"))]
 Approver = Annotated[Caller, Depends(_caller("approve"))]
 Admin = Annotated[Caller, Depends(_caller("manage"))]
+
+
+async def _visible(run_id: shapes.Name, service: Shared, caller: Anyone) -> Run:
+    return await service.find(run_id, caller)
+
+
+Found = Annotated[Run, Depends(_visible)]  # put it after the caller, so that a lack of rights is told first
 Key = Annotated[
     shapes.Name | None, Header(description="Repeating it gives the first call's run, and does nothing.")
 ]

@@ -1,7 +1,6 @@
 """What the API takes and gives. Replies are plain dicts, so that a long one costs no validation."""
 
 import base64
-import binascii
 from typing import Annotated, Any, Generic, Literal, NotRequired, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints
@@ -12,20 +11,11 @@ from callboard.base.errors import CallboardError
 from callboard.base.values import dumps
 from callboard.journal.entries import EffectStatus, Status
 from callboard.sop import Transition
-from callboard.sop.stats import Stats as Stats
-from callboard.web.access import Right
+from callboard.web.identity import Right
 
 T = TypeVar("T")
 Name = Annotated[str, StringConstraints(min_length=1, max_length=2000, pattern=r"^[^\x00]+$")]
 Schema = dict[str, Any]
-Code = Literal[
-    "refused", "unauthorized", "forbidden", "not_found", "conflict", "too_large", "bad_request",
-    "rate_limited", "store_unavailable", "no_session", "stale_question", "bad_input", "bad_file",
-    "bad_answer", "bad_edit", "request_closed", "not_assignee", "not_retryable", "run_ended",
-    "bad_event", "counts_once",
-]  # fmt: skip
-
-
 Wait = Literal["user", "staff", "colleague", "event", "timer", "other"]
 Cause = Literal["model", "error", "blocked", "rejected", "expired", "budget", "limit"]
 RequestStatus = Literal["open", "answered", "expired", "withdrawn"]
@@ -48,7 +38,7 @@ class Upload(Body):
     def decoded(self) -> tuple[str, bytes]:
         try:
             return self.name, base64.b64decode(self.content, validate=True)
-        except (binascii.Error, ValueError):
+        except ValueError:
             raise CallboardError(f"The content of {self.name} is not base64.") from None
 
 
@@ -112,12 +102,6 @@ class NewFork(Body):
     dry_run: bool = False
 
 
-class Problem(TypedDict):
-    error: str
-    code: Code
-    detail: NotRequired[str]
-
-
 class Health(TypedDict):
     status: Literal["ok"]
 
@@ -126,8 +110,7 @@ class Listing(TypedDict, Generic[T]):
     items: list[T]
 
 
-class Page(TypedDict, Generic[T]):
-    items: list[T]
+class Page(Listing[T], Generic[T]):
     next: Annotated[str | None, Field(description="The cursor of the next page, if there may be one.")]
 
 
@@ -195,9 +178,7 @@ class Request(TypedDict):
     # For staff, in the inbox and on a request's own page.
     user: NotRequired[str | None]
     about: NotRequired[Annotated[str, Field(description="The title of its run.")]]
-    amount: NotRequired[
-        Annotated[dict[str, float], Field(description="The field that says what is at stake.")]
-    ]
+    amount: NotRequired[Annotated[dict[str, float], Field(description="What is at stake, by its field.")]]
     late_at: NotRequired[Annotated[float | None, Field(description="Its first deadline.")]]
     can_edit: NotRequired[bool]
     forked_from: NotRequired[str | None]
@@ -461,13 +442,6 @@ class Case(TypedDict):
     move: int | None
     audit: list[Transition]
     events: dict[str, Schema]
-
-
-class Artifact(TypedDict):
-    id: str
-    name: str
-    media_type: str
-    size: int
 
 
 class Preview(TypedDict):

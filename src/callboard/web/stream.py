@@ -4,6 +4,8 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
+from starlette.responses import StreamingResponse
+
 from callboard.base.errors import StoreError
 from callboard.base.values import dumps
 from callboard.events import Batch
@@ -11,19 +13,23 @@ from callboard.journal.entries import Entry
 from callboard.journal.records import Run
 from callboard.journal.views import RunEvent
 from callboard.web.access import Caller
-from callboard.web.service import Service, log
+from callboard.web.problems import log
+from callboard.web.service import Service
 from callboard.web.transcript import Transcript
 
-_PING_SECONDS = 15.0
+PING_SECONDS = 15.0
+
+
+def event_stream(frames: AsyncIterator[str]) -> StreamingResponse:
+    breaks = {0x85: r"\u0085", 0x2028: r"\u2028", 0x2029: r"\u2029"}  # some clients split lines on these too
+    safe = (frame.translate(breaks) async for frame in frames)
+    return StreamingResponse(safe, media_type="text/event-stream", headers={"x-accel-buffering": "no"})
 
 
 class Stream:
     def __init__(self, service: Service, caller: Caller, run: Run, after: int, follow: bool) -> None:
-        self._service = service
-        self._caller = caller
-        self._run_id = run.id
-        self._after = after
-        self._follow = follow
+        self._service, self._caller, self._run_id = service, caller, run.id
+        self._after, self._follow = after, follow
         self._transcript = Transcript(service.store, run, caller.can("read"))
         self._unsent: dict[str, list[RunEvent]] = {}  # by the path of a model call, its pieces of text
         self._begun: set[str] = set()  # the calls whose first piece has been sent
@@ -39,7 +45,7 @@ class Stream:
                     if self._service.closing:
                         return
                     frames = await self._frames(batch)
-                    if frames or time.monotonic() - last_sent > _PING_SECONDS:
+                    if frames or time.monotonic() - last_sent > PING_SECONDS:
                         yield "".join(frames) or ": ping\n\n"
                         last_sent = time.monotonic()
                     if self._is_over:
@@ -80,6 +86,4 @@ class Stream:
 
 
 def _frame(event: Mapping[str, Any], seq: int | None = None) -> str:
-    # Some clients split lines on these three too.
-    data = dumps(event).translate({0x85: r"\u0085", 0x2028: r"\u2028", 0x2029: r"\u2029"})
-    return ("" if seq is None else f"id: {seq}\n") + f"event: {event['kind']}\ndata: {data}\n\n"
+    return ("" if seq is None else f"id: {seq}\n") + f"event: {event['kind']}\ndata: {dumps(event)}\n\n"

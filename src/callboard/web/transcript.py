@@ -55,11 +55,9 @@ class Transcript:
                 return self._from_app(entry, data["title"], unless_said=True)
         if "exchange" in data:
             by, text = data.get("by"), data["output"]
-            return (
-                self._message(entry, "assistant", by, text) | {"by": by}
-                if by
-                else self._from_user(entry, text)
-            )
+            if not by:
+                return self._from_user(entry, text)
+            return self._message(entry, "assistant", by, text) | {"by": by}
         if entry.kind == "answer" and data["id"] in self._questions and not data.get("expired"):
             return self._from_user(entry, data["value"])
         if data.get("role") == "assistant" and entry.position is not None:

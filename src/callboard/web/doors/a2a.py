@@ -28,9 +28,10 @@ from callboard.sop.cases import requesters_output
 from callboard.stores.paging import each_run
 from callboard.toolbox.remote import ONCE, data_of
 from callboard.tools.attachments import mentioned
-from callboard.web.access import Caller, as_refusal
+from callboard.web.access import Caller
 from callboard.web.disclosure import users_files
 from callboard.web.doors.turns import Turn, check_name, file_name, lines_of, run_with_key, user_of
+from callboard.web.problems import as_refusal
 from callboard.web.service import Service
 
 _STATES = {
@@ -44,7 +45,7 @@ _BRANCH = re.compile("[0-9a-f]{12}~[0-9a-f]{16}")  # contexts that begin alike s
 
 
 def card(service: Service, url: str) -> dict[str, Any]:
-    name, modes = service.runner.app, ["text/plain", "application/json"]
+    name, modes = service.app, ["text/plain", "application/json"]
     about = service.root.description or f"The app {name}."
     once = types.AgentExtension(uri=ONCE, description="A message whose id is sent again counts once.")
     made = types.AgentCard(
@@ -60,7 +61,7 @@ def card(service: Service, url: str) -> dict[str, Any]:
         default_output_modes=modes,
         skills=[types.AgentSkill(id=name, name=name, description=about, tags=[service.root.kind])],
     )
-    if service.has_tokens:
+    if service.callers:
         made.security_schemes["bearer"].http_auth_security_scheme.scheme = "Bearer"
         made.security_requirements.add().schemes["bearer"].SetInParent()
     return agent_card_to_dict(made)
@@ -83,9 +84,8 @@ def _as_a2a() -> Iterator[None]:
         yield
     except CallboardError as error:
         refusal = as_refusal(error)
-        raise (errors.InternalError if refusal.status >= 500 else errors.InvalidParamsError)(
-            str(refusal)
-        ) from None
+        kind = errors.InternalError if refusal.status >= 500 else errors.InvalidParamsError
+        raise kind(str(refusal)) from None
 
 
 class _Tasks(RequestHandler):
@@ -147,12 +147,9 @@ class _Tasks(RequestHandler):
         service, ids = self._service, []
         since = params.status_timestamp_after.ToNanoseconds() / 1e9
         with _as_a2a():
-            only = (
-                {"session": self._session(params.context_id)}
-                if params.context_id
-                else {"user": self._caller.name}
-            )
-            async for run in each_run(service.store, service.runner.app, **only):
+            context_id = params.context_id
+            only = {"session": self._session(context_id)} if context_id else {"user": self._caller.name}
+            async for run in each_run(service.store, service.app, **only):
                 if self._is_task(run) and run.updated_at >= since:
                     is_wanted = not params.status or (await self._task(run.id)).status.state == params.status
                     ids += [run.id] * is_wanted
@@ -190,12 +187,12 @@ class _Tasks(RequestHandler):
         return prefix + check_name(context_id, "The context's id")
 
     def _is_task(self, run: Run) -> bool:
-        is_theirs = f"{run.user}/".startswith(f"{self._caller.name}/")
-        return is_theirs and run.parent is None and run.session.startswith((self._prefix, self._trunks))
+        is_theirs = self._caller.began(run) and run.parent is None
+        return is_theirs and run.session.startswith((self._prefix, self._trunks))
 
     async def _run(self, task_id: str) -> Run:
-        run = await self._service.store.run(task_id) if task_id.isprintable() else None
-        if not (run and run.app == self._service.runner.app and self._is_task(run)):
+        run = await self._service.run(task_id)
+        if not (run and self._is_task(run)):
             raise errors.TaskNotFoundError
         return run
 
@@ -216,7 +213,7 @@ class _Tasks(RequestHandler):
             raise errors.TaskNotFoundError
         if message.context_id and self._session(message.context_id) != run.session:
             raise errors.InvalidParamsError("The task belongs to another context.")
-        requests = await Turn(service, run, 0).requests()
+        requests = await service.requests_of(run)
         question = next((request.id for request in requests if request.for_user), None)
         is_resent = await run_with_key(service, run.user or "", key)
         if not (question or is_resent or any(request.kind == hand_over.KIND for request in requests)):
@@ -264,7 +261,7 @@ class _Tasks(RequestHandler):
         task.history.extend(_message(task, line.id, line.text, line.is_users) for line in lines)
         task.status.state = _STATES.get(status, TaskState.TASK_STATE_WORKING)
         task.status.timestamp.FromMicroseconds(int(run.updated_at * 1e6))
-        requests = await turn.requests() if status == "waiting" else []
+        requests = await service.requests_of(run) if status == "waiting" else []
         last = lines[-1] if lines and not lines[-1].is_users else None
         if question := next((request for request in requests if request.for_user), None):
             said, task.metadata["waits_for"] = _message(task, question.id, question.title), question.kind

@@ -16,20 +16,12 @@ from callboard.base.values import as_text, digest
 from callboard.intake import Message
 from callboard.journal.records import Request
 from callboard.policies.conversation import consent
-from callboard.web.access import Caller, Refused, as_refusal
-from callboard.web.doors.turns import (
-    Line,
-    Piece,
-    Turn,
-    event_stream,
-    file_of,
-    news_of,
-    question_in,
-    questions_of,
-    squashed,
-    user_of,
-)
+from callboard.web.access import Caller
+from callboard.web.doors import turns
+from callboard.web.doors.turns import Line, Piece, Turn, file_of, squashed
+from callboard.web.problems import Refused, as_refusal
 from callboard.web.service import Service
+from callboard.web.stream import event_stream
 
 _encode = EventEncoder().encode
 _AGAIN = "again"  # stands for the id of the open question, which is repeated unless it was said last
@@ -41,29 +33,28 @@ async def answer(service: Service, caller: Caller, request: HttpRequest) -> Resp
     except ValidationError as error:
         raise RequestValidationError(error.errors()) from None
     props = body.forwarded_props
-    user = user_of(service, caller, props.get("user") if isinstance(props, dict) else None)
+    user = turns.user_of(service, caller, props.get("user") if isinstance(props, dict) else None)
     session = f"thread_{digest(caller.name, user, body.thread_id, length=24)}"
-    news = await news_of(service, session)
+    news = await turns.news_of(service, session)
     last = body.messages[-1] if body.messages else None
     if body.resume:
         turn = await _resume(service, body.resume, session, user)
     elif isinstance(last, core.UserMessage):
         message = _message(last, session, user)
         if any(one.role == "assistant" for one in body.messages):
-            question = await question_in(service, session, _shown(body.messages[:-1]))
+            question = await turns.question_in(service, session, _shown(body.messages[:-1]))
             message = replace(message, reply_to=question, may_answer=question is not None)
         else:  # this client keeps no history, and may not have come back for a question put after a wait
-            titles = {squashed(question.title) for question in await questions_of(service, session)}
+            titles = {squashed(question.title) for question in await turns.questions_of(service, session)}
             message = replace(message, may_answer=not any(squashed(x.text) in titles for x in news))
         turn = await Turn.send(service, message)
     else:  # nothing new is said, so the client is told where the thread stands
-        runs = await service.store.runs(app=service.runner.app, session=session, limit=1)
+        runs = await service.runs(1, session=session)
         if not runs:
             raise Refused(400, "A new thread must end with a message of the user.")
-        turn = await Turn.latest(service, await service.host.own(runs[0].parent or runs[0].id))
-    return event_stream(
-        _encode(event) if event else ": ping\n\n" async for event in _events(body, turn, news)
-    )
+        turn = await Turn.latest(service, await service.whole(runs[0]))
+    events = _events(body, turn, news)
+    return event_stream(_encode(event) if event else ": ping\n\n" async for event in events)
 
 
 def _shown(messages: list[core.Message]) -> str:
@@ -93,18 +84,16 @@ async def _resume(service: Service, entries: list[core.ResumeEntry], session: st
     if len(entries) > 1:
         raise Refused(400, "A thread has one interrupt at a time, so resume takes one entry.")
     [entry] = entries
-    found = await service.store.request(entry.interrupt_id) if entry.interrupt_id.isprintable() else None
-    run = found and await service.store.run(found[0].run_id)
-    if not (found and run and (run.app, run.session) == (service.runner.app, session)):
-        raise Refused(404, f"This thread has no interrupt {entry.interrupt_id!r}.")
-    request, status = found
+    request, run, is_open = await service.request(entry.interrupt_id)
+    if run.session != session:  # which looks the same as one that does not exist
+        raise Refused(404, f"There is no request {request.id!r}.")
     if not request.for_user:
         raise Refused(
             403, "A person on the staff must decide this. Run the thread again later for the outcome."
         )
     if entry.status == "cancelled" and request.kind != consent.KIND:
-        if status == "open":
-            await service.host.cancel(await service.host.own(run.parent or run.id))
+        if is_open:
+            await service.host.cancel(await service.whole(run))
         return Turn(service, run, run.seq)
     match False if entry.status == "cancelled" else entry.payload:
         case {"approved": True, "editedArgs": edits} if edits:

@@ -17,17 +17,8 @@ from callboard.policies.conversation import consent
 from callboard.policies.effects.branches import GAVE_WAY
 from callboard.stores.paging import each_run
 from callboard.web.access import Caller
-from callboard.web.doors.turns import (
-    File,
-    Line,
-    Turn,
-    caught_up,
-    lines_of,
-    news_of,
-    question_in,
-    run_with_key,
-    squashed,
-)
+from callboard.web.doors import turns
+from callboard.web.doors.turns import File, Line, Turn, lines_of, run_with_key, squashed
 from callboard.web.service import Service
 
 _MOST_CANDIDATES = 20
@@ -68,8 +59,9 @@ class History:
         self._trunk = chain = trunk_for(caller, user)
         self._chains, self._texts, self._shown, shown = [], [], "", ""
         for said in messages:
-            files = [name for name, _ in said.files]
-            chain = digest(chain, said.is_users, squashed(said.text), files, _sums(said.files), length=32)
+            names = [name for name, _ in said.files]
+            sums = [hashlib.sha256(content).hexdigest() for _, content in said.files]
+            chain = digest(chain, said.is_users, squashed(said.text), names, sums, length=32)
             if said.is_users:
                 self._chains.append(chain)
                 self._texts.append(squashed(said.text))
@@ -99,7 +91,7 @@ class History:
             session = await branch_before(host.services, host.root, place.run, place.next_run, key)
         else:
             session = place.run.session
-        news = await news_of(service, session) if place.is_last else []
+        news = await turns.news_of(service, session) if place.is_last else []
         news += await self._news_of_originals(session, place.spoken.entry.at)
         turn = await self._deliver(session, key, self._messages[-1].text)
         return turn, [line for line in news if squashed(line.text) not in self._shown]
@@ -110,7 +102,7 @@ class History:
         return await Turn.send(self._service, message)
 
     async def _question(self, session: str) -> str | None:
-        return await question_in(self._service, session, self._shown)
+        return await turns.question_in(self._service, session, self._shown)
 
     async def _given_way(self, place: _Place) -> str | None:
         """The step whose question the user now answers, though another chat has since taken it over."""
@@ -127,7 +119,7 @@ class History:
     async def _news_of_originals(self, session: str, since: float) -> list[Line]:
         """A branch has only a copy of a run that was waiting. Its outcome comes in the original."""
         service, lines = self._service, []
-        runs = await service.store.runs(app=service.runner.app, session=session, limit=_MOST_CANDIDATES)
+        runs = await service.runs(_MOST_CANDIDATES, session=session)
         for run in reversed(runs):
             original: Run | None = run
             while original and original.forked_from and "forked_at" not in original.facts:
@@ -159,7 +151,7 @@ class History:
         if not self._shown:
             return []
         # The client may have dropped its oldest messages.
-        for run in await service.store.runs(app=service.runner.app, user=self._user, limit=_MOST_CANDIDATES):
+        for run in await service.runs(_MOST_CANDIDATES, user=self._user):
             is_own = run.parent is None and ("forked_at" in run.facts or not run.forked_from)
             if is_own and trunk_of(run.session) == self._trunk and (place := await self._place(run, texts)):
                 is_said = bool(texts) and texts[-1] in squashed(place.spoken.text)
@@ -173,7 +165,7 @@ class History:
 
     async def _place(self, run: Run, texts: list[str]) -> _Place | None:
         """Of the last of these messages. A run that asks questions has several, and the texts tell which."""
-        lines = await lines_of(self._service, run := await caught_up(self._service, run))
+        lines = await lines_of(self._service, run := await turns.caught_up(self._service, run))
         spoken = [number for number, line in enumerate(lines) if line.is_users]
         own = [squashed(lines[number].text) for number in spoken]
         if not spoken:
@@ -223,7 +215,3 @@ class History:
             return last.text
         quoted = "\n".join(f"{'User' if said.is_users else 'Assistant'}: {said.text}" for said in before)
         return f"(The chat so far, as the user's client gives it:\n{quoted})\n\n{last.text}"
-
-
-def _sums(files: list[File]) -> list[str]:
-    return [hashlib.sha256(content).hexdigest() for _, content in files]

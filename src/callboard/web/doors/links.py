@@ -11,14 +11,15 @@ from fastapi import Request as HttpRequest
 from starlette.responses import HTMLResponse
 
 from callboard.base.errors import CallboardError, StoreError
-from callboard.base.scrubbing import scrub
 from callboard.base.signing import verified
 from callboard.journal.records import Request
 from callboard.notifying import LINK, Wording, choices_of, details_of, holder_number, takes_text
-from callboard.web.access import Caller, Refused
-from callboard.web.service import Service, Shared, log
+from callboard.web.access import Caller
+from callboard.web.problems import Refused, as_refusal, log
+from callboard.web.service import Service, Shared
 
 router = APIRouter(prefix="/answer")
+_LINK = re.compile(r"(?<=/answer/)[^/?\s]+")
 _POLICY = "default-src 'none'; style-src 'self'; form-action 'self'; frame-ancestors 'none'; base-uri 'none'"
 _PAGE = """<!doctype html>
 <html lang="{language}">
@@ -52,7 +53,7 @@ async def answer_by_link(link: str, http: HttpRequest, service: Shared) -> HTMLR
             raise
         except CallboardError as error:
             await _open_request(service, *claims[:4])
-            problem = scrub(getattr(error, "detail", None) or str(error))
+            problem = as_refusal(error).detail or str(as_refusal(error))
             return _page(service, words, _form(request, name, words, fields, problem), 400)
     except Refused as refusal:
         return _page(service, words, f"<h1>{escape(words(str(refusal)))}</h1>", refusal.status)
@@ -64,9 +65,11 @@ async def answer_by_link(link: str, http: HttpRequest, service: Shared) -> HTMLR
 async def _open_request(service: Service, request_id: str, name: str, holder: int, until: float) -> Request:
     if service.now() >= until:
         raise Refused(410, "This link has expired. Answer in the console.")
-    request, status = await service.store.request(request_id) or (None, "")
-    run = await service.store.run(request.run_id) if request else None
-    if request is None or run is None or status != "open":
+    try:
+        request, run, is_open = await service.request(request_id)
+    except Refused:  # it has been deleted
+        is_open = False
+    if not is_open:
         raise Refused(410, "This request is closed.")
     if request.deadline is not None and request.deadline <= service.now():
         raise Refused(410, "This link has expired. Answer in the console.")
@@ -106,17 +109,13 @@ def _form(request: Request, name: str, words: Wording, typed: dict[str, str], pr
 
 
 def _page(service: Service, words: Wording, body: str, status: int = 200) -> HTMLResponse:
-    page = _PAGE.format(language=words.language, app=escape(service.runner.app), body=body)
+    page = _PAGE.format(language=words.language, app=escape(service.app), body=body)
     return HTMLResponse(page, status, {"content-security-policy": _POLICY})
-
-
-def _without_link(path: str) -> str:
-    return re.sub(r"(?<=/answer/)[^/?\s]+", "***", path)
 
 
 def _hide_links(record: logging.LogRecord) -> bool:
     if isinstance(record.args, tuple):
-        record.args = tuple(_without_link(one) if isinstance(one, str) else one for one in record.args)
+        record.args = tuple(_LINK.sub("***", one) if isinstance(one, str) else one for one in record.args)
     return True
 
 

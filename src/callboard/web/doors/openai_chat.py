@@ -11,11 +11,12 @@ from starlette.responses import Response
 from callboard.base.errors import CallboardError
 from callboard.base.values import dumps
 from callboard.journal.records import trunk_of
-from callboard.web.access import Refused, as_refusal, openai_error
 from callboard.web.doors.history import History, Said, trunk_for
-from callboard.web.doors.turns import File, Line, Turn, event_stream, file_of, squashed, user_of
+from callboard.web.doors.turns import File, Line, Turn, file_of, squashed, user_of
+from callboard.web.problems import Refused, as_refusal
 from callboard.web.service import Service, Shared, Speaker
 from callboard.web.shapes import Json
+from callboard.web.stream import event_stream
 
 router = APIRouter(prefix="/v1")
 
@@ -38,7 +39,7 @@ class _Completion(BaseModel):
 
 @router.get("/models")
 async def list_models(service: Shared, caller: Speaker) -> Json:
-    return Json({"object": "list", "data": [_model(service, service.runner.app)]})
+    return Json({"object": "list", "data": [_model(service, service.app)]})
 
 
 @router.get("/models/{name:path}")
@@ -47,8 +48,8 @@ async def get_model(name: str, service: Shared, caller: Speaker) -> Json:
 
 
 def _model(service: Service, name: str) -> dict[str, Any]:
-    if name != service.runner.app:
-        raise Refused(404, f"The model {name!r} does not exist. This server has {service.runner.app!r}.")
+    if name != service.app:
+        raise Refused(404, f"The model {name!r} does not exist. This server has {service.app!r}.")
     return {"id": name, "object": "model", "created": 0, "owned_by": "callboard"}
 
 
@@ -69,11 +70,8 @@ async def complete(body: _Completion, request: Request, service: Shared, caller:
 async def get_completion(completion_id: str, service: Shared, caller: Speaker) -> Json:
     """The reply as it stands now, with whatever came of a wait."""
     parts = re.fullmatch(r"chatcmpl-(run_[0-9a-f]+)-([0-9]{1,9})", completion_id)
-    run = await service.store.run(parts[1]) if parts else None
-    is_theirs = (
-        run and run.app == service.runner.app and trunk_of(run.session) == trunk_for(caller, run.user or "")
-    )
-    if not (parts and run and is_theirs):
+    run = await service.run(parts[1]) if parts else None
+    if not (parts and run and trunk_of(run.session) == trunk_for(caller, run.user or "")):
         raise Refused(404, f"There is no completion {completion_id!r}.")
     return await _Reply(service, Turn(service, run, int(parts[2])), []).whole()
 
@@ -102,7 +100,7 @@ class _Reply:
     def __init__(self, service: Service, turn: Turn, news: list[Line]) -> None:
         self._service, self._turn, self._news = service, turn, news
         name = f"chatcmpl-{turn.run.id}-{turn.after}"
-        self._head = {"id": name, "created": int(service.now()), "model": service.runner.app}
+        self._head = {"id": name, "created": int(service.now()), "model": service.app}
 
     async def whole(self) -> Json:
         text = "".join([piece async for piece in self._texts(drafts=False)])
@@ -117,7 +115,7 @@ class _Reply:
                 yield self._chunk({"content": text}) if text else ": ping\n\n"
             yield self._chunk({}, "stop")
         except CallboardError as error:
-            yield f"data: {dumps(openai_error(as_refusal(error)))}\n\n"
+            yield f"data: {dumps(as_refusal(error).for_openai())}\n\n"
         yield "data: [DONE]\n\n"
 
     def _chunk(self, delta: dict[str, str], finish_reason: str | None = None) -> str:
@@ -135,7 +133,7 @@ class _Reply:
             yield text
         remark = await turn.remark()
         if turn.has_failed:  # the SDK would try a 500 again by itself
-            raise Refused(500, remark, {"x-should-retry": "false"})
+            raise Refused(500, remark, headers={"x-should-retry": "false"})
         question = await turn.question()
         for text in filter(None, (remark, question.title if question else "")):
             if not squashed(said).endswith(squashed(text)):

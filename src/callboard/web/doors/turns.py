@@ -1,7 +1,6 @@
 """What the doors share: whose message it is, sending it, and what the user is told in reply."""
 
 import base64
-import binascii
 import dataclasses
 import json
 import mimetypes
@@ -9,8 +8,6 @@ import re
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-
-from starlette.responses import StreamingResponse
 
 from callboard.base.errors import CallboardError, Conflict, NotYours
 from callboard.base.values import dumps
@@ -21,12 +18,13 @@ from callboard.journal.records import Request, Run
 from callboard.journal.views import find_run
 from callboard.policies.conversation import hand_over
 from callboard.sop.cases import requesters_output
-from callboard.web.access import Caller, Refused
+from callboard.web.access import Caller
+from callboard.web.problems import Refused
 from callboard.web.service import Service
+from callboard.web.stream import PING_SECONDS
 from callboard.web.transcript import Transcript
 
 File = tuple[str, bytes]
-_PING_SECONDS = 15.0
 _LATEST_RUNS = 20
 _LONGEST_NAME = 256
 _WORDS = {
@@ -77,9 +75,8 @@ def user_of(service: Service, caller: Caller, named: object = None) -> str:
     if named in (None, ""):
         return caller.name
     user = f"{caller.name}/{check_name(named, 'The user')}"
-    if any(
-        f"{user}/".startswith(f"{name}/") for name in service.callers.names if len(name) > len(caller.name)
-    ):
+    longer = (name for name in service.callers.names if len(name) > len(caller.name))
+    if any(f"{user}/".startswith(f"{name}/") for name in longer):
         raise Refused(403, f"{user!r} is the name of another token. Rename that token.")
     return user
 
@@ -92,7 +89,7 @@ def file_of(data: object, media_type: str = "", name: object = None) -> File:
         data, media_type = data[header.end() :], header[1]
     try:
         return file_name(name, media_type), base64.b64decode(data, validate=True)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise Refused(400, "A file's content is not base64.") from None
 
 
@@ -103,12 +100,6 @@ def file_name(name: object, media_type: str) -> str:
 def squashed(text: str) -> str:
     """Clients trim and rewrap what they send back."""
     return "".join(text.split())
-
-
-def event_stream(frames: AsyncIterator[str]) -> StreamingResponse:
-    breaks = {0x85: r"\u0085", 0x2028: r"\u2028", 0x2029: r"\u2029"}  # some clients split lines on these too
-    safe = (frame.translate(breaks) async for frame in frames)
-    return StreamingResponse(safe, media_type="text/event-stream", headers={"x-accel-buffering": "no"})
 
 
 class _Reader:
@@ -150,7 +141,7 @@ async def caught_up(service: Service, run: Run) -> Run:
 
 async def news_of(service: Service, session: str) -> list[Line]:
     """What was said after a wait, since the user last spoke."""
-    runs = await service.store.runs(app=service.runner.app, session=session, limit=_LATEST_RUNS)
+    runs = await service.runs(_LATEST_RUNS, session=session)
     runs = [run for run in reversed(runs) if run.parent is None and run.updated_at >= runs[0].created_at]
     lines = sorted([line for run in runs for line in await lines_of(service, run)], key=lambda x: x.entry.at)
     spoke = max((place for place, line in enumerate(lines) if line.is_users), default=0)
@@ -158,7 +149,7 @@ async def news_of(service: Service, session: str) -> list[Line]:
 
 
 async def questions_of(service: Service, session: str) -> list[Request]:
-    return [r for r in await service.store.inbox(app=service.runner.app, session=session) if r.for_user]
+    return [r for r in await service.store.inbox(app=service.app, session=session) if r.for_user]
 
 
 async def question_in(service: Service, session: str, shown: str) -> str | None:
@@ -168,9 +159,8 @@ async def question_in(service: Service, session: str, shown: str) -> str | None:
 
 
 async def run_with_key(service: Service, user: str, key: str) -> Run | None:
-    run_id = await service.store.keyed(service.runner.app, dumps({"user": user, "key": key}))
-    run = await service.store.run(run_id) if run_id else None
-    return await find_run(service.store, run.parent) if run and run.parent else run
+    run = await service.run(await service.store.keyed(service.app, dumps({"user": user, "key": key})))
+    return await service.whole(run) if run and run.parent else run
 
 
 class Turn:
@@ -195,18 +185,17 @@ class Turn:
         is_resent = await run_with_key(service, message.user, message.key) is not None
         for request in await store.inbox(app=host.app, session=message.session):
             if (request.for_user and message.may_answer) or request.kind == hand_over.KIND:
-                asking = await find_run(store, request.run_id)
-                listening[asking.id] = await find_run(store, asking.parent or asking.id)
+                listening[request.run_id] = await service.whole(await find_run(store, request.run_id))
         if not (listening or message.reply_to or message.files):  # an app may take JSON, and chats send text
             message = dataclasses.replace(message, input=host.fitted(message.input))
         try:
             run = await host.submit(message)
         except (Conflict, NotYours) as error:
-            raise Refused(409, str(error)) from None
+            raise Refused(409, error) from None
         host.start(run)
         if not is_resent and (before := listening.get(run.id)):
             return cls(service, before, before.seq)
-        return await cls.latest(service, await find_run(store, run.parent or run.id))
+        return await cls.latest(service, await service.whole(run))
 
     async def pieces(self, drafts: bool) -> AsyncIterator[Piece]:
         """With `drafts`, as the model writes. A stream can take nothing back, so a retry is a new message."""
@@ -235,7 +224,7 @@ class Turn:
                 if batch.run is not None and service.status(batch.run) != "running":
                     self.run = batch.run
                     return
-                if time.monotonic() - last_sent > _PING_SECONDS:
+                if time.monotonic() - last_sent > PING_SECONDS:
                     last_sent = time.monotonic()
                     yield Piece()
         raise CallboardError("The conversation has been deleted.")
@@ -249,8 +238,7 @@ class Turn:
         return await requesters_output(self._service.store, run, run.output) if run.status == "done" else None
 
     async def requests(self) -> list[Request]:
-        askers = [] if self.is_overtaken else [self.run.id, *self.run.child_ids]
-        return [request for asker in askers for request in await self._service.store.inbox(run_id=asker)]
+        return [] if self.is_overtaken else await self._service.requests_of(self.run)
 
     async def question(self) -> Request | None:
         """The one that the user's next message would answer, in whichever run of the session."""
@@ -271,8 +259,7 @@ class Turn:
             return _WORDS["hand_over"][language] if not lines or lines[-1].is_users else ""
         if status == "waiting":
             return _WORDS["staff" if requests else "waiting"][language]
-        made = [
-            r.tool for r in await effects_of(self._service.store, run) if r.tries and r.status != "undone"
-        ]
+        effects = await effects_of(self._service.store, run)
+        made = [record.tool for record in effects if record.tries and record.status != "undone"]
         text = _WORDS["cancelled" if status == "cancelled" else "failed"][language].format(run=run.id)
         return text + _WORDS["made"][language].format(tools=", ".join(dict.fromkeys(made))) * bool(made)

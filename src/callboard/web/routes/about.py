@@ -32,24 +32,16 @@ async def me(service: Shared, caller: Anyone) -> Json:
     """The caller's name and rights, and what the app takes."""
     root = service.root
     app = shapes.App(
-        name=service.runner.app,
+        name=service.app,
         kind=root.kind,
         description=root.description,
         input_schema=input_schema(root),
         has_cases=isinstance(root, SOP),
         hands_over=any(isinstance(node, HandOver) for node, _ in walk_all(root)),
     )
-    return Json(
-        shapes.Me(
-            name=caller.name,
-            roles=list(caller.roles),
-            can=caller.rights,
-            tokens=service.has_tokens,
-            app=app,
-            max_body_bytes=service.max_body_bytes,
-            version=version("callboard"),
-        )
-    )
+    who = {"name": caller.name, "roles": list(caller.roles), "can": caller.rights}
+    server = {"tokens": bool(service.callers), "max_body_bytes": service.max_body_bytes}
+    return Json({**who, **server, "app": app, "version": version("callboard")})
 
 
 def input_schema(root: Node) -> dict[str, Any] | None:
@@ -61,8 +53,7 @@ def input_schema(root: Node) -> dict[str, Any] | None:
     except (CallboardError, NotImplementedError):
         return {}
     fields = schema.get("properties", {})
-    if isinstance(root, FromFunction) and fields and len(schema.get("required", ())) <= 1:
+    takes_one = isinstance(root, FromFunction) and fields and len(schema.get("required", ())) <= 1
+    if takes_one or list(fields) == ["request"]:
         schema = next(iter(fields.values())) | {key: schema[key] for key in ("$defs",) if key in schema}
-    elif list(fields) == ["request"]:
-        schema = fields["request"] | {key: schema[key] for key in ("$defs",) if key in schema}
     return None if schema.get("type") == "string" and "enum" not in schema else schema

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
 from fastapi import APIRouter
-from pydantic import PydanticUserError, ValidationError
+from pydantic import PydanticUserError
 
-from callboard.base.errors import CallboardError, Conflict
+from callboard.base.errors import CallboardError
 from callboard.base.signature import schema_of
 from callboard.base.values import canonical, explain, loads
 from callboard.core.requests import schema_problem
@@ -19,10 +19,9 @@ from callboard.policies.arguments import parameters_of
 from callboard.rehearsal import call_at
 from callboard.trace import Span, span_at
 from callboard.web import shapes
-from callboard.web.access import Refused
-from callboard.web.problems import Coded
+from callboard.web.problems import Refused, coded, log
 from callboard.web.routes.about import input_schema
-from callboard.web.service import Admin, Key, Service, Shared, log
+from callboard.web.service import Admin, Found, Key, Service, Shared
 from callboard.web.shapes import Json, Name, Schema
 
 router = APIRouter()
@@ -35,48 +34,37 @@ class _Form(NamedTuple):
 
 
 @router.get("/runs/{run_id}/fork", response_model=dict[str, shapes.ForkForm])
-async def read_fork_forms(run_id: Name, path: Name, service: Shared, caller: Admin) -> Json:
+async def read_fork_forms(path: Name, service: Shared, _: Admin, run: Found) -> Json:
     """For each edit that a step allows: the whole recorded value, and the schema of one to take its place."""
-    run = await service.find(run_id, caller)
-    if (span := await span_at(service.store, run, path)) is None:
-        raise Refused(404, f"Run {run_id} has no step {path!r}.")
-    forms = await _forms(service, run, span)
+    forms = await _forms(service, run, await service.span(run, path))
     return Json({name: {"value": form.value, "schema": form.schema} for name, form in forms.items()})
 
 
 @router.post("/runs/{run_id}/fork", response_model=shapes.Fork)
 async def fork_run(
-    run_id: Name, body: shapes.NewFork, service: Shared, caller: Admin, idempotency_key: Key = None
+    body: shapes.NewFork, service: Shared, caller: Admin, run: Found, idempotency_key: Key = None
 ) -> Json:
     """Run again from a step, as a new run in a new session. `repeats` lists effects that may happen again."""
-    run = await service.find(run_id, caller)
     edit = {name: getattr(body, name) for name in EDITS if name in body.model_fields_set}
     services, root = service.host.services, service.root
-    try:
+    with coded("bad_edit"):
         again = cast(list[shapes.Repeat], await repeats(services, root, run, body.path, edit))
-    except CallboardError as error:
-        raise Coded.instead_of(error, "bad_edit") from None
     if edit and (span := await span_at(service.store, run, body.path)):
         [(name, value)] = edit.items()
-        if problem := _problem((await _forms(service, run, span))[name], value):
-            raise Coded(400, "bad_edit", f"That {name} does not fit {body.path}: {problem}", problem)
+        form = (await _forms(service, run, span))[name]
+        try:
+            form.check(value)
+        except (ValueError, CallboardError) as error:
+            problem = explain(error) if isinstance(error, ValueError) else str(error)
+            message = f"That {name} does not fit {body.path}: {problem}"
+            raise Refused(400, message, "bad_edit", problem) from None
     if body.dry_run:
         return Json(shapes.Fork(run=None, repeats=again))
-    try:
+    with coded("refused"):
         forked = await fork(services, root, run, body.path, edit, by=caller.name, key=idempotency_key)
-    except Conflict as error:
-        raise Coded(409, "conflict", error) from None
     log.info("%s forked %s from %s", caller.name, forked.id, run.id)
     service.host.start(forked)
     return Json(shapes.Fork(run=await service.view(forked, caller), repeats=again))
-
-
-def _problem(form: _Form, value: Any) -> str | None:
-    try:
-        form.check(value)
-    except (ValueError, CallboardError) as error:
-        return explain(error) if isinstance(error, ValidationError) else str(error)
-    return None
 
 
 def _must_fit(value: Any, schema: Mapping[str, Any], place: str = "") -> None:

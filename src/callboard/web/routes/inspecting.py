@@ -14,33 +14,29 @@ from callboard.journal.entries import Data, Entry, Status
 from callboard.journal.records import Run
 from callboard.models import Message, Prompt
 from callboard.sop.cases import note_resumed
-from callboard.stores.sql.search import Search
-from callboard.trace import Span, flat_spans, span_at
+from callboard.trace import Span, flat_spans
 from callboard.web import shapes
-from callboard.web.access import Refused
 from callboard.web.graph import graph_of
-from callboard.web.problems import Coded
-from callboard.web.routes import forks
-from callboard.web.service import Admin, Reader, Shared, log, usage_view
+from callboard.web.problems import Refused, log
+from callboard.web.routes.lists import search_of
+from callboard.web.service import Admin, Found, Reader, Shared, usage_view
 from callboard.web.shapes import Json, Name
 
 router = APIRouter()
-router.include_router(forks.router)
 Spending = dict[tuple[str, str], Usage]
 
 
 @router.get("/runs/{run_id}/steps", response_model=shapes.Steps)
 async def list_steps(
-    run_id: Name,
     service: Shared,
     caller: Reader,
+    run: Found,
     most: Annotated[int | None, Query(alias="entries", ge=1, le=10**9)] = None,
 ) -> Json:
     """All of a run's steps, without their contents. A step comes after its parent.
 
     With `entries`, the run as it stood after that many entries of its journal.
     """
-    run = await service.find(run_id, caller)
     entries = await service.store.entries(run.id, limit=most)
     spans = flat_spans(entries)
     numbers = {span.path: number for number, (_, span) in enumerate(spans)}
@@ -48,30 +44,25 @@ async def list_steps(
     children, spending = await service.store.children(run.id), _spending(run, entries, {})
     for child in children if most is None or len(entries) < most else ():  # the run's usage has theirs too
         _spending(child, await service.store.entries(child.id), spending)
-    return Json(
-        shapes.Steps(
-            run=await service.view(run, caller),
-            input=entries[0].data["input"],
-            forked_from=shapes.Origin(run_id=origin["run_id"], path=origin["path"]) if origin else None,
-            forks=cast(list[shapes.Origin], await forks_of(service.store, run)),
-            costs=_costs(spending),
-            children=[child.id for child in children],
-            complete=entries[-1].seq >= run.seq,
-            steps=[_step(span, numbers.get(scope, -1)) for scope, span in spans],
-        )
+    steps = shapes.Steps(
+        run=await service.view(run, caller),
+        input=entries[0].data["input"],
+        forked_from=shapes.Origin(run_id=origin["run_id"], path=origin["path"]) if origin else None,
+        forks=cast(list[shapes.Origin], await forks_of(service.store, run)),
+        costs=_costs(spending),
+        children=[child.id for child in children],
+        complete=entries[-1].seq >= run.seq,
+        steps=[_step(span, numbers.get(scope, -1)) for scope, span in spans],
     )
+    return Json(steps)
+
+
+def _basics(span: Span) -> dict[str, Any]:
+    return {name: getattr(span, name) for name in ("path", "name", "type", "status", "began", "seconds")}
 
 
 def _step(span: Span, parent: int) -> shapes.Step:
-    step = shapes.Step(
-        path=span.path,
-        name=span.name,
-        type=span.type,
-        parent=parent,
-        status=span.status,
-        began=span.began,
-        seconds=span.seconds,
-    )
+    step = cast(shapes.Step, _basics(span) | {"parent": parent})
     if span.status == "failed" and "rule" in span.data:
         step["rule"] = span.data["rule"]
     if "model" in span.data:
@@ -85,36 +76,26 @@ def _step(span: Span, parent: int) -> shapes.Step:
 
 
 @router.get("/runs/{run_id}/step", response_model=shapes.StepDetail)
-async def read_step(run_id: Name, path: Name, service: Shared, caller: Reader) -> Json:
+async def read_step(path: Name, service: Shared, _: Reader, run: Found) -> Json:
     """One step in full. For a model call that is its exact prompt, its reply and its thought."""
-    run = await service.find(run_id, caller)
-    span = await span_at(service.store, run, path)
-    if span is None:
-        raise Refused(404, f"Run {run_id} has no step {path!r}.")
+    span = await service.span(run, path)
     data = span.data
     reply = load_message(data["output"]) if span.type == "model" and "output" in data else None
-    return Json(
-        shapes.StepDetail(
-            path=span.path,
-            name=span.name,
-            type=span.type,
-            status=span.status,
-            began=span.began,
-            seconds=span.seconds,
-            agent=data.get("agent"),
-            model=data.get("model"),
-            usage=usage_view(Usage(**{"model_calls": 1} | data["usage"])) if "usage" in data else None,
-            input=await service.input_of(run) if path == run.root else _input(span),
-            output=reply.text if reply else data.get("output"),
-            error=data["error"]["text"] if "error" in data else None,
-            rule=data.get("rule") if span.status == "failed" else None,
-            thought=(reply and reply.reasoning) or None,
-            reply=_message(reply) if reply else None,
-            prompt=_prompt(span.prompt) if span.prompt else None,
-            requests=span.requests,
-            editable=editable(run, span),
-        )
-    )
+    details = {
+        "agent": data.get("agent"),
+        "model": data.get("model"),
+        "usage": usage_view(Usage(**{"model_calls": 1} | data["usage"])) if "usage" in data else None,
+        "input": await service.input_of(run) if path == run.root else _input(span),
+        "output": reply.text if reply else data.get("output"),
+        "error": data["error"]["text"] if "error" in data else None,
+        "rule": data.get("rule") if span.status == "failed" else None,
+        "thought": (reply and reply.reasoning) or None,
+        "reply": _message(reply) if reply else None,
+        "prompt": _prompt(span.prompt) if span.prompt else None,
+        "requests": span.requests,
+        "editable": editable(run, span),
+    }
+    return Json(_basics(span) | details)
 
 
 def _input(span: Span) -> Any:
@@ -151,16 +132,11 @@ async def sum_costs(
     limit: Annotated[int, Query(ge=1, le=5000, description="How many of the newest runs.")] = 200,
 ) -> Json:
     """Model calls, tokens and cost, by agent and model."""
-    store, spending = service.store, Spending()
-    search = Search(
-        "newest", limit, None, q, (caller.name, *caller.roles) * mine, service.now() if overdue else None
-    )
-    runs, _ = await service.lists.find_runs(
-        service.runner.app, search, status=status, session=session, user=user
-    )
+    search, spending = await search_of(service, caller, q, mine, overdue, None, limit), Spending()
+    runs, _ = await service.lists.find_runs(service.app, search, status=status, session=session, user=user)
     for run in runs:
         if run.usage.model_calls:
-            _spending(run, await store.entries(run.id), spending)
+            _spending(run, await service.store.entries(run.id), spending)
     return Json(shapes.Costs(runs=len(runs), items=_costs(spending)))
 
 
@@ -197,24 +173,23 @@ async def read_graph(service: Shared, caller: Reader, run: Name | None = None) -
 
 @router.post("/runs/{run_id}/resume", status_code=202, response_model=shapes.Run)
 async def resume_run(
-    run_id: Name, service: Shared, caller: Admin, body: shapes.Resumption | None = None
+    service: Shared, caller: Admin, run: Found, body: shapes.Resumption | None = None
 ) -> Json:
     """Go on with a run that failed or stopped. With `retry`, the reply comes once it ends or waits."""
-    run = await service.find(run_id, caller)
     if run.status in ("done", "cancelled"):
-        raise Coded(400, "run_ended", f"Run {run_id} is {run.status}, so it cannot go on. Fork it instead.")
+        raise Refused(400, f"Run {run.id} is {run.status}, so it cannot go on. Fork it instead.", "run_ended")
     host, budget = service.host, None
     if body and body.budget:
         budget = dataclasses.replace(run.budget, **body.budget.model_dump(exclude_unset=True))
         host.check_models(budget)
-    log.info("%s resumed %s", caller.name, run_id)
+    log.info("%s resumed %s", caller.name, run.id)
     await note_resumed(service.store, run, caller.name, service.now())
     if body and body.retry:
         await host.advance(run, resume=True, budget=budget)
-        await host.retry_failed(await service.find(run_id, caller), caller.name)
+        await host.retry_failed(await host.own(run.id), caller.name)
     elif budget is not None:
         await host.driver.make_due(run, budget)
         host.start(run)
     else:
         await host.resume_later(run)
-    return await service.reply(run_id, caller, 202)
+    return await service.reply(run, caller, 202)

@@ -18,7 +18,7 @@ from callboard.web.transcript import Transcript
 router = APIRouter()
 
 
-async def _search(
+async def search_of(
     service: Shared,
     caller: Anyone,
     q: Annotated[str, Query(max_length=200, description="Words that must all occur. For staff.")] = "",
@@ -33,7 +33,7 @@ async def _search(
     return Search("newest", limit, cursor, q, names, service.now() if overdue else None)
 
 
-Wanted = Annotated[Search, Depends(_search)]
+Wanted = Annotated[Search, Depends(search_of)]
 
 
 def _page(items: list[Any], cursor: str | None) -> Json:
@@ -44,7 +44,7 @@ async def _visible(
     service: Service, caller: Caller, search: Search, user: str | None = None, **equal: str | None
 ) -> tuple[list[Run], str | None]:
     only = user if caller.can("read") else caller.name
-    found, cursor = await service.lists.find_runs(service.runner.app, search, user=only, **equal)
+    found, cursor = await service.lists.find_runs(service.app, search, user=only, **equal)
     return [run for run in found if caller.sees(run) and user in (None, run.user)], cursor
 
 
@@ -112,7 +112,7 @@ async def list_cases(
 ) -> Json:
     """Cases with their fields. One that was cancelled is in no state."""
     search = dataclasses.replace(search, order=sort)
-    found, cursor = await service.lists.find_cases(service.runner.app, search, state)
+    found, cursor = await service.lists.find_cases(service.app, search, state)
     runs = [run for run in found if not (state and (run.cancelling or run.status == "cancelled"))]
     return _page([await service.row(r, caller) | {"data": case_of(r, 0.0).fields} for r in runs], cursor)
 
@@ -128,5 +128,5 @@ async def list_requests(
 ) -> Json:
     """Open requests."""
     search = dataclasses.replace(search, order=sort)
-    found, cursor = await service.lists.find_requests(service.runner.app, search, kind, for_user)
+    found, cursor = await service.lists.find_requests(service.app, search, kind, for_user)
     return _page([await service.request_row(*one, caller) for one in found], cursor)
