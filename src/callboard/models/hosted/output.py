@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -42,11 +43,12 @@ class Shaping:
     def named_schema(self) -> Json | None:
         return self.schema and {"name": "answer", "schema": self.schema, "strict": self._strict}
 
-    def as_sent(self, message: Message) -> Message:
-        if not (self._aliases and message.calls):
-            return message
-        calls = (replace(call, arguments=_renamed(call.arguments, self._aliases)) for call in message.calls)
-        return replace(message, calls=tuple(calls))
+    def as_sent(self, messages: Sequence[Message]) -> Sequence[Message]:
+        def renamed(message: Message) -> Message:
+            calls = (replace(c, arguments=_renamed(c.arguments, self._aliases)) for c in message.calls)
+            return replace(message, calls=tuple(calls))
+
+        return tuple(map(renamed, messages) if self._aliases else messages)
 
     def finish(self, parts: list[Part]) -> list[Part]:
         names = {alias: name for name, alias in self._aliases.items()}

@@ -30,7 +30,7 @@ class Exchange(ABC):
         self.endpoint = endpoint
         self.options = endpoint.options
         self.shaping = Shaping(prompt, endpoint)
-        self.turns = turns([self.shaping.as_sent(message) for message in prompt.messages], endpoint)
+        self.turns = turns(self.shaping.as_sent(prompt.messages), endpoint)
         self.stop = list(prompt.stop[: self.options.max_stops])
         self.stream = self.options.stream != "never"
         self.parts: list[Part] = []

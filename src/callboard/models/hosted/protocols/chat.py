@@ -78,7 +78,8 @@ class ChatExchange(Exchange):
                 if turn.text or turn.files:
                     messages.append({"role": "user", "content": _user_content(turn)})
                 continue
-            message = _assistant(turn)
+            turn.wire = turn.wire or _assistant(turn)
+            message = dict(turn.wire)
             if self.options.stale_thinking != "error":  # a gateway to Claude, which has no way to drop it
                 message.pop("reasoning_details", None)
             if at == lasting:
@@ -232,8 +233,8 @@ def _choice(chunk: Json) -> Json:
 
 def _mark_for_cache(message: Json) -> None:
     if content := message["content"]:
-        message["content"] = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        message["content"][-1] |= CACHE_MARK
+        *earlier, last = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        message["content"] = [*earlier, last | CACHE_MARK]
 
 
 def _user_content(turn: UserTurn) -> str | list[Json]:
