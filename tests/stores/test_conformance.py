@@ -35,8 +35,8 @@ async def leased_run(opened, **options):
     return run, await opened.acquire(run.app, run.session, "me", 30, alive)
 
 
-async def park(opened, lease, run, *request_ids, due_at=None):
-    changes = Changes(opened=[request(run, key) for key in request_ids], waits_for=frozenset(request_ids))
+async def park(opened, lease, run, *request_ids, due_at=None, withdrawn=()):
+    changes = Changes(opened=[request(run, key) for key in request_ids], withdrawn=list(withdrawn))
     return await opened.commit(lease, dataclasses.replace(run, status="waiting", due_at=due_at), changes)
 
 
@@ -160,9 +160,9 @@ async def test_a_last_commit_gives_up_the_lease_only_if_it_is_written(opened):
 async def test_requests_that_a_run_no_longer_waits_for_are_withdrawn_and_can_reopen(opened):
     run, lease = await leased_run(opened)
     await park(opened, lease, run, "q1")
-    await park(opened, lease, run, "q2")
+    await park(opened, lease, run, "q2", withdrawn=["q1"])
     assert not await opened.answer("q1", Answer(True, 3.0))
-    await park(opened, lease, run, "q1")
+    await park(opened, lease, run, "q1", withdrawn=["q2"])
     assert [r.id for r in await opened.inbox(run_id="r1")] == ["q1"]
 
 

@@ -10,16 +10,17 @@ import dataclasses
 import hashlib
 import json
 import math
+import operator
 import re
 import sys
 from collections import deque
 from collections.abc import Callable, Collection
 from datetime import datetime, time, timedelta
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
-from pydantic_core import from_json, to_jsonable_python
+from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
 from callboard.base.annotations import admit_typed_dicts
 from callboard.base.errors import CallboardError
@@ -27,17 +28,27 @@ from callboard.base.scrubbing import scrub
 from callboard.base.watched import Watched
 from callboard.base.zones import ZONED, revalidate, same_moment, with_zones
 
+T = TypeVar("T")
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False)
 EXACT = "$exact"  # see `base.results`
+_AS_THEY_ARE = frozenset([str, int, bool, type(None)])
 _SORTING = json.JSONEncoder(sort_keys=True)
 _BARE_QUESTIONS = {"", "ok", "okay", "go on", "go ahead", "proceed", "continue", "approve", "继续吗", "确认"}
 
 
 def dumps(value: Any) -> str:
-    """The one serializer for all that is stored or shown to a model. It keeps Chinese as it is."""
+    """JSON as it is stored or shown to a model. It keeps Chinese as it is."""
     text = _ENCODER.encode(value)
     # A lone surrogate has no UTF-8 form, but it has a JSON escape.
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+
+
+def quick_dumps(value: Any) -> str:
+    """Five times as fast, for what is known to be JSON already: it would take a set, or NaN."""
+    try:
+        return to_json(value).decode()
+    except PydanticSerializationError:  # a lone surrogate, or deep nesting
+        return dumps(value)
 
 
 def loads(text: str) -> Any:
@@ -54,7 +65,17 @@ def as_text(value: Any) -> str:
 
 def fields_of(record: Any) -> dict[str, Any]:
     """Of a dataclass with slots. `dataclasses.asdict` copies each value, which takes ten times as long."""
-    return {name: getattr(record, name) for name in record.__slots__}
+    return dict(zip(record.__slots__, _getter(record.__slots__)(record), strict=True))
+
+
+def copy_of(record: T) -> T:
+    """The same for `copy.copy` and `dataclasses.replace`."""
+    return type(record)(*_getter(cast(Any, record).__slots__)(record))
+
+
+@lru_cache
+def _getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
+    return operator.attrgetter(*names)
 
 
 def clip(text: str, length: int) -> str:
@@ -255,12 +276,12 @@ def same(a: Any, b: Any) -> bool:
 
 def canonical(value: Any) -> Any:
     """A JSON picture of any value that is the same in every process. It need not be reversible."""
-    if value is None or type(value) in (str, int, bool):
+    if type(value) in _AS_THEY_ARE:
         return value
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else str(value)
     if isinstance(value, dict):
         return {str(key): canonical(item) for key, item in value.items()}
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else str(value)
     if isinstance(value, list | tuple):
         return [canonical(item) for item in value]
     if isinstance(value, set | frozenset):

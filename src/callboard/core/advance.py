@@ -95,7 +95,8 @@ async def _park(execution: Execution, parked: Parked, to_cancel: bool = False) -
     waiting = dataclasses.replace(execution.summary(), status="waiting", due_at=min(times, default=None))
     while not execution.can_wake(parked) and execution.run.cancelling == to_cancel:
         waiting.inbox = execution.run.inbox
-        if await execution.journal.rest(waiting, parked.requests):
+        if await execution.journal.rest(waiting, unwanted := execution.open_requests - parked.requests):
+            execution.open_requests -= unwanted
             return True
         await execution.check_inbox()
     return False
@@ -119,4 +120,4 @@ async def _end(
             ending["effects"] = told
     execution.write("", "", "ended", ending, spoke and reason is not None)
     ended = dataclasses.replace(execution.summary(), status=status, output=output, reason=reason, due_at=None)
-    await execution.journal.rest(ended, frozenset())
+    await execution.journal.rest(ended)

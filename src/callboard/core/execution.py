@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
@@ -10,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from callboard.base.errors import Parked
+from callboard.base.values import copy_of
 from callboard.core.state import VERSION, Writes, with_history
 from callboard.journal.budget import Budget, Meter, Usage
 from callboard.journal.entries import Data, Entry, EntryKind
@@ -92,6 +92,7 @@ class Execution:
         self._last_position = 0
         self._announced = run.seq
         self._meters: dict[str, Meter] = {}
+        self._layers: dict[tuple[type | None, ...], list[Any]] = {}
         self.begin(lease)
 
     def begin(self, lease: Lease) -> None:
@@ -106,6 +107,11 @@ class Execution:
 
     def call_root(self, call: Callable[[], Coroutine[Any, Any, Any]]) -> asyncio.Future[Any]:
         return asyncio.create_task(call())  # `policies.keeping` may go on with an earlier call instead
+
+    def layers_for(self, policies: Mapping[type, Any]) -> list[Any]:
+        if (kinds := (None, *policies)) not in self._layers:
+            self._layers[kinds] = [layer for layer in self.services.layers if layer.policy in kinds]
+        return self._layers[kinds]
 
     @property
     def resumed_at(self) -> int:
@@ -146,16 +152,11 @@ class Execution:
 
     def summary(self) -> Run:
         """The run as it stands, for a commit."""
-        now = self.now()
-        meters = self.run.meters | {path: meter.saved(now) for path, meter in self._meters.items()}
-        return dataclasses.replace(
-            self.run,
-            usage=self.meter.usage,
-            seconds=self.meter.elapsed(now),
-            meters=meters,
-            cases=dict(self.run.cases),
-            notices=dict(self.run.notices),
-        )
+        now, run = self.now(), copy_of(self.run)
+        run.usage, run.seconds = self.meter.usage, self.meter.elapsed(now)
+        run.meters = run.meters | {path: meter.saved(now) for path, meter in self._meters.items()}
+        run.cases, run.notices = dict(run.cases), dict(run.notices)
+        return run
 
     @contextlib.contextmanager
     def metering(self, path: str, budget: Budget) -> Iterator[Meter]:

@@ -1,6 +1,7 @@
 """Functions as nodes. A plain one is a single effect; orchestration is replayed, and takes steps."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import operator
@@ -127,13 +128,14 @@ class Function(FromFunction):
         await step.execution.journal.committed()
         step.execution.journal.has_acted |= self.acts(step)
         context = Context(step)
+        limit = None if self._timeout is None else asyncio.timeout(self._timeout)
         left = functools.partial(step.memo.__setitem__, "thread")
         try:
-            async with asyncio.timeout(self._timeout) as limit:
+            async with limit or contextlib.nullcontext():
                 other = given.function(step, self, input, context) if (given := stand_ins.get()) else None
                 result = await call(other or self._signature.apply(self._function, input, context), left)
         except TimeoutError:
-            if not limit.expired():
+            if not (limit and limit.expired()):
                 raise
             advice = "" if self.repeatable else ", so do not simply repeat it"
             doubt = f" {IN_DOUBT}{advice}." if self.acts(step) else ""

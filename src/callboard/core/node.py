@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from callboard.base.errors import CallboardError, Interrupted, Stopped
 from callboard.base.results import check_keepable, keep, restore
-from callboard.base.values import canonical, clip, digest, dumps, explain, jsonable
+from callboard.base.values import canonical, clip, digest, dumps, explain, jsonable, quick_dumps
 from callboard.core import recovery
 from callboard.core.step import Step
 from callboard.journal import failures
@@ -100,6 +100,8 @@ class Layer(ABC):
     a layer keeps what must not change in steps of its own: see `Step.aside`.
     """
 
+    policy: type | None = None  # if it is only for nodes that have these settings
+
     def covers(self, node: Node, step: Step) -> bool:
         return True
 
@@ -117,8 +119,7 @@ def check_name(name: str) -> str:
 def preview(input: Any) -> Any:
     """An input as traces show it. A replay computes inputs afresh, so a large one need not be kept."""
     picture = canonical(input)
-    text = dumps(picture)
-    return picture if len(text) <= _PREVIEW_LENGTH else clip(text, _PREVIEW_LENGTH)
+    return picture if len(quick_dumps(picture)) <= _PREVIEW_LENGTH else clip(dumps(picture), _PREVIEW_LENGTH)
 
 
 async def perform(node: Node, step: Step, input: Any, before: Callable[[], None] | None = None) -> Any:
@@ -194,7 +195,7 @@ def _reconcile(node: Node, step: Step, input: Any) -> None:
 async def _stored_output(node: Node, step: Step, input: Any) -> Any:
     if not step.by_model:
         check_keepable(node.output_type, node.name)
-    return node.store(step, await _through(step.execution.services.layers, node, step, input))
+    return node.store(step, await _through(step.execution.layers_for(node.policies), node, step, input))
 
 
 def _through(layers: Sequence[Layer], node: Node, step: Step, input: Any) -> Awaitable[Any]:

@@ -146,10 +146,12 @@ class Group:
             self._wake_at = min(parked.wake_at, self._wake_at or parked.wake_at)
 
     def _wake_parked(self) -> None:
-        timer_due = self._wake_at is not None and self._wake_at <= self._execution.now()
-        if timer_due or self._inbox != self._execution.run.inbox:
-            self._inbox, parked, can_wake = self._execution.run.inbox, self._parked, self._execution.can_wake
-            for index in [index for index, (_, wait) in parked.items() if can_wake(wait)]:
+        execution, parked = self._execution, self._parked
+        timer_due = self._wake_at is not None and self._wake_at <= execution.now()
+        if timer_due or self._inbox != execution.run.inbox:
+            self._inbox, news = execution.run.inbox, execution.arrived.union(execution.answers)
+            asked = [i for i, (_, wait) in parked.items() if timer_due or not news.isdisjoint(wait.requests)]
+            for index in [index for index in asked if execution.can_wake(parked[index][1])]:
                 self._ready.appendleft((index, parked.pop(index)[0]))
             self._wake_at = min([w.wake_at for _, w in parked.values() if w.wake_at], default=None)
 

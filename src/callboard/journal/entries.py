@@ -272,7 +272,7 @@ STEP_TYPES: dict[StepType, Traits] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one takes three times as long to make
 class Entry:
     """One line of a run's journal. It is written once and never changed."""
 

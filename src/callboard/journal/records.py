@@ -8,12 +8,13 @@ from callboard.base.values import as_text, clip, dumps
 from callboard.journal.budget import Budget, Usage
 from callboard.journal.entries import EffectStatus, Entry, Failure, Status
 
+_BRANCH = re.compile(r"chat_[0-9a-f]{24}~[0-9a-f]{16}")
 LOANS = "~loans"  # in a run's meters: by child run, what it was lent of the budget and has spent
 
 
 def trunk_of(session: str) -> str:
     """Sessions named `chat_TRUNK~BRANCH` share their effects. Any other is its own trunk."""
-    return session.partition("~")[0] if re.fullmatch(r"chat_[0-9a-f]{24}~[0-9a-f]{16}", session) else session
+    return session.partition("~")[0] if _BRANCH.fullmatch(session) else session
 
 
 class Facts(TypedDict, total=False):
@@ -218,8 +219,7 @@ class Changes:
     state: dict[str, str | None] = field(default_factory=dict)  # JSON text; None deletes the key
     opened: list[Request] = field(default_factory=list)
     taken: list[str] = field(default_factory=list)  # requests whose answers are now in the journal
-    withdrawn: list[str] = field(default_factory=list)  # unless they have been answered
-    waits_for: frozenset[str] | None = None  # when the run comes to rest: withdraw its other requests
+    withdrawn: list[str] = field(default_factory=list)  # unless answered. An ending withdraws them all
     is_last: bool = False  # give up the lease too
     overwrites: list[Overwrite] = field(default_factory=list)
     effects: list[tuple[EffectRecord, bool]] = field(default_factory=list)  # each with whether to keep it

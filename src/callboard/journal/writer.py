@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from callboard.base.errors import Interrupted, LeaseLost, StoreBusy, StoreError
 from callboard.journal.entries import Data, Entry, EntryKind
@@ -67,14 +67,14 @@ class Writer:
         if self.error is not None:
             raise Interrupted
 
-    async def rest(self, run: Run, waits_for: frozenset[str]) -> bool:
+    async def rest(self, run: Run, withdrawn: Iterable[str] = ()) -> bool:
         """Commit the run as waiting or ended, and let go of it. False if something has arrived meanwhile."""
         if self._changes is None or run.status == "waiting":
             await self.committed()
         # An ending rides with the last entries when the writer has not picked them up yet.
         changes, self._changes = self._changes or Changes(), None
         await self.committed()
-        changes.waits_for, changes.is_last = waits_for, True
+        changes.withdrawn, changes.is_last = [*changes.withdrawn, *withdrawn], True
         self._lease.is_given_up = await self._commit(run, changes)
         return self._lease.is_given_up
 
@@ -136,5 +136,5 @@ class Unwritten(Writer):
     def changes(self) -> Changes:
         return Changes()
 
-    async def rest(self, run: Run, waits_for: frozenset[str]) -> bool:
+    async def rest(self, run: Run, withdrawn: Iterable[str] = ()) -> bool:
         return True

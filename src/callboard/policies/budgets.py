@@ -15,8 +15,7 @@ _payer: ContextVar[tuple[Node, Step] | None] = ContextVar("payer", default=None)
 
 
 class Metering(Layer):
-    def covers(self, node: Node, step: Step) -> bool:
-        return Budget in node.policies
+    policy = Budget
 
     async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
         outside = step.inherited

@@ -201,8 +201,7 @@ def guardrails_of(node: Node, place: Place | None = None) -> tuple[Guardrail, ..
 class GuardrailsInForce(Layer):
     """From here inward, and for all that the node calls."""
 
-    def covers(self, node: Node, step: Step) -> bool:
-        return Checks in node.policies
+    policy = Checks
 
     async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
         outside, speaker = step.inherited, node.policy(Speaker)
@@ -218,8 +217,7 @@ class GuardrailsInForce(Layer):
 
 
 class InputChecks(Layer):
-    def covers(self, node: Node, step: Step) -> bool:
-        return Checks in node.policies
+    policy = Checks
 
     async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
         return await next(node, step, await check_input(node, step, input))
@@ -246,10 +244,10 @@ def checked_input(node: Node, step: Step, input: Any) -> tuple[Any, bool]:
 
 
 class OutputChecks(Layer):
+    policy = Checks
+
     def covers(self, node: Node, step: Step) -> bool:
-        return (
-            Checks in node.policies and Speaker not in node.policies and bool(guardrails_of(node, "output"))
-        )
+        return Speaker not in node.policies and bool(guardrails_of(node, "output"))
 
     async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
         # The result is recorded first: whatever becomes of the check, the work must not be in doubt.
@@ -269,8 +267,10 @@ class OutputChecks(Layer):
 class ParallelChecks(Layer):
     """Checks of the input that run beside the work."""
 
+    policy = Checks
+
     def covers(self, node: Node, step: Step) -> bool:
-        return Checks in node.policies and any(g.parallel for g in guardrails_of(node, "input"))
+        return any(g.parallel for g in guardrails_of(node, "input"))
 
     async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
         async def check() -> None:

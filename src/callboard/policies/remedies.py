@@ -89,8 +89,7 @@ class Remedies:
 class Incidents(Layer):
     """Inside the node's budget: alerts and a last answer. For any other remedy it notes the incident."""
 
-    def covers(self, node: Node, step: Step) -> bool:
-        return Remedies in node.policies
+    policy = Remedies
 
     async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
         remedies: Remedies = node.policies[Remedies]
@@ -128,8 +127,7 @@ class Incidents(Layer):
 class TakeOver(Layer):
     """Outside the node's budget: once an incident is noted, a fallback or a person gives the output."""
 
-    def covers(self, node: Node, step: Step) -> bool:
-        return Remedies in node.policies
+    policy = Remedies
 
     async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
         output, note = await next(node, step, input), step.aside("incident")

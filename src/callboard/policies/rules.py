@@ -83,7 +83,7 @@ class Vetting(Layer):
 
 
 async def vet_again(node: Node, step: Step, input: Any) -> Any:
-    for layer in step.execution.services.layers:
+    for layer in step.execution.layers_for(node.policies):
         if isinstance(layer, Vetting) and layer.covers(node, step):
             input = await layer.vet(node, step, input)
     return input
@@ -136,6 +136,8 @@ def allow_policy(
 
 class AllowRule(Vetting):
     """It is asked again after an approval, however late; but not once the call may have happened."""
+
+    policy = Allow
 
     def covers(self, node: Node, step: Step) -> bool:
         return Allow in node.policies and step.started is None
@@ -194,8 +196,10 @@ class IfBlocked:
 class BlockedReply(Layer):
     """Code words the reply to a model's call that did nothing, whichever layer refused it."""
 
+    policy = IfBlocked
+
     def covers(self, node: Node, step: Step) -> bool:
-        return IfBlocked in node.policies and step.by_model
+        return step.by_model
 
     async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
         try:

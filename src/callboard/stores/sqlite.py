@@ -9,7 +9,7 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
@@ -22,6 +22,9 @@ from callboard.stores.sql.base import Database, column
 
 T = TypeVar("T")
 _OLDEST_SQLITE = (3, 35)  # for RETURNING
+_QUICK_SYNC_SECONDS = 0.001
+_TRUST_SECONDS = 0.005  # for which a burst of reads shares one check of the files
+_MOST_SLOW_SYNCS = 2  # in a row. One alone may be a checkpoint
 _GET_ANOTHER = "Use a Python that has a newer one, such as uv's or conda-forge's"
 
 
@@ -60,6 +63,9 @@ class SQLiteStore(SQLStore):
     async def _read(self, work: Callable[[Database], T]) -> T:
         return await self._worker.submit(work, "read")  # type: ignore[no-any-return]
 
+    async def _write_briefly(self, work: Callable[[Database], T]) -> T:
+        return await self._worker.write_here(work)  # type: ignore[no-any-return]
+
     async def _read_briefly(self, work: Callable[[Database], T]) -> T:
         return await self._worker.read_here(work)  # type: ignore[no-any-return]
 
@@ -91,12 +97,13 @@ _CAUSES = {
 }
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Job:
     work: Work
     mode: Mode
     future: "asyncio.Future[Any]"
     result: Any = None
+    has_failed: bool = False  # by itself, and not with its whole transaction
     error: Exception | None = None
 
     def deliver(self) -> None:
@@ -109,7 +116,11 @@ class _Job:
 
 
 class Worker(Forkable):
-    """The thread that writes to the store. Writes that arrive together share one sync to disk."""
+    """The connections, and the thread that waits on them. Writes that arrive together share one sync to disk.
+
+    Handing a short job to the thread costs more than the job does, since the two threads then pass the
+    interpreter back and forth at each statement. So the caller's loop does it, unless it would have to wait.
+    """
 
     def __init__(
         self, path: str | None, create: bool, busy_seconds: float, migrations: Sequence[str]
@@ -121,7 +132,9 @@ class Worker(Forkable):
         self._db: sqlite3.Connection | None = None
         self._reader: sqlite3.Connection | None = None  # for other threads; open whenever a file's `_db` is
         self._files: dict[str, os.stat_result] = {}  # those that the connection writes to
+        self._trusted_until = 0.0
         self._is_a_copy = False
+        self._slow_syncs = _MOST_SLOW_SYNCS  # until the thread has seen a quick one
         self._begin()
         self.mind_forks()
 
@@ -129,6 +142,8 @@ class Worker(Forkable):
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._working, self._reading, self._starting = threading.RLock(), threading.Lock(), threading.Lock()
         self._thread: threading.Thread | None = None
+        self._gathered: dict[asyncio.AbstractEventLoop, list[_Job]] = {}
+        self._handed_over: set[_Job] = set()
 
     def before_fork(self) -> None:
         """A child would believe that it holds this process's locks on the file, and could corrupt it."""
@@ -149,20 +164,52 @@ class Worker(Forkable):
                 f"The store {self._path or 'in memory'} belongs to the process that forked this one. "
                 "Make a Runner after the fork, or give the store a path that both can open."
             )
+        job = _Job(work, mode, asyncio.get_running_loop().create_future())
+        self._hand_over(job)
+        return await job.future
+
+    def _hand_over(self, job: _Job) -> None:
         with self._starting:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._serve, name="callboard-store", daemon=True)
                 self._thread.start()
-        job = _Job(work, mode, asyncio.get_running_loop().create_future())
+        self._handed_over.add(job)
         self._jobs.put(job)
+
+    async def write_here(self, work: Work) -> Any:
+        """Do a short write on the caller's loop, as long as the disk syncs quickly."""
+        if self._is_a_copy or self._slow_syncs >= _MOST_SLOW_SYNCS:
+            return await self.submit(work, "write")
+        loop = asyncio.get_running_loop()
+        if loop not in self._gathered:
+            loop.call_soon(self._write_gathered, loop)
+        job = _Job(work, "write", loop.create_future())
+        self._gathered.setdefault(loop, []).append(job)
         return await job.future
+
+    def _write_gathered(self, loop: asyncio.AbstractEventLoop) -> None:
+        jobs = self._gathered.pop(loop, [])
+        # They may not overtake what the thread has yet to do.
+        if not self._handed_over and self._working.acquire(blocking=False):
+            try:
+                if self._db is not None:
+                    self._transaction(self._db, jobs, "BEGIN IMMEDIATE")
+                    return _deliver(jobs)
+            except Exception:
+                pass  # the thread waits out a lock, or explains
+            finally:
+                self._working.release()
+        for job in jobs:
+            job.has_failed = False
+            self._hand_over(job)
 
     async def read_here(self, work: Work) -> Any:
         """Do a short read on the caller's thread, which takes less time than handing it over does."""
         await asyncio.sleep(0)  # a caller that polls must not starve the runs that it waits for
         with self._reading, contextlib.suppress(Exception):  # the thread waits out a lock, or explains
             if self._reader is not None:
-                self._check_files()
+                if time.monotonic() > self._trusted_until:
+                    self._check_files()
                 return work(self._reader)
         return await self.submit(work, "read")
 
@@ -182,6 +229,7 @@ class Worker(Forkable):
         jobs = [job for job in batch if job is not None]
         with self._working:
             self._do(jobs)
+        self._handed_over.difference_update(jobs)
         for loop in {job.future.get_loop() for job in jobs}:
             with contextlib.suppress(RuntimeError):  # that loop has closed
                 loop.call_soon_threadsafe(_deliver, [job for job in jobs if job.future.get_loop() is loop])
@@ -201,27 +249,42 @@ class Worker(Forkable):
     def _run(self, jobs: list[_Job], begin: str) -> None:
         """In one transaction. If a job fails, all are rolled back, and the others are done again."""
         while jobs:
-            failing = jobs
             try:
-                db = self._connection()
-                db.execute(begin)
-                with db:
-                    for job in jobs:
-                        failing = [job]
-                        job.result = job.work(db)
-                    failing = jobs
-                    self._check_files()
-                return
+                with self._patiently() as db:
+                    return self._transaction(db, jobs, begin)
             except Exception as error:
-                for job in failing:
+                for job in [job for job in jobs if job.has_failed] or jobs:
                     job.error = self._explain(error)
             jobs = [job for job in jobs if job.error is None]
 
+    def _transaction(self, db: sqlite3.Connection, jobs: list[_Job], begin: str) -> None:
+        changes, began = db.total_changes, time.thread_time()
+        db.execute(begin)
+        with db:
+            for job in jobs:
+                job.has_failed = True
+                job.result, job.has_failed = job.work(db), False
+            self._check_files()
+            # A large batch may sync for as long as its statements have kept the interpreter anyway.
+            quick_until = time.monotonic() + _QUICK_SYNC_SECONDS + time.thread_time() - began
+        if db.total_changes != changes:
+            self._slow_syncs = 0 if time.monotonic() < quick_until else self._slow_syncs + 1
+
+    @contextlib.contextmanager
+    def _patiently(self) -> Iterator[sqlite3.Connection]:
+        """Only the thread waits for another program's lock."""
+        db = self._connection()
+        db.execute(f"PRAGMA busy_timeout = {self._busy_seconds * 1000:.0f}")
+        try:
+            yield db
+        finally:
+            db.execute("PRAGMA busy_timeout = 0")
+
     def _run_alone(self, job: _Job) -> None:
         try:
-            db = self._connection()
-            self._check_files()
-            job.result = job.work(db)
+            with self._patiently() as db:
+                self._check_files()
+                job.result = job.work(db)
         except Exception as error:
             job.error = self._explain(error)
 
@@ -257,6 +320,7 @@ class Worker(Forkable):
                 f"The store's file {name} was deleted, moved or replaced while in use, so nothing more is "
                 "stored. If it was moved, move it back. Otherwise start this process again."
             )
+        self._trusted_until = time.monotonic() + _TRUST_SECONDS
 
     def _connect(self) -> sqlite3.Connection:
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:

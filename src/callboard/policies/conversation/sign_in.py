@@ -42,8 +42,7 @@ def customer_in(step: Step, stored: str | None) -> Any:
 
 
 class SignIn(Layer):
-    def covers(self, node: Node, step: Step) -> bool:
-        return SignsIn in node.policies
+    policy = SignsIn
 
     async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
         execution = step.execution

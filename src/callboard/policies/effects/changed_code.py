@@ -33,8 +33,7 @@ class Steps:
 class BeganWith(Layer):
     """Notes a node's steps when it begins, so that a process with other code can tell which it lacks."""
 
-    def covers(self, node: Node, step: Step) -> bool:
-        return Steps in node.policies
+    policy = Steps
 
     async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
         now, note = node.policies[Steps].names, step.aside("steps", "value")

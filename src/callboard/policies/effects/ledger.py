@@ -1,7 +1,6 @@
 """The store's index of effects, as one execution keeps it in step with its journal."""
 
 import asyncio
-import copy
 import dataclasses
 import functools
 import logging
@@ -12,7 +11,7 @@ from typing import Any
 
 from callboard.base.errors import LeaseLost, StoreError
 from callboard.base.threads import background_loop
-from callboard.base.values import digest, picture
+from callboard.base.values import copy_of, digest, picture
 from callboard.core.execution import Execution, Services
 from callboard.core.function import Function
 from callboard.core.step import Step
@@ -176,7 +175,7 @@ class Ledger:
 
     def await_late(self, record: EffectRecord, thread: Future[Any]) -> None:
         """Record what a thread comes to, although its step has been cut off and its run may have ended."""
-        record, store, run, now = copy.copy(record), self._store, self._run, self._execution.now
+        record, store, run, now = copy_of(record), self._store, self._run, self._execution.now
 
         async def outcome() -> None:
             await asyncio.wait([waiting := asyncio.wrap_future(thread)])
@@ -241,7 +240,7 @@ def key_of(record: EffectRecord) -> str:
 
 def as_row(record: EffectRecord) -> EffectRecord:
     """A copy for the index, with what a record that was read from the journal lacks."""
-    row = copy.copy(record)
+    row = copy_of(record)
     row.identity, row.key = row.identity or digest(row.arguments), key_of(row)
     return row
 

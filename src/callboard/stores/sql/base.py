@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol, TypeVar
 
-from callboard.base.values import dumps, fields_of, loads
+from callboard.base.values import fields_of, loads, quick_dumps
 from callboard.journal.budget import Budget, Usage
 from callboard.journal.records import Run
 from callboard.journal.store import Store
@@ -34,8 +34,12 @@ class Base(Store, Shelves):
     @abstractmethod
     async def _read(self, work: Callable[[Database], T]) -> T: ...
 
+    async def _write_briefly(self, work: Callable[[Database], T]) -> T:
+        """For a few rows that are found by their keys. A database in this process can do it sooner."""
+        return await self._write(work)
+
     async def _read_briefly(self, work: Callable[[Database], T]) -> T:
-        """For one statement that finds its rows by their key. A database in this process can do it sooner."""
+        """The same, for one statement that reads."""
         return await self._read(work)
 
     async def _select(self, sql: str, *values: Any, make: Callable[..., T], brief: bool = False) -> list[T]:
@@ -78,7 +82,7 @@ def claim_key(db: Database, app: str, key: str | None, run_id: str) -> str | Non
 def summary_of(run: Run) -> str:
     """The fields that nothing is looked up by. As JSON, more can be added without a migration."""
     fields = {name: getattr(run, name) for name in _IN_SUMMARY}
-    return dumps(fields | {"usage": fields_of(run.usage), "budget": fields_of(run.budget)})
+    return quick_dumps(fields | {"usage": fields_of(run.usage), "budget": fields_of(run.budget)})
 
 
 def to_run(*values: Any) -> Run:

@@ -67,7 +67,7 @@ class SQLEffects(Base):
         await self._write(work)
 
     async def claim(self, app: str, record: EffectRecord) -> list[str]:
-        return await self._write(partial(_claim, app, record))
+        return await self._write_briefly(partial(_claim, app, record))
 
     async def is_claimed(self, app: str, key: str) -> bool:
         sql = "SELECT tool FROM claims WHERE app = ? AND digest = ? AND made"

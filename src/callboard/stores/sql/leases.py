@@ -29,7 +29,7 @@ class Leases(Base):
                 db.execute("DELETE FROM leases WHERE epoch = ?", (epoch,))
             return take(db)
 
-        return await self._write(work)
+        return await self._write_briefly(work)
 
     async def renew(self, lease: Lease, seconds: float) -> None:
         def work(db: Database) -> None:
@@ -37,10 +37,10 @@ class Leases(Base):
             if not db.execute(sql, (float(seconds), lease.epoch)).rowcount:
                 raise _lost(db, lease)
 
-        await self._write(work)
+        await self._write_briefly(work)
 
     async def release(self, lease: Lease) -> None:
-        await self._write(lambda db: give_up(db, lease))
+        await self._write_briefly(lambda db: give_up(db, lease))
 
 
 def give_up(db: Database, lease: Lease) -> None:

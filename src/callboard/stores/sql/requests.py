@@ -20,6 +20,7 @@ _OPEN = (
     "late_at = CASE WHEN excluded.kind = 'hand_over' AND excluded.late_at IS NULL THEN NULL "
     "ELSE coalesce(requests.late_at, excluded.late_at) END WHERE requests.status IN ('open', 'withdrawn')"
 )
+_WITHDRAW_ALL = "UPDATE requests SET status = 'withdrawn' WHERE run_id = ? AND status = 'open'"
 _WAKE = "UPDATE runs SET inbox = inbox + 1, due_at = 0"
 
 
@@ -46,8 +47,11 @@ class Requests(Base):
         if after is not None:
             where += " AND requests.number > (SELECT number FROM requests WHERE id = ?)"
             values.append(after)
-        # CROSS JOIN fixes the order: from the few runs of a session, or else from the open requests.
-        if session or run_id:
+        # CROSS JOIN fixes the order: from the few open runs of a session, or else from the open requests.
+        if session and not run_id:
+            tables = "runs INDEXED BY runs_open CROSS JOIN requests INDEXED BY requests_by_run"
+            where += " AND runs.status IN ('running', 'waiting')"
+        elif run_id:
             tables = "runs CROSS JOIN requests INDEXED BY requests_by_run"
         else:
             tables = "requests INDEXED BY requests_for_people CROSS JOIN runs"
@@ -76,7 +80,7 @@ class Requests(Base):
             db.execute(f"{_WAKE} WHERE id = ?", (found[1],))
             return True
 
-        return await self._write(work)
+        return await self._write_briefly(work)
 
     async def answers(self, run_id: str) -> dict[str, Answer]:
         sql = "SELECT id, answer FROM requests WHERE run_id = ? AND status = 'answered' ORDER BY number"
@@ -95,7 +99,7 @@ class Requests(Base):
             db.execute(_POST, (dumps(body), run_id))
             return True
 
-        return await self._write(work)
+        return await self._write_briefly(work)
 
     async def arrivals(self, run_id: str) -> tuple[int, bool]:
         sql = "SELECT inbox, cancelling FROM runs WHERE id = ?"
@@ -117,11 +121,11 @@ class Requests(Base):
             is_open = f"status IN ('running', 'waiting', 'stopped') OR {also}"
             sql = f"{_WAKE}, cancelling = TRUE WHERE id = ? AND ({is_open})"
             if db.execute(sql, (run_id,)).rowcount:
-                _withdraw(db, run_id, keep=frozenset())
+                db.execute(_WITHDRAW_ALL, (run_id,))
                 if order:
                     db.execute(_POST, (dumps({"cancel": order}), run_id))
 
-        await self._write(work)
+        await self._write_briefly(work)
 
 
 def write_requests(db: Database, run: Run, changes: Changes) -> None:
@@ -135,14 +139,8 @@ def write_requests(db: Database, run: Run, changes: Changes) -> None:
         db.execute("UPDATE requests SET status = 'taken' WHERE id = ?", (request_id,))
     for request_id in changes.withdrawn:
         db.execute("UPDATE requests SET status = 'withdrawn' WHERE id = ? AND status = 'open'", (request_id,))
-    if changes.waits_for is not None:
-        _withdraw(db, run.id, keep=changes.waits_for)
-
-
-def _withdraw(db: Database, run_id: str, keep: frozenset[str]) -> None:
-    for request_id in column(db, "SELECT id FROM requests WHERE run_id = ? AND status = 'open'", run_id):
-        if request_id not in keep:
-            db.execute("UPDATE requests SET status = 'withdrawn' WHERE id = ?", (request_id,))
+    if run.status not in ("running", "waiting"):
+        db.execute(_WITHDRAW_ALL, (run.id,))
 
 
 def with_said(db: Database, requests: list[Request]) -> list[Request]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from callboard.base.calendars import CLOCK_SLACK
 from callboard.base.errors import NotYours, StoreError
-from callboard.base.values import dumps, loads
+from callboard.base.values import dumps, loads, quick_dumps
 from callboard.journal.entries import Entry
 from callboard.journal.records import Artifact, Changes, Lease, Overwrite, Run
 from callboard.stores.sql.base import (
@@ -33,6 +33,7 @@ _ENTRY = "entries.seq, scope, name, kind, at, data, entries.position"
 _CANCELLED = "AND status = 'cancelled'"
 _CANCELLING = "AND due_at <= 0 AND cancelling AND status NOT IN ('cancelled', 'done')"
 _FEW = 200  # entries
+_ROWS_AT_ONCE = 25
 _ARTIFACT = "id, name, media_type, size"
 
 
@@ -54,7 +55,7 @@ class SQLJournals(Base):
             _append(db, run, number, [first])
             return run.id
 
-        if (run_id := await self._write(work)) is None:
+        if (run_id := await self._write_briefly(work)) is None:
             raise NotYours.session(run.session, run.user)
         return run_id
 
@@ -79,7 +80,7 @@ class SQLJournals(Base):
                 raise deleted(lease)
             return bool(updated)
 
-        return await self._write(work)
+        return await self._write_briefly(work)
 
     async def entries(
         self, run_id: str, scope: str | None = None, *, after: int = 0, limit: int | None = None
@@ -159,17 +160,20 @@ def _update(db: Database, run: Run) -> list[int]:
 
 
 def _append(db: Database, run: Run, number: int, entries: list[Entry]) -> None:
-    sql = "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"
-    added = []
+    rows = [(e.seq, e.scope, e.name, e.kind, e.at, quick_dumps(e.data), e.position) for e in entries]
+    added = 0
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        some = rows[start : start + _ROWS_AT_ONCE]
+        places = ", ".join(["(?, ?, ?, ?, ?, ?, ?, ?)"] * len(some))
+        values = [value for one in some for value in (number, *one)]
+        added += db.execute(f"INSERT INTO entries VALUES {places} ON CONFLICT DO NOTHING", values).rowcount
+    if added < len(rows):
+        # A commit may be repeated whole, by a caller who never heard that it went through.
+        sql = f"SELECT {_ENTRY} FROM entries WHERE run = ? AND seq BETWEEN ? AND ? ORDER BY seq"
+        if added or db.execute(sql, (number, rows[0][0], rows[-1][0])).fetchall() != rows:
+            raise StoreError(f"Run {run.id} has an entry {rows[0][0]} already, and entries never change.")
+        return
     for e in entries:
-        values = (e.seq, e.scope, e.name, e.kind, e.at, dumps(e.data), e.position)
-        added.append(db.execute(sql, (number, *values)).rowcount)
-        if not added[-1]:
-            # A commit may be repeated whole, by a caller who never heard that it went through.
-            stored = db.execute(f"SELECT {_ENTRY} FROM entries WHERE run = ? AND seq = ?", (number, e.seq))
-            if added[0] or stored.fetchall() != [values]:
-                raise StoreError(f"Run {run.id} has an entry {e.seq} already, and entries never change.")
-            continue
         list_entry(db, run, number, e)
         if e.position is not None:
             place = (run.app, run.session, e.position, number, e.seq)
