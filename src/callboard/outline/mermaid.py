@@ -13,54 +13,39 @@ _SHAPES = {"agent": '(["{}"])', "tool": '["{}"]'}
 _SIGNS = re.compile(r"(?<![^\W_])[_.-]|[_.-](?![^\W_])|[^\w ,_.-]|(?i:(?<=direction) (?=TB|TD|BT|RL|LR))")
 
 
-def flowchart(node: Node) -> str:
-    chart = _Chart()
-    chart.add(node, "", ())
-    return "\n".join(["flowchart TD", *chart.lines])
-
-
 def escape(text: str) -> str:
     return _SIGNS.sub(lambda sign: f"#{ord(sign[0])};", " ".join(text.split())) or " "
 
 
-class _Chart:
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-        self._ids = (f"n{number}" for number in itertools.count())
-        self._depth = 1
+def flowchart(root: Node) -> str:
+    lines, new_ids = ["flowchart TD"], (f"n{number}" for number in itertools.count())
 
-    def add(self, node: Node, note: str, inside: tuple[Node, ...], name: str = "") -> str:
+    def add(node: Node, name: str, note: str, above: tuple[Node, ...], indent: str) -> str:
         """Draw a node with all that it is made of, and return its id."""
-        own_id, outline = next(self._ids), outline_of(node)
-        is_framed = node not in inside and any(source == START for source, _, _ in outline.arrows)
-        notes = [escape(text) for text in (outline.caption, note, *rules_of(node)) if text]
-        label = (" · " if is_framed else "<br>").join([escape(name or node.name), *notes])
+        own_id, outline = next(new_ids), outline_of(node)
+        is_framed = node not in above and any(source == START for source, _, _ in outline.arrows)
+        texts = [escape(text) for text in (name or node.name, outline.caption, note, *rules_of(node)) if text]
         if is_framed:
-            self._write(f'subgraph {own_id}["{label}"]')
+            lines.append(f'{indent}subgraph {own_id}["{" · ".join(texts)}"]')
         else:
-            self._write(own_id + _SHAPES.get(node.kind, '[["{}"]]').format(label))
-        if node in inside:  # it calls itself
+            lines.append(indent + own_id + _SHAPES.get(node.kind, '[["{}"]]').format("<br>".join(texts)))
+        if node in above:  # it calls itself
             return own_id
-        self._depth += is_framed
-        ids = {ITSELF: own_id}
+        ids, inner = {ITSELF: own_id}, indent + "  " * is_framed
         for key, part in outline.parts.items():
-            ids[key] = self.add(part, outline.notes.get(key, ""), (*inside, node), outline.names.get(key, ""))
+            ids[key] = add(
+                part, outline.names.get(key, ""), outline.notes.get(key, ""), (*above, node), inner
+            )
         for source, target, text in outline.arrows:
-            for end in (source, target):
-                if end not in ids:
-                    ids[end] = self._junction(end)
-            line = "-.->" if source == ITSELF else "-->"
-            words = f'|"{escape(text)}"|' if text else ""
-            self._write(f"{ids[source]} {line}{words} {ids[target]}")
-        self._depth -= is_framed
+            for junction in (end for end in (source, target) if end not in ids):
+                ids[junction] = next(new_ids)
+                shape = '(("{}"))' if junction in (START, END) else '{{{{"{}"}}}}'
+                lines.append(inner + ids[junction] + shape.format(escape(junction)))
+            line, words = "-.->" if source == ITSELF else "-->", f'|"{escape(text)}"|' if text else ""
+            lines.append(f"{inner}{ids[source]} {line}{words} {ids[target]}")
         if is_framed:
-            self._write("end")
+            lines.append(f"{indent}end")
         return own_id
 
-    def _junction(self, name: str) -> str:
-        own_id = next(self._ids)
-        self._write(own_id + ('(("{}"))' if name in (START, END) else '{{{{"{}"}}}}').format(escape(name)))
-        return own_id
-
-    def _write(self, line: str) -> None:
-        self.lines.append("  " * self._depth + line)
+    add(root, "", "", (), "  ")
+    return "\n".join(lines)

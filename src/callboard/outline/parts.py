@@ -12,7 +12,7 @@ import re
 import textwrap
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -30,6 +30,14 @@ from callboard.outline.types import IGNORED, Label
 from callboard.policies.remedies import Fallback, Remedies
 
 START, END, ITSELF = "START", "END", ""
+MANY = 10**9
+_MOST_SEARCHED = 1000  # items of one container
+_REPEATING = (
+    *(ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
+    *(ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda),
+)
+_FILLER = frozenset("a all an and any about for of on or the to with 的 和 与 及 了".split())  # noqa: SIM905
+_WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+")  # a Chinese character counts as a word
 
 
 @dataclass
@@ -85,44 +93,34 @@ class Composite(Node):
             raise CallboardError(f"Wrong input for {self.name}: {explain(error)}") from None
 
 
-def nodes_called(node: FromFunction) -> list[Node]:
-    found = []
-    for call in _calls(node):
-        match call:
-            case ast.Call(ast.Attribute(ast.Name(owner), "call" | "map"), [ast.Name(name), *_]):
-                target = _namespace(inspect.unwrap(node._signature._target)).get(name)
-                if owner == node._signature.context_name and (isinstance(target, Node) or callable(target)):
-                    found.append(as_node(target))
-    return list({id(called): called for called in found}.values())
+def _called(node: Orchestration, calls: list[ast.Call]) -> Iterator[tuple[Node | None, ast.Call]]:
+    """For each `ctx.call` and `ctx.map` among these, the node that it names, if that can be found."""
+    context, names = node._signature.context_name, _namespace(inspect.unwrap(node._signature._target))
+    for call in calls:
+        if ast.unparse(call.func) in (f"{context}.call", f"{context}.map"):
+            target = names.get(ast.unparse(call.args[0])) if call.args else None
+            yield as_node(target) if isinstance(target, Node) or callable(target) else None, call
 
 
 def call_counts(node: Orchestration) -> Counter[str] | None:
     """By name, the most times that it calls each node. None if it may call some that cannot be found."""
-    tree, context, counts = _tree(node), node._signature.context_name, Counter[str]()
-    if tree is None:
+    if (function := _source(node)) is None:
         return None
-    names = _namespace(inspect.unwrap(node._signature._target))
-    loops = (
-        part
-        for top in tree.body
-        for part in ast.walk(top)
-        if part is not top and isinstance(part, _REPEATING)
-    )
+    calls, counts = _calls(function), Counter[str]()
+    given = (value for call in calls for value in (*call.args, *(named.value for named in call.keywords)))
+    if any(ast.unparse(value) == node._signature.context_name for value in given):
+        return None
+    loops = (part for part in ast.walk(function) if part is not function and isinstance(part, _REPEATING))
     repeated = {part for loop in loops for part in ast.walk(loop)}
-    for call in (part for part in ast.walk(tree) if isinstance(part, ast.Call)):
-        given = [ast.unparse(value) for value in (*call.args, *(keyword.value for keyword in call.keywords))]
-        method = ast.unparse(call.func).removeprefix(f"{context}.")
-        if context in given:
+    for target, call in _called(node, calls):
+        if target is None:
             return None
-        if method in ("call", "map") and isinstance(call.func, ast.Attribute):
-            if not (given and (isinstance(target := names.get(given[0]), Node) or callable(target))):
-                return None
-            counts[as_node(target).name] += MANY if method == "map" or call in repeated else 1
+        counts[target.name] += MANY if call in repeated or ast.unparse(call.func).endswith(".map") else 1
     return counts
 
 
 def routes_written(node: FromFunction) -> Iterator[Label]:
-    for call in _calls(node):
+    for call in _calls(_source(node)):
         if ast.unparse(call.func).rpartition(".")[2] == "Event":
             for keyword in call.keywords:
                 if keyword.arg == "route":
@@ -140,59 +138,45 @@ def _constants(expression: ast.expr) -> Iterator[Label]:
                 yield from _constants(item)
 
 
-def _tree(node: FromFunction) -> ast.Module | None:
+def _source(node: FromFunction) -> ast.AST | None:
     function = node._signature._target
     if not inspect.isroutine(function) or function.__name__ == "<lambda>":
         return None  # a lambda's source is its whole line, with whatever else stands on it
     try:
-        return ast.parse(textwrap.dedent(inspect.getsource(function)))
+        return ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
     except (OSError, TypeError, SyntaxError):
         return None
 
 
-def _calls(node: FromFunction) -> list[ast.Call]:
-    calls = [part for part in ast.walk(_tree(node) or ast.Pass()) if isinstance(part, ast.Call)]
+def _calls(source: ast.AST | None) -> list[ast.Call]:
+    calls = [part for part in ast.walk(source or ast.Pass()) if isinstance(part, ast.Call)]
     return sorted(calls, key=lambda call: (call.lineno, call.col_offset))
-
-
-MANY = 10**9
-_MOST_SEARCHED = 1000  # items of one container
-_REPEATING = (
-    *(ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp),
-    *(ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda),
-)
-_FILLER = frozenset("a all an and any about for of on or the to with 的 和 与 及 了".split())  # noqa: SIM905
-_WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+")  # a Chinese character counts as a word
 
 
 def outline_of(node: Node) -> Outline:
     if isinstance(node, Composite):
         return node.outline()
+    labelled: list[tuple[Node, str]] = []
     if isinstance(node, Agent):
-        return _team_outline(node)
-    called = nodes_called(node) if isinstance(node, Orchestration) else []
-    parts = {f"{number}": part for number, part in enumerate(called)}
-    return Outline(parts, [(ITSELF, key, "calls") for key in parts])
+        labelled += [(tool, "tool") for tool in node.tools if isinstance(tool, Node)]
+        labelled += [(member, getattr(member, "mode", "delegates")) for member in node.sub_agents]
+    elif isinstance(node, Orchestration) and (calls := _calls(_source(node))):
+        labelled += {id(part): (part, "calls") for part, _ in _called(node, calls) if part}.values()
+    return Outline(
+        {f"{number}": part for number, (part, _) in enumerate(labelled)},
+        [(ITSELF, f"{number}", label) for number, (_, label) in enumerate(labelled)],
+        warnings=list(_description_warnings(node)) if isinstance(node, Agent) else [],
+    )
 
 
-def _team_outline(agent: Agent) -> Outline:
-    outline = Outline(warnings=list(_description_warnings(agent)))
-    tools = [(tool, "tool") for tool in agent.tools if isinstance(tool, Node)]
-    members = [(member, getattr(member, "mode", "delegates")) for member in agent.sub_agents]
-    for number, (part, label) in enumerate(tools + members):
-        outline.parts[f"{number}"] = part
-        outline.arrows.append((ITSELF, f"{number}", label))
-    return outline
-
-
-def walk(root: Node) -> Iterator[tuple[Node, Outline]]:
-    """Each node at or below the root, once."""
+def walk(root: Node, more: Callable[[Node], Iterable[Node]] = lambda _: ()) -> Iterator[tuple[Node, Outline]]:
+    """Each node at or below the root, once. `more` gives a node's parts that its outline lacks."""
     seen, pending = {id(root): root}, [root]
     while pending:
         node = pending.pop()
         outline = outline_of(node)
         yield node, outline
-        new = {id(part): part for part in outline.parts.values() if id(part) not in seen}
+        new = {id(part): part for part in (*outline.parts.values(), *more(node)) if id(part) not in seen}
         seen |= new
         pending += reversed(new.values())
 
@@ -202,22 +186,18 @@ def walk_all(root: Node, mentioned: bool = False) -> Iterator[tuple[Node, Outlin
 
     With `mentioned`, also each node that an `@node` function has a name for, however it then calls it.
     """
-    seen: dict[int, Node] = {}
-    pending = [root]
-    while pending:
-        for node, outline in walk(pending.pop()):
-            if id(node) in seen:
-                continue
-            seen[id(node)] = node
-            yield node, outline
-            if remedies := node.policy(Remedies):
-                either = (*remedies.on_stop, *remedies.on_failure)
-                with contextlib.suppress(CallboardError):  # it is refused when it is needed
-                    pending += [as_node(remedy.node) for remedy in either if isinstance(remedy, Fallback)]
-            if isinstance(node, Agent):
-                pending += [tool for memory in node._memories for tool in memory.tools]
-            if mentioned and isinstance(node, Orchestration):
-                pending += _mentioned(node._function, set())
+
+    def undrawn(node: Node) -> Iterator[Node]:
+        if remedies := node.policy(Remedies):
+            either = (*remedies.on_stop, *remedies.on_failure)
+            with contextlib.suppress(CallboardError):  # it is refused when it is needed
+                yield from [as_node(remedy.node) for remedy in either if isinstance(remedy, Fallback)]
+        if isinstance(node, Agent):
+            yield from (tool for memory in node._memories for tool in memory.tools)
+        if mentioned and isinstance(node, Orchestration):
+            yield from _mentioned(node._function, set())
+
+    return walk(root, undrawn)
 
 
 def _mentioned(value: Any, seen: set[int]) -> Iterator[Node]:
@@ -253,10 +233,8 @@ def _description_warnings(agent: Agent) -> Iterator[str]:
             yield f"Its sub-agent {member.name} has no description, so a model has only its name to go by."
     for one, other in itertools.combinations(described, 2):
         if _are_alike(one.description, other.description):
-            yield (
-                f"Its sub-agents {one.name} and {other.name} have near-identical descriptions. "
-                "Say what each does that the other does not."
-            )
+            fix = "Say what each does that the other does not."
+            yield f"Its sub-agents {one.name} and {other.name} have near-identical descriptions. {fix}"
 
 
 def _are_alike(*descriptions: str) -> bool:

@@ -97,13 +97,13 @@ class _OneOf:
 
     def __get_pydantic_core_schema__(self, _source: Any, _handler: Any) -> Any:
         dump = core_schema.plain_serializer_function_ser_schema(self._dump)
-        return core_schema.no_info_after_validator_function(
-            self._load, core_schema.any_schema(), serialization=dump
-        )
+        stored = core_schema.any_schema()
+        return core_schema.no_info_after_validator_function(self._load, stored, serialization=dump)
 
     def _dump(self, value: Any) -> Any:
         for index, (tag, member) in enumerate(self.members.items()):
-            if isinstance(member, type) and member is not Any and not _could_be(value, member):
+            is_class = isinstance(member, type) and member not in (Any, float) and not is_typeddict(member)
+            if is_class and not isinstance(value, member):  # this only saves the time of trying
                 continue
             try:
                 stored = encode(value, member, "")
@@ -121,19 +121,12 @@ class _OneOf:
         if isinstance(stored, dict) and _TYPE in stored:
             stored = dict(stored)
             tag = str(stored.pop(_TYPE))
-            stored, candidates = (
-                stored.get(_VALUE, stored),
-                [self.members[tag]] if tag in self.members else [],
-            )
+            stored = stored.get(_VALUE, stored)
+            candidates = [self.members[tag]] if tag in self.members else []
         for member in candidates:
             with contextlib.suppress(ValidationError, PydanticUserError):
                 return stored if member is Any else decode(stored, member)
         raise ValueError(f"it is none of {', '.join(self.members)}")
-
-
-def _could_be(value: Any, kind: type) -> bool:
-    """Only saves the time of trying to encode it."""
-    return kind is float or is_typeddict(kind) or isinstance(value, kind)
 
 
 def one_of(annotations: Iterable[Any]) -> Any:
@@ -195,11 +188,8 @@ def type_name(annotation: Any) -> str:
         return " | ".join(map(type_name, parts))
     origin, arguments = get_origin(parts[0]), get_args(parts[0])
     name = "None" if parts[0] is type(None) else getattr(origin or parts[0], "__name__", str(parts[0]))
-    return (
-        f"{name}[{', '.join(map(repr if origin is Literal else type_name, arguments))}]"
-        if arguments
-        else name
-    )
+    inner = ", ".join(map(repr if origin is Literal else type_name, arguments))
+    return f"{name}[{inner}]" if arguments else name
 
 
 def input_type(node: Node) -> Any:

@@ -1,9 +1,7 @@
 """Steps in a row, with gates between them."""
 
 import itertools
-from collections import Counter
-from copy import deepcopy
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from typing import Any
 
 from callboard.base.errors import CallboardError
@@ -13,34 +11,12 @@ from callboard.core.function import as_node
 from callboard.core.node import Node
 from callboard.outline.parts import END, START, Outline
 from callboard.outline.types import KnownTypes, misfit, parameter_names, result_type, shared_input
-from callboard.patterns._critic import Check, Critic, cannot_revise, revise
+from callboard.patterns._critic import ChainCheck, Check, Critic, cannot_revise, repaired
 from callboard.patterns._pattern import Pattern
 from callboard.policies.effects.changed_code import Steps
 from callboard.workflow.checks import refuse
 
-_REPAIRS = 2
-
-
-@dataclass(frozen=True, eq=False)
-class ChainCheck:
-    critic: Critic
-    repairs: int | None
-
-    def __repr__(self) -> str:
-        return f"<gate {self.critic.node.name}, for a chain>"
-
-
-@dataclass
-class _Stage:
-    """A step and the gates after it. Gates at the very start have no step."""
-
-    node: Node | None
-    gates: list[ChainCheck] = field(default_factory=list)
-
-    def repairs(self, gate: ChainCheck) -> int:
-        if gate.repairs is not None:
-            return gate.repairs
-        return 0 if self.node is None or cannot_revise(self.node) else _REPAIRS
+_Stage = tuple[Node | None, list[ChainCheck]]  # a step and the gates after it. The very first has no step
 
 
 def gate(check: Target, *, repairs: int | None = None) -> ChainCheck:
@@ -49,9 +25,9 @@ def gate(check: Target, *, repairs: int | None = None) -> ChainCheck:
     True or None lets the value pass. Text sends it back to the step before, as feedback. False stops the
     chain, and so does running out of `repairs`: by default 2, or 0 if that step cannot take feedback.
     """
-    return ChainCheck(
-        Critic(check, Check), None if repairs is None else check_count(repairs, "repairs", least=0)
-    )
+    if repairs is not None:
+        check_count(repairs, "repairs", least=0)
+    return ChainCheck(Critic(check, Check), repairs)
 
 
 def chain(*steps: Target | ChainCheck, name: str | None = None, description: str = "") -> Node:
@@ -61,81 +37,53 @@ def chain(*steps: Target | ChainCheck, name: str | None = None, description: str
     if not nodes:
         raise CallboardError("A chain needs at least one step, as in chain(outline, write).")
     name = name or f"chain_{nodes[0].name}"
-    known = KnownTypes(part.critic.node if isinstance(part, ChainCheck) else part for part in parts)
-    stages = [_Stage(None)]
+    members = [part if isinstance(part, Node) else part.critic.node for part in parts]
+    known = KnownTypes(members)
+    stages: list[_Stage] = [(None, [])]
     for part in parts:
         if isinstance(part, ChainCheck):
-            stages[-1].gates.append(part)
+            stages[-1][1].append(part)
         else:
-            stages.append(_Stage(known.lend_to(part)))
-    refuse(
-        name,
-        [*_gate_faults(stages), *(misfit(a.name, result_type(a), b) for a, b in itertools.pairwise(nodes))],
-    )
+            stages.append((known.lend_to(part), []))
+    misfits = (misfit(a.name, result_type(a), b) for a, b in itertools.pairwise(nodes))
+    refuse(name, [*_gate_faults(stages), *misfits])
 
     async def body(input: Any, ctx: Context) -> Any:
-        for stage in stages:
-            input = await _pass(ctx, stage, input)
+        for node, gates in stages:
+            input, refusal = await repaired(ctx, node, gates, input, input)
+            if refusal:
+                ctx.stop("The gate {} stopped the chain{}".format(*refusal), input)
         return input
 
-    last = known.lend_to(nodes[-1])
-    chained = Pattern(
-        "chain",
-        body,
-        name=name,
-        description=description,
-        takes=shared_input(nodes[:1]),
-        gives=last.output_type,
-        outline=_outline(stages),
-    )
-    chained.policies = {
-        Steps: Steps(tuple((p if isinstance(p, Node) else p.critic.node).name for p in parts))
-    }
+    takes, gives = shared_input(nodes[:1]), known.lend_to(nodes[-1]).output_type
+    chained = Pattern("chain", body, name, description, takes, gives, _outline(stages))
+    chained.policies = {Steps: Steps(tuple(member.name for member in members))}
     return chained
 
 
-async def _pass(ctx: Context, stage: _Stage, input: Any) -> Any:
-    output = input if stage.node is None else await ctx.call(stage.node, deepcopy(input))
-    sent_back: Counter[ChainCheck] = Counter()
-    while True:
-        for one in stage.gates:  # a repair may break what an earlier gate passed, so all look again
-            verdict = await one.critic.judge(ctx, output, input)
-            if not verdict.passed:
-                break
-        else:
-            return output
-        if stage.node is None or not verdict.feedback or sent_back[one] == stage.repairs(one):
-            why = f": {verdict.feedback}" if verdict.feedback else "."
-            ctx.stop(f"The gate {one.critic.node.name} stopped the chain{why}", output)
-        sent_back[one] += 1
-        output = await revise(ctx, stage.node, input, output, verdict.feedback)
-
-
-def _gate_faults(stages: list[_Stage]) -> list[str | None]:
-    found = []
-    for stage in stages:
-        for one in stage.gates:
+def _gate_faults(stages: list[_Stage]) -> Iterator[str | None]:
+    for node, gates in stages:
+        for one in gates:
             check = one.critic.node
             if one.repairs:
                 first = f"The gate {check.name} comes first, so there is no step to repair."
-                found.append(cannot_revise(stage.node) if stage.node else first)
-            if stage.node and "input" not in parameter_names(check)[1:]:
-                found.append(misfit(stage.node.name, result_type(stage.node), check))
-    return found
+                yield cannot_revise(node) if node else first
+            if node and "input" not in parameter_names(check)[1:]:
+                yield misfit(node.name, result_type(node), check)
 
 
 def _outline(stages: list[_Stage]) -> Outline:
     outline, last, label = Outline(), START, ""
-    for number, stage in enumerate(stages):
-        if stage.node is not None:
-            outline.parts[f"{number}"] = stage.node
+    for number, (node, gates) in enumerate(stages):
+        if node is not None:
+            outline.parts[f"{number}"] = node
             outline.arrows.append((last, f"{number}", label))
             last, label = f"{number}", ""
-        for position, one in enumerate(stage.gates):
+        for position, one in enumerate(gates):
             key = f"{number}.{position}"
             outline.parts[key], outline.notes[key] = one.critic.node, "gate"
             outline.arrows += [(last, key, label), (key, "stop", "")]
-            if repairs := stage.repairs(one):
+            if repairs := one.repairs_of(node):
                 outline.arrows.append((key, f"{number}", f"repair, up to {repairs}"))
             last, label = key, "pass"
     outline.arrows.append((last, END, label))

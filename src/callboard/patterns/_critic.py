@@ -1,6 +1,8 @@
-"""Having an attempt judged, and sending it back with the feedback. Gates and `refine` share this."""
+"""Having an attempt judged, and sending it back with the feedback. Gates, checks and `refine` share this."""
 
+import contextlib
 import dataclasses
+from collections import Counter
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -15,6 +17,8 @@ from callboard.core.context import Call, Context, Target
 from callboard.core.function import FromFunction, as_node
 from callboard.core.node import Node
 from callboard.outline.types import KnownTypes, input_type, parameter_names
+
+_REPAIRS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,12 +81,10 @@ class Critic:
         if isinstance(said, int | float):
             return Verdict(score=said)
         fields = jsonable(said, f"The verdict of {self.node.name}")
-        try:
+        with contextlib.suppress(ValidationError):
             if isinstance(fields, Mapping) and fields.keys() & {"passed", "score"}:
                 given = {name: value for name, value in fields.items() if value is not None}
                 return adapter(Verdict).validate_python(given)  # type: ignore[no-any-return]
-        except ValidationError:
-            pass
         raise CallboardError(
             f"{self.node.name} gave {clip(repr(said), 120)}, which is no verdict. Give True, False, feedback "
             "as text, a score, or something with the fields passed, feedback and score."
@@ -92,9 +94,8 @@ class Critic:
 def cannot_revise(node: Node) -> str | None:
     """Why feedback could not reach this node."""
     if isinstance(node, FromFunction):
-        if "feedback" in node._signature.names[1:] and {"feedback", "previous"}.isdisjoint(
-            node._signature._required
-        ):
+        required = node._signature._required
+        if "feedback" in parameter_names(node)[1:] and {"feedback", "previous"}.isdisjoint(required):
             return None
         return f'{node.name} cannot be given feedback. Add the parameter feedback: str = "".'
     if isinstance(node, Agent) or input_type(node) in (Any, str):
@@ -113,3 +114,36 @@ def revise(ctx: Context, node: Node, input: Any, previous: Any, feedback: str) -
         f"{text_of(input)}\n\nYour last attempt:\n{text_of(previous)}\n\n"
         f"Write it again in full, acting on this feedback:\n{feedback}",
     )
+
+
+@dataclass(frozen=True, eq=False)
+class ChainCheck:
+    critic: Critic
+    repairs: int | None
+
+    def __repr__(self) -> str:
+        return f"<gate {self.critic.node.name}, for a chain>"
+
+    def repairs_of(self, node: Node | None) -> int:
+        if node is None or cannot_revise(node):
+            return 0
+        return _REPAIRS if self.repairs is None else self.repairs
+
+
+async def repaired(
+    ctx: Context, node: Node | None, gates: list[ChainCheck], input: Any, shown: Any
+) -> tuple[Any, tuple[str, str] | None]:
+    """The node's last attempt, and the gate that refused it and why, if any. Gates see `shown` as input."""
+    output = input if node is None else await ctx.call(node, deepcopy(input))
+    sent_back: Counter[ChainCheck] = Counter()
+    while True:
+        for one in gates:  # a repair may break what an earlier gate passed, so all look again
+            verdict = await one.critic.judge(ctx, output, shown)
+            if not verdict.passed:
+                break
+        else:
+            return output, None
+        if node is None or not verdict.feedback or sent_back[one] == one.repairs_of(node):
+            return output, (one.critic.node.name, f": {verdict.feedback}" if verdict.feedback else ".")
+        sent_back[one] += 1
+        output = await revise(ctx, node, input, output, verdict.feedback)

@@ -8,10 +8,12 @@ from pydantic import BeforeValidator, Field
 
 from callboard.base.errors import CallboardError
 from callboard.base.options import check_count
+from callboard.base.values import canonical
 from callboard.core.context import Context, Target
 from callboard.core.function import as_node
 from callboard.core.node import Node
 from callboard.core.parallel import OnError, collects
+from callboard.journal import failures
 from callboard.outline.parts import END, START, Outline
 from callboard.outline.types import (
     Failure,
@@ -24,7 +26,7 @@ from callboard.outline.types import (
     shared_input,
     takes_by_name,
 )
-from callboard.patterns._pattern import Pattern, failure_of, named
+from callboard.patterns._pattern import Pattern, named
 from callboard.tools import orchestration
 from callboard.workflow.checks import refuse
 
@@ -59,10 +61,8 @@ def parallel(
 
     async def body(input: Any, ctx: Context) -> Any:
         calls = [ctx.call(node, deepcopy(input)) for node in nodes.values()]
-        results = {
-            key: failure_of(nodes[key], result, input) if isinstance(result, Exception) else result
-            for key, result in zip(nodes, await ctx.parallel(*calls, on_error=on_error), strict=True)
-        }
+        done = await ctx.parallel(*calls, on_error=on_error)
+        results = {key: _or_failure(nodes[key], one, input) for key, one in zip(nodes, done, strict=True)}
         if last is None:
             return results
         return await (ctx.call(last, **results) if takes_by_name(last, nodes) else ctx.call(last, results))
@@ -71,15 +71,8 @@ def parallel(
     for number, (key, node) in enumerate(nodes.items()):
         outline.parts[f"{number}"] = node
         outline.arrows += [(START, f"{number}", ""), (f"{number}", "aggregator" if last else END, key)]
-    return Pattern(
-        "parallel",
-        body,
-        name=name,
-        description=description,
-        takes=shared_input(nodes.values()),
-        gives=last.output_type if last else record,
-        outline=outline,
-    )
+    gives = last.output_type if last else record
+    return Pattern("parallel", body, name, description, shared_input(nodes.values()), gives, outline)
 
 
 def fan_out(
@@ -102,42 +95,35 @@ def fan_out(
     name = name or f"fan_out_{worker.name}"
     check_count(concurrency, "the concurrency")
     item, result = shared_input([worker]), worker.output_type
-    each = worker
     if batch_size is not None:
         check_count(batch_size, "the batch_size")
         refuse(name, [misfit("A batch_size", list, worker)])
-        item, result, each = item_of(item), item_of(result), _counted(worker)
+        item, result, counted = item_of(item), item_of(result), _counted(worker)
     if collects(on_error):
         result = one_of([result, Failure])
         if item is not Any:  # an item that does not fit is that item's failure, not the whole list's
             item = Annotated[Union[item, Any], Field(union_mode="left_to_right")]  # noqa: UP007
 
     async def body(input: Any, ctx: Context) -> Any:
-        size = batch_size or 1
-        work = input if batch_size is None else [input[at : at + size] for at in range(0, len(input), size)]
-        results = await ctx.map(each, work, concurrency=concurrency, on_error=on_error)
-        if batch_size is not None:
-            results = [
-                one
-                for batch, given in zip(work, results, strict=True)
-                for one in ([given] * len(batch) if isinstance(given, Exception) else given)
-            ]
-        return [
-            failure_of(worker, one, given) if isinstance(one, Exception) else one
-            for given, one in zip(input, results, strict=True)
-        ]
+        if batch_size is None:
+            results = await ctx.map(worker, input, concurrency=concurrency, on_error=on_error)
+        else:
+            batches = [input[at : at + batch_size] for at in range(0, len(input), batch_size)]
+            done = await ctx.map(counted, batches, concurrency=concurrency, on_error=on_error)
+            results = []
+            for batch, given in zip(batches, done, strict=True):
+                results += [given] * len(batch) if isinstance(given, Exception) else given
+        return [_or_failure(worker, one, given) for given, one in zip(input, results, strict=True)]
 
     unit = "each item" if batch_size is None else f"each {batch_size} items"
     arrows = [(START, "each", f"{unit}, {concurrency} at once"), ("each", END, "in order")]
-    return Pattern(
-        "fan_out",
-        body,
-        name=name,
-        description=description,
-        takes=Annotated[list_of(item), BeforeValidator(_ordered)],
-        gives=list_of(result),
-        outline=Outline({"each": worker}, arrows),
-    )
+    takes, outline = Annotated[list_of(item), BeforeValidator(_ordered)], Outline({"each": worker}, arrows)
+    return Pattern("fan_out", body, name, description, takes, list_of(result), outline)
+
+
+def _or_failure(node: Node, result: Any, input: Any) -> Any:
+    is_failure = isinstance(result, Exception)
+    return Failure(node.name, failures.describe(result), canonical(input)) if is_failure else result
 
 
 def _counted(worker: Node) -> Node:

@@ -1,18 +1,16 @@
 """A pattern is an `@node` function whose types and picture come from the nodes that it was given."""
 
+import dataclasses
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from callboard.base.errors import CallboardError
-from callboard.base.values import canonical
 from callboard.core.context import Context, Target
 from callboard.core.function import as_node
 from callboard.core.node import Node
 from callboard.core.step import Step
-from callboard.journal import failures
 from callboard.outline.parts import Composite, Outline
-from callboard.outline.types import Failure
 from callboard.tools import orchestration
 
 
@@ -23,7 +21,6 @@ class Pattern(Composite):
         self,
         pattern: str,
         body: Callable[[Any, Context], Awaitable[Any]],
-        *,
         name: str,
         description: str,
         takes: Any,
@@ -32,8 +29,7 @@ class Pattern(Composite):
     ) -> None:
         """`body` takes `input` and `ctx`."""
         super().__init__(name, description, takes, gives)
-        self._outline = outline
-        self._outline.caption = pattern
+        self._outline = dataclasses.replace(outline, caption=pattern)
         self._body = orchestration.node(name=name)(body)
 
     def outline(self) -> Outline:
@@ -52,10 +48,6 @@ def named(nodes: Mapping[Any, Target] | Sequence[Target], what: str) -> dict[Any
     if len(found) < len(nodes):
         raise CallboardError(f"{what} do not all have different names. Give them as a dict.")
     return found
-
-
-def failure_of(node: Node, error: Exception, input: Any) -> Failure:
-    return Failure(node.name, failures.describe(error), canonical(input))
 
 
 def check_function(value: Any, option: str) -> None:

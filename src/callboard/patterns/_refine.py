@@ -1,6 +1,5 @@
 """A generator and an evaluator, taking turns."""
 
-import math
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
@@ -88,22 +87,14 @@ def refine(
         ("evaluator", "generator", f"feedback, up to {rounds} rounds"),
         ("evaluator", END, "best attempt"),
     ]
-    return Pattern(
-        "refine",
-        body,
-        name=name,
-        description=description,
-        takes=shared_input([maker]),
-        gives=Refined[maker.output_type] if report else maker.output_type,  # type: ignore[name-defined]
-        outline=Outline({"generator": maker, "evaluator": critic.node}, arrows),
-    )
+    gives = Refined[maker.output_type] if report else maker.output_type  # type: ignore[name-defined]
+    outline = Outline({"generator": maker, "evaluator": critic.node}, arrows)
+    return Pattern("refine", body, name, description, shared_input([maker]), gives, outline)
 
 
 def _is_better(new: Verdict, best: Verdict) -> bool:
     """Without scores, the later attempt has had more feedback."""
-    if new.passed or best.score is None:
-        return True
-    return (-math.inf if new.score is None else new.score) > best.score
+    return new.passed or best.score is None or (new.score is not None and new.score > best.score)
 
 
 def _advice(verdict: Verdict) -> str:

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
 from typing import Any, Literal
 
 from pydantic import Field, create_model
@@ -33,12 +32,6 @@ from callboard.workflow.checks import known_routes, refuse, route_mismatches
 from callboard.workflow.graph import DEFAULT
 
 ASK = "ask"
-
-
-@dataclass(frozen=True)
-class _Choice:
-    label: Any
-    confidence: float | None = None
 
 
 def route(
@@ -84,32 +77,33 @@ def route(
         said = await ctx.call(picker, deepcopy(input))
         if isinstance(said, Event) and said.output is not UNCHANGED:
             input = said.output
-        choice = _read(said)
-        if threshold is not None and choice.label is not None and choice.confidence is None:
+        chosen, confidence = _read(said)
+        if threshold is not None and chosen is not None and confidence is None:
             raise CallboardError(
                 f"{name} has a threshold, but {picker.name} gave no confidence. Return (label, confidence)."
             )
-        label = match_label(choice.label, ways)
-        if label is None or (threshold is not None and (choice.confidence or 0) < threshold):
-            if spare:
-                return await ctx.call(spare, input)
-            if fallback is None:
-                raise CallboardError(_no_way(picker.name, choice, label, list(ways)))
-            payload = {"input": canonical(input), "guess": label, "confidence": choice.confidence}
+        label = match_label(chosen, ways)
+        if label is not None and (threshold is None or (confidence or 0) >= threshold):
+            return await ctx.call(ways[label], input)
+        if spare:
+            return await ctx.call(spare, input)
+        if fallback == ASK:
+            payload = {"input": canonical(input), "guess": label, "confidence": confidence}
             question = f"Where should this go: {', '.join(map(str, ways))}?"
-            label = await ctx.ask(question, _any_of(list(ways)), payload=payload)
-        return await ctx.call(ways[label], input)
+            return await ctx.call(ways[await ctx.ask(question, choices=ways, payload=payload)], input)
+        if label is None and chosen is not None:
+            problem = f"chose {clip(repr(chosen), 80)}, which has no branch. {known_routes(chosen, ways)}"
+        else:
+            problem = 'was not sure which branch to take. Give route a fallback: a node, or "ask".'
+        raise CallboardError(f"{picker.name} {problem}")
 
-    takes = shared_input([picker])
-    return Pattern(
-        "route",
-        body,
-        name=name,
-        description=description,
-        takes=shared_input([picker, *ways.values()]) if takes is Any and _keeps_input(picker) else takes,
-        gives=one_of(known.lend_to(node).output_type for node in ends),
-        outline=_outline(picker, ways, spare, fallback == ASK),
-    )
+    # A function may hand the branches something else, in an Event.
+    keeps_input = isinstance(picker, Agent) or declared_routes(picker.output_type) is not None
+    if (takes := shared_input([picker])) is Any and keeps_input:
+        takes = shared_input([picker, *ways.values()])
+    gives = one_of(known.lend_to(node).output_type for node in ends)
+    outline = _outline(picker, ways, spare, fallback == ASK)
+    return Pattern("route", body, name, description, takes, gives, outline)
 
 
 def _outline(picker: Node, ways: dict[Label, Node], spare: Node | None, asks: bool) -> Outline:
@@ -128,15 +122,6 @@ def _is_example_router(chooser: Any) -> bool:
     return hasattr(chooser, "choose") and hasattr(chooser, "labels")
 
 
-def _keeps_input(picker: Node) -> bool:
-    """A function may hand the branches something else, in an Event."""
-    return isinstance(picker, Agent) or declared_routes(picker.output_type) is not None
-
-
-def _any_of(labels: list[Label]) -> Any:
-    return Literal[tuple(labels)]
-
-
 def _picker(chooser: Any, branches: dict[Label, Node], with_confidence: bool) -> Node:
     if _is_example_router(chooser):
 
@@ -148,7 +133,7 @@ def _picker(chooser: Any, branches: dict[Label, Node], with_confidence: bool) ->
     node = as_node(chooser)
     if not isinstance(node, Agent) or node.output_schema is not None:
         return node
-    fields: dict[str, Any] = {"label": _any_of(list(branches))}
+    fields: dict[str, Any] = {"label": Literal[tuple(branches)]}
     if with_confidence:
         fields["confidence"] = (float, Field(ge=0, le=1))
     if isinstance(node.instruction, str):
@@ -158,9 +143,10 @@ def _picker(chooser: Any, branches: dict[Label, Node], with_confidence: bool) ->
     return answering(node, create_model("Choice", **fields))
 
 
-def _read(said: Any) -> _Choice:
+def _read(said: Any) -> tuple[Any, float | None]:
+    """The label, and the confidence."""
     if isinstance(said, Event):
-        return _Choice(said.route)
+        return said.route, None
     if isinstance(said, list | tuple) and len(said) == 2:
         label, confidence = said
     elif isinstance(said, Mapping):
@@ -168,11 +154,4 @@ def _read(said: Any) -> _Choice:
     else:
         label, confidence = getattr(said, "label", said), getattr(said, "confidence", None)
     check_number(confidence, "a confidence")
-    return _Choice(None if label is None else as_label(label), confidence)
-
-
-def _no_way(chooser: str, choice: _Choice, label: Label | None, labels: list[Label]) -> str:
-    if label is None and choice.label is not None:
-        said = clip(repr(choice.label), 80)
-        return f"{chooser} chose {said}, which has no branch. {known_routes(choice.label, labels)}"
-    return f'{chooser} was not sure which branch to take. Give route a fallback: a node, or "ask".'
+    return None if label is None else as_label(label), confidence

@@ -1,7 +1,7 @@
 """Several attempts at one task, and a way to choose among them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
@@ -76,31 +76,31 @@ def vote(
     in_waves = stop_early and scorer is None and chooser is None
 
     async def body(input: Any, ctx: Context) -> Any:
-        poll = _Poll(key)
-        while size := poll.needed(total) if in_waves else total - poll.made:
-            turns = range(poll.made, poll.made + size)
-            calls = [ctx.call(nodes[turn % len(nodes)], deepcopy(input)) for turn in turns]
-            poll.add(await ctx.parallel(*calls, on_error="collect"))
-        if not poll.camps:
-            raise poll.errors[-1]
-        best = camps = list(poll.camps.values())
+        answers, errors, alike = list[Any](), list[Exception](), dict[str, list[Any]]()
+        made = 0
+        while size := _needed(total - made, alike.values()) if in_waves else total - made:
+            calls = [ctx.call(nodes[turn % len(nodes)], deepcopy(input)) for turn in range(made, made + size)]
+            made += size
+            for result in await ctx.parallel(*calls, on_error="collect"):
+                if isinstance(result, Exception):
+                    errors.append(result)
+                else:
+                    answers.append(result)
+                    alike.setdefault(_essence(result, key), []).append(result)
+        if not answers:
+            raise errors[-1]
+        best = camps = list(alike.values())
         if chooser is not None and len(camps) > 1:
             best = [await _judged(ctx, chooser, camps, input)]
         elif len(camps) > 1:
             marks = [len(camp) if scorer is None else await _mark(ctx, scorer, camp, input) for camp in camps]
             best = [camp for camp, mark in zip(camps, marks, strict=True) if mark == max(marks)]
         winner = best[0] if len(best) == 1 else await _break_tie(ctx, breaker, best, input)
-        return Voted(winner[0], len(winner) / poll.made, poll.answers, len(poll.errors), len(best) > 1)
+        return Voted(winner[0], len(winner) / made, answers, len(errors), len(best) > 1)
 
-    return Pattern(
-        "vote",
-        body,
-        name=name,
-        description=description,
-        takes=shared_input(nodes),
-        gives=Voted[one_of(node.output_type for node in nodes)],  # type: ignore[misc]
-        outline=_outline(nodes, total, deciders),
-    )
+    gives: Any = Voted[one_of(node.output_type for node in nodes)]  # type: ignore[misc]
+    outline = _outline(nodes, total, deciders)
+    return Pattern("vote", body, name, description, shared_input(nodes), gives, outline)
 
 
 def _outline(nodes: list[Node], total: int, deciders: dict[str, Node]) -> Outline:
@@ -116,34 +116,19 @@ def _outline(nodes: list[Node], total: int, deciders: dict[str, Node]) -> Outlin
     return outline
 
 
-class _Poll:
-    def __init__(self, key: Callable[[Any], Any] | None) -> None:
-        self.answers: list[Any] = []
-        self.errors: list[Exception] = []
-        self.camps: dict[str, list[Any]] = {}  # answers that count as the same
-        self._key = key
+def _essence(answer: Any, key: Callable[[Any], Any] | None) -> str:
+    """The same for answers that count as the same."""
+    if key is not None:
+        answer = canonical(key(answer))
+    elif isinstance(answer, str):
+        answer = " ".join(answer.casefold().split())
+    return digest(jsonable(answer, "An answer"))
 
-    @property
-    def made(self) -> int:
-        return len(self.answers) + len(self.errors)
 
-    def add(self, results: list[Any]) -> None:
-        for result in results:
-            if isinstance(result, Exception):
-                self.errors.append(result)
-                continue
-            self.answers.append(result)
-            if self._key is not None:
-                essence = canonical(self._key(result))
-            else:
-                essence = " ".join(result.casefold().split()) if isinstance(result, str) else result
-            self.camps.setdefault(digest(jsonable(essence, "An answer")), []).append(result)
-
-    def needed(self, total: int) -> int:
-        """The fewest further attempts that could decide it. Counting, unlike a race, replays alike."""
-        lead, second, *_ = (*sorted(map(len, self.camps.values()), reverse=True), 0, 0)
-        left = total - self.made
-        return max(0, min(left, (second + left - lead) // 2 + 1))
+def _needed(left: int, camps: Iterable[list[Any]]) -> int:
+    """The fewest further attempts that could decide it. Counting, unlike a race, replays alike."""
+    lead, second, *_ = (*sorted(map(len, camps), reverse=True), 0, 0)
+    return max(0, min(left, (second + left - lead) // 2 + 1))
 
 
 def _voters(voters: Target | Sequence[Target], models: Sequence[Model | str]) -> list[Node]:

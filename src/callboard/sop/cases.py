@@ -1,5 +1,6 @@
 """Cases from outside: reading them, and delivering events. Neither needs the procedure's code."""
 
+import contextlib
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -14,6 +15,7 @@ from callboard.journal.records import Answer, Artifact, Request, Run
 from callboard.journal.store import Store
 from callboard.journal.views import find_run
 from callboard.sop import guards
+from callboard.sop.checks import collected
 from callboard.sop.deciding import assignment
 from callboard.sop.fields import filled_with_files, misfit, people_in, with_iso_dates
 from callboard.sop.holding import GATE, gate_of
@@ -68,9 +70,8 @@ async def _gate_by_mail(store: Store, run: Run) -> dict[str, Request]:
     definition = await pinned_definition(store, run, run.root)
     if "final" in definition["states"][at["state"]]:
         return {}
-    return {
-        run.root: Request("", GATE, "", gate_of(definition, at["state"]), {}, run.id, run.root, at["since"])
-    }
+    payload = gate_of(definition, at["state"])
+    return {run.root: Request("", GATE, "", payload, {}, run.id, run.root, at["since"])}
 
 
 async def pinned_definition(store: Store, run: Run, path: str) -> Json:
@@ -124,13 +125,10 @@ async def requesters_fields(store: Store, run: Run, fields: Json | None = None) 
     case = run.cases[run.root]["case"] if fields is None else fields
     definition = await pinned_definition(store, run, run.root)
     given = (await store.entries(run.id, "", limit=1))[0].data["input"]
-    names = {
-        definition.get("message"),
-        *definition.get("shows", ()),
-        *(given if isinstance(given, dict) else ()),
-    }
+    names = {definition.get("message"), *definition.get("shows", ())}
+    names.update(given if isinstance(given, dict) else ())
     for state in definition["states"].values():
-        names |= {state.get("decide", {}).get("reason_into"), *state.get("collect", {}).get("fields", ())}
+        names |= {state.get("decide", {}).get("reason_into"), *collected(state)}
         theirs = (event for event in state.get("events", {}).values() if REQUESTER in event.get("by", ()))
         names |= {name for event in theirs for name in event["fields"]["properties"]}
     return {name: value for name, value in case.items() if name in names}
@@ -151,20 +149,14 @@ async def note_resumed(store: Store, run: Run, by: str | None, now: float) -> No
 def overdue(run: Run, now: float) -> bool:
     """Whether an open case is past its state's first timer, or the deadline of someone who has it."""
     deadline = run.cases.get(run.root, {}).get("deadline")
-    return (
-        run.status not in ("done", "cancelled")
-        and not run.cancelling
-        and deadline is not None
-        and deadline <= now
-    )
+    is_open = run.status not in ("done", "cancelled") and not run.cancelling
+    return is_open and deadline is not None and deadline <= now
 
 
 def case_of(run: Run, now: float) -> Case:
     assert run.state is not None and run.state_since is not None
-    fields = run.cases.get(run.root, {}).get("case", {})
-    return Case(
-        run.id, run.app, run.state, run.state_since, run.status, overdue(run, now), fields, move_of(run)
-    )
+    fields, is_overdue = run.cases.get(run.root, {}).get("case", {}), overdue(run, now)
+    return Case(run.id, run.app, run.state, run.state_since, run.status, is_overdue, fields, move_of(run))
 
 
 async def list_cases(
@@ -191,9 +183,8 @@ async def list_cases(
         listed |= {run.id: run.state_since for run in page}
         cursors += [run.id for run in page]
         for run in fresh:
-            if closed or not (
-                run.status == "cancelled" or run.cancelling or (run.status == "done" and not state)
-            ):
+            has_ended = run.status == "cancelled" or run.cancelling or (run.status == "done" and not state)
+            if closed or not has_ended:
                 yield case_of(run, now)
 
 
@@ -236,12 +227,18 @@ class CaseAccess:
             if (before.cases, before.inbox, before.status) == (run.cases, run.inbox, run.status):
                 return run, {at: gate for at, gate in gates.items() if at in run.cases}
 
+    async def mail(self, run: Run, path: str, answer: Answer, key: str | None = None) -> bool:
+        """Resume a failed case, which answers its own gate with this unless something else came first."""
+        key = key or f"mailed:{uuid.uuid4().hex}"
+        await self.store.post(run.id, {"failed_case": [path, run.seq], "answer": asdict(answer), "key": key})
+        await self.advance(run, resume=True)
+        return bool(await self.store.keyed(run.app, key))
+
 
 def _lacks_gate(run: Run) -> bool:
     """In format 1, a case whose action waits has none until it is next advanced."""
-    return run.status == "waiting" and any(
-        case["doing"] and "held" not in case for case in run.cases.values()
-    )
+    is_old = any(case["doing"] and "held" not in case for case in run.cases.values())
+    return is_old and run.status == "waiting"
 
 
 async def accept_event(
@@ -276,23 +273,35 @@ async def accept_event(
     keys += [f"sent:{run.id}:{dumps([sender.name, id])}"] if keys and sender else []
     key = keys[-1] if keys else None
 
+    def as_taken(gate: Request) -> tuple[Json, str | None]:
+        """Any event may carry a `note`. Unless the event lists it, it joins the reason and sets no field."""
+        form, given, remark = gate.payload["events"][event]["fields"], dict(values), reason
+        if "note" not in form["properties"] and isinstance(given.get("note"), str):
+            remark = " ".join(filter(None, [reason, given.pop("note")])) or None
+        given |= filled_with_files(f"The event {event}", named, form["properties"])
+        return with_iso_dates(given, form, gate.payload if "zone" in gate.payload else None), remark
+
     async def is_delivered() -> bool:
         taken = [one for one in keys if await store.keyed(run.app, one)]
         earlier = await _sent_with(store, run, id, sender) if taken else []
-        if earlier and not any(_is_same(event, values, named, reason, *pair) for pair in earlier):
+        for answer, gate in earlier:
+            with contextlib.suppress(CallboardError):
+                sent = answer.value
+                if sent["event"] == event and as_taken(gate) == (sent["fields"], answer.reason):
+                    return True
+        if earlier:
             raise Conflict(
                 f"The id {id!r} was already used for another event or other fields, so this one was not "
                 "sent. Give each event an id of its own."
             )
-        return bool(earlier) or key in taken
+        return key in taken
 
     has_mailed = False
     while not await is_delivered():
         run, gates = await access.look(run.id)
         # A case inside a busy run need not wait for its siblings.
-        if access.is_due(run) and not any(
-            _is_ready(run, *pair, event, access.clock()) for pair in gates.items()
-        ):
+        is_ready = any(_is_ready(run, at, gate, event, access.clock()) for at, gate in gates.items())
+        if access.is_due(run) and not is_ready:
             run, gates = await access.caught_up(run.id)
         gates = gates or ({} if has_mailed else await _gate_by_mail(store, run))
         try:
@@ -302,41 +311,23 @@ async def accept_event(
                     f"{f'in {run.state}, ' if run.state else ''}at move {move_of(run)}. Look at it again."
                 )
             at = await _addressee(store, run, gates, event, path)
-            rule = gates[at].payload["events"][event]
+            gate, rule = gates[at], gates[at].payload["events"][event]
             if sender is not None and not sender.may_send(rule, run.cases[at]["case"]):
                 raise ForbiddenEvent(sender.refusal(event, rule))
-            given, remark = _without_note(values, reason, rule)
-            given = _checked(event, _filled(event, given, named, gates[at]), gates[at], run.cases[at]["case"])
-            failed = {} if gates[at].id else run.cases[at]["doing"] or {}
-            if (failed.get("event"), failed.get("fields")) == (event, given):
-                raise IllegalEvent(f"The event {event!r} was sent before, and {_failure(run)}.")
-            if given:
-                await _check_deciders(store, run, at, event, given)
+            given, remark = as_taken(gate)
+            await _check(store, run, at, gate, event, given)
         except CallboardError:
-            if await is_delivered():  # by a twin that got here first
-                break
-            if _is_moving(run, gates):
+            # A twin may have got here first. And between two states a case takes no event, but soon will.
+            is_moving = not gates and not run.cancelling and (run.status == "running" or run.due_at == 0)
+            if is_moving or await is_delivered():
                 continue
             raise
         for file, content in files:
             await store.put_artifact(run, file, content)
         message = {"event": event, "fields": given} | ({"id": id} if id else {})
-        answer = Answer(message, access.clock(), by, remark)
-        if gates[at].id:
-            if await store.answer(gates[at].id, answer, key):
-                break
-        elif await _send_by_mail(access, run, answer, key):
+        answer, has_mailed = Answer(message, access.clock(), by, remark), has_mailed or not gate.id
+        if await (store.answer(gate.id, answer, key) if gate.id else access.mail(run, at, answer, key)):
             break
-        else:
-            has_mailed = True
-
-
-async def _send_by_mail(access: CaseAccess, run: Run, answer: Answer, key: str | None) -> bool:
-    """Resume a failed case, which answers its own gate with the event unless something else came first."""
-    key = key or f"mailed:{uuid.uuid4().hex}"
-    await access.store.post(run.id, {"failed_at": run.seq, "answer": asdict(answer), "key": key})
-    await access.advance(run, resume=True)
-    return bool(await access.store.keyed(run.app, key))
 
 
 async def _sent_with(
@@ -356,46 +347,34 @@ async def _sent_with(
     ]
 
 
-def _is_same(
-    event: str, values: Json, files: list[Artifact], reason: str | None, earlier: Answer, gate: Request
-) -> bool:
-    if earlier.value["event"] != event:
-        return False
-    given, remark = _without_note(values, reason, gate.payload["events"][event])
-    try:
-        return (_filled(event, given, files, gate), remark) == (earlier.value["fields"], earlier.reason)
-    except CallboardError:
-        return False
-
-
-async def _check_deciders(store: Store, run: Run, path: str, event: str, values: Json) -> None:
-    """An event that would leave nobody to decide is refused, and does not fail the case."""
-    definition, at = await pinned_definition(store, run, path), Snapshot(**run.cases[path])
-    ways, case = definition["states"][at.state]["events"][event]["ways"], at.case | values
-    way = ways[guards.first(ways, case, definition["unset"]) or 0]
-    state, case = definition["states"][way.get("to", at.state)], case | way.get("set", {})
-    if "do" in way or "decide" not in state:
+async def _check(store: Store, run: Run, path: str, gate: Request, event: str, values: Json) -> None:
+    """Refuse an event that does not fit, that no guard lets by, or that would leave nobody to decide."""
+    at, rule, unset = Snapshot(**run.cases[path]), gate.payload["events"][event], gate.payload["unset"]
+    if problem := misfit(values, rule["fields"]):
+        raise CallboardError(f"The event {event} was refused: {problem}.")
+    if (index := guards.first(rule["ways"], at.case | values, unset)) is None:
+        needs = " or ".join(way["when"] for way in rule["ways"])
+        others = ", ".join(name for name in gate.payload["events"] if name != event) or "none"
+        problem = f"The event {event!r} is legal in state {at.state} only when {needs}."
+        raise IllegalEvent(f"{problem} Other legal events: {others}.")
+    if not gate.id and at.doing and (at.doing.get("event"), at.doing.get("fields")) == (event, values):
+        raise IllegalEvent(f"The event {event!r} was sent before, and {_failure(run)}.")
+    if not values or "do" in (way := rule["ways"][index]):
         return
+    state = (await pinned_definition(store, run, path))["states"][way.get("to", at.state)]
+    case = at.case | values | way.get("set", {})
     try:
-        if guards.first(state.get("next", ()), case, definition["unset"]) is None:
+        if "decide" in state and guards.first(state.get("next", ()), case, unset) is None:
             assignment(state["decide"]["assign"], {}, at.but(case=case))
     except CallboardError as error:
         raise CallboardError(f"The event {event} was refused. {error}") from None
 
 
 def _is_ready(run: Run, path: str, gate: Request, event: str, now: float) -> bool:
-    due = run.cases[path]["due"]
-    if run.cases[path].get("held"):  # an approval that was stored first goes first
-        return False
+    due, held = run.cases[path]["due"], run.cases[path].get("held")  # an approval that came first goes first
     is_inner = any(other != path and is_under(path, other) for other in run.cases)  # the outer may take it
-    return (
-        path != run.root and not is_inner and event in gate.payload["events"] and (due is None or due > now)
-    )
-
-
-def _is_moving(run: Run, gates: dict[str, Request]) -> bool:
-    """Between two states a case takes no event, but it may in a moment."""
-    return not gates and not run.cancelling and (run.status == "running" or run.due_at == 0)
+    is_free = path != run.root and not is_inner and not held and (due is None or due > now)
+    return is_free and event in gate.payload["events"]
 
 
 async def _addressee(store: Store, run: Run, gates: dict[str, Request], event: str, path: str | None) -> str:
@@ -436,32 +415,3 @@ def _failure(run: Run) -> str:
 async def _awaited(store: Store, run: Run) -> str | None:
     requests = await store.inbox(run_id=run.id, limit=1)
     return next((f"waits for an answer to {r.id} ({clip(r.title, 100)})" for r in requests), None)
-
-
-def _without_note(values: Json, reason: str | None, rule: Json) -> tuple[Json, str | None]:
-    """Any event may carry a `note`. Unless the event lists it, it joins the reason and sets no field."""
-    if "note" in rule["fields"]["properties"] or not isinstance(note := values.get("note"), str):
-        return values, reason
-    rest = {name: value for name, value in values.items() if name != "note"}
-    return rest, " ".join(filter(None, [reason, note])) or None
-
-
-def _filled(event: str, values: Json, files: list[Artifact], gate: Request) -> Json:
-    rule = gate.payload["events"][event]
-    if files:
-        values = values | filled_with_files(f"The event {event}", files, rule["fields"]["properties"])
-    return with_iso_dates(values, rule["fields"], gate.payload if "zone" in gate.payload else None)
-
-
-def _checked(event: str, values: Json, gate: Request, case: Json) -> Json:
-    rule = gate.payload["events"][event]
-    if problem := misfit(values, rule["fields"]):
-        raise CallboardError(f"The event {event} was refused: {problem}.")
-    if guards.first(rule["ways"], case | values, gate.payload["unset"]) is None:
-        needs = " or ".join(way["when"] for way in rule["ways"])
-        others = ", ".join(name for name in gate.payload["events"] if name != event) or "none"
-        raise IllegalEvent(
-            f"The event {event!r} is legal in state {gate.payload['state']} only when {needs}. "
-            f"Other legal events: {others}."
-        )
-    return values

@@ -49,11 +49,11 @@ _TOO_LATE = "I can no longer change that here, so it stays as it was ({}). Shall
 _TOO_LATE_IN_CHINESE = "这项信息在这里已经无法修改，仍为原来的内容（{}）。要按原来的继续吗？"
 
 
-def wanted(state: Json, name: str, at: Snapshot) -> list[str]:
+def wanted(state: Json, at: Snapshot) -> list[str]:
     """The fields that the customer has yet to give in this state."""
     listed = collected(state)
     missing = [field for field in listed if at.case.get(field) in (None, "")]
-    is_refused = at.talk.get("passed", {}).get(name) == {field: at.case.get(field) for field in listed}
+    is_refused = at.talk.get("passed", {}).get(at.state) == {field: at.case.get(field) for field in listed}
     return [*(missing or (listed if is_refused else ())), *at.talk.get("doubted", ())]
 
 
@@ -82,14 +82,10 @@ class _Form:
         self.rule = rule = definition["states"][at.state]["collect"]
         typed = {n: s for state in definition["states"].values() for n, s in collected(state).items()}
         typed |= (definition["case"] or {}).get("properties", {})
-        earlier = {name: typed.get(name, {"type": "string"}) for name in back}
-        self.types = {
-            name: fields.core_of(schema)
-            for name, schema in (rule["fields"] | earlier | rule["fields"]).items()
-        }
-        shown = {
-            n: {k: v for k, v in s.items() if k not in ("default", "$comment")} for n, s in self.types.items()
-        }
+        earlier = {name: typed.get(name, {"type": "string"}) for name in back if name not in rule["fields"]}
+        self.types = {n: fields.core_of(s) for n, s in (rule["fields"] | earlier).items()}
+        hidden = ("default", "$comment")
+        shown = {n: {k: v for k, v in s.items() if k not in hidden} for n, s in self.types.items()}
         self.schema = self.own_schema = {"type": "object", "properties": shown}
 
     def checked(self, arguments: dict[str, Any], context: Sources) -> Taken:
@@ -120,15 +116,13 @@ class _Form:
         case = self._at.case | taken.accepted
         heard = dict.fromkeys(self.types.keys() - self.rule["fields"].keys(), self._entered)
         heard |= dict.fromkeys(self.rule["corrected"], 0) | talk.get("heard", {})
-        for name in sorted(
-            (self.types.keys() & heard.keys()) - taken.accepted.keys() - taken.problems.keys()
-        ):
+        untouched = self.types.keys() - taken.accepted.keys() - taken.problems.keys()
+        for name in sorted(untouched & heard.keys()):
             later = " ".join(said[heard[name] :])
             value = str(case[name]) if _is_identifier(case.get(name), self.types[name]) else None
             if rival := _rival(value, later, case.values()):  # a model may overlook a correction
-                taken.problems[name] = (
-                    f"{name} is noted as {case[name]}, but the customer has since said {rival}."
-                )
+                noted = f"{name} is noted as {case[name]}"
+                taken.problems[name] = f"{noted}, but the customer has since said {rival}."
         return taken
 
     def _field(self, name: str, value: Any, said: tuple[str, ...], sources: Sources) -> Json:
@@ -207,9 +201,8 @@ class _Listening(Node):
             scope = await step.enter(agent=self.name)
             said = [(role, text, False) for role, text in self._said]
             if self._advice or not said or said[-1][0] != "user":
-                said.append(
-                    ("user", f"(From the system, not the customer: {self._advice or 'Go on.'})", True)
-                )
+                nudge = f"(From the system, not the customer: {self._advice or 'Go on.'})"
+                said.append(("user", nudge, True))
             for number, (role, text, is_synthetic) in enumerate(said, 1):
                 message = scope.step("input" if number == len(said) else f"before:{number}", "message")
                 marks: Any = {"role": role, "inner": True} | ({"synthetic": True} if is_synthetic else {})
@@ -237,9 +230,7 @@ def _task(form: _Form, at: Snapshot, missing: list[str]) -> str:
         hint = " or ".join(map(as_text, filter(None, schema.get("enum", ())))) or schema.get("description")
         return f"{name} ({hint})" if hint else name
 
-    known = {
-        name: at.case[name] for name in form.types if name not in missing and at.case.get(name) is not None
-    }
+    known = {n: at.case[n] for n in form.types if n not in missing and at.case.get(n) is not None}
     lines: list[Any] = [
         fields.filled(form.rule.get("instruction", ""), at.case),
         f"You need from the customer: {', '.join(map(described, missing))}.",
@@ -253,20 +244,19 @@ def _task(form: _Form, at: Snapshot, missing: list[str]) -> str:
 
 
 async def collect(
-    definition: Json, at: Snapshot, actions: Json, case: Step, input: Any, move: Step, scope: Scope
+    definition: Json, at: Snapshot, actions: Json, passed_on: Json, move: Step, scope: Scope
 ) -> tuple[Json, Json]:
-    """The transition to take, and what the audit row says of it. `case` is the procedure's own step."""
+    """The transition to take, and what the audit row says of it. `passed_on` is what a desk gave."""
     execution, state = move.execution, definition["states"][at.state]
     messages, opening = user_messages(execution.conversation), at.case.get(definition.get("message", ""))
-    if case.inherited.request or not isinstance(opening, str) or opening in messages:
+    if move.inherited.request or not isinstance(opening, str) or opening in messages:
         opening = None
     entered = at.talk.get("entered", scope.note("entered", lambda: len(messages)))
     await execution.journal.committed()
     effects = [one for one in await effects_of(execution.store, execution.run) if one.attempt <= at.seq]
-    acted_at = max((one.attempt for one in effects if made_under(case.path, [one])), default=0)
-    passed_on = input.keys() - {definition.get("message")} if case.by_model else ()
-    back = _ways_back(definition, at, acted_at, sorted(passed_on))
-    form, missing = _Form(definition, at, case, opening, entered, back), wanted(state, at.state, at)
+    acted_at = max((one.attempt for one in effects if made_under(move.scope.path, [one])), default=0)
+    back = _ways_back(definition, at, acted_at, sorted(passed_on.keys() - {definition.get("message")}))
+    form, missing = _Form(definition, at, move, opening, entered, back), wanted(state, at)
     base, tools = agent_of(form.rule, actions, scope, _PLAIN)
     advice, row = at.talk.get("advice", ""), {"actor": execution.run.user}
     if refused := {n: v for n, v in at.talk.get("passed", {}).get(at.state, {}).items() if n in missing}:

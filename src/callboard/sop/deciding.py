@@ -40,9 +40,8 @@ async def decision(
     decider = None
     message: Json
     if terms is not None and "assignees" in terms:
-        last: Any = next(
-            (e.data for e in reversed(earlier) if e.kind == "request" and e.name == step.name), {}
-        )
+        requests = [entry.data for entry in earlier if entry.kind == "request" and entry.name == step.name]
+        last: Any = requests[-1] if requests else {}
         is_same = (last.get("title"), last.get("payload")) == (asking.title, asking.payload)
         gate = int((at.asked or "0").rpartition("/")[2].partition(":")[0])
         keeps_votes = is_same and not step.entries and at.amended <= gate
@@ -162,8 +161,7 @@ def waits_after(
         was = known.get(request.id) or (gone.get(request.assignee) if ":wait/" in request.path else None)
         was = was or [request.assignee, min(request.created_at, now), request.deadline]
         since, own = (was[1], was[-1]) if was[0] == request.assignee else (now, request.deadline)
-        deadlines = (
-            at if request.deadline is not None or (at or now) <= now else None for at in (was[2], own)
-        )
+        has_none = request.deadline is None  # so only a deadline that was missed still counts
+        deadlines = (None if has_none and (at or now) > now else at for at in (was[2], own))
         waits[request.id] = [request.assignee, since, *deadlines]
     return waits

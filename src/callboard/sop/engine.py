@@ -41,16 +41,14 @@ class Engine:
     def __init__(self, sop: "SOP", step: Step, input: Any) -> None:
         self._sop, self._step, self._input, self._execution = sop, step, input, step.execution
         self._scope = Scope(self._execution, step.path, [], step.inherited, step)
-        self._replayed: set[str] = (
-            set()
-        )  # the held moves that have said, since this began, what they wait for
+        self._replayed = set[str]()  # the held moves that have said, since this began, what they wait for
         self._had_open = set(step.execution.open_requests)
-        self._is_resumed = step.is_root and step.started is None and bool(step.count("retry"))
 
     async def run(self) -> Snapshot:
+        is_resumed = self._step.started is None and self._step.count("retry")
         try:
             await self._load()
-            if self._is_resumed:
+            if is_resumed and self._execution.run.inbox:
                 await self._take_mail()
             return await self._go()
         except Parked as parked:
@@ -74,14 +72,17 @@ class Engine:
                 await self._withdraw(stale)
             if self._state.get("final"):
                 return self.at
-            if self.at.doing is None:
-                await self._begin(await self._mended() or self._at_once() or await self._wait())
-            else:
+            if self.at.doing is not None:
                 await self._move()
+            elif self.at.gate is None and (doing := self._automatic()):
+                self._check_moves()
+                await self._begin(doing)
+            else:
+                await self._begin(await self._wait())
 
     @property
     def _definition(self) -> Json:
-        return self._pinned(self.at.version).entries[0].data["output"]  # type: ignore[no-any-return]
+        return self._pinned(self.at.version)
 
     @property
     def _state(self) -> Json:
@@ -102,11 +103,11 @@ class Engine:
             self._scope.inherited = dataclasses.replace(self._step.inherited, calendar=calendar)
         return self._scope.step(name, kind)
 
-    def _pinned(self, version: str, definition: Json | None = None) -> Step:
+    def _pinned(self, version: str, definition: Json | None = None) -> Json:
         note = self._step.aside(f"definition:{version}", "value")
         if definition is not None and not note.entries:
             note.write("note", output=definition)
-        return note
+        return note.entries[0].data["output"]  # type: ignore[no-any-return]
 
     def _save(self, **changes: Any) -> None:
         """It commits together with the entries written since the last `await`."""
@@ -121,7 +122,7 @@ class Engine:
         return await self._execution.store.entries(self._execution.run.id, scope, after=after)
 
     async def _load(self) -> None:
-        step, sop = self._step, self._sop
+        step, sop, execution = self._step, self._sop, self._execution
         began = next((entry.data for entry in step.entries if "version" in entry.data), None)
         if began is None:
             case = sop._open(self._input)
@@ -129,10 +130,9 @@ class Engine:
             step.start(sop=sop.name, version=self.at.version, scale=self.at.scale)
             self._pinned(sop._version, sop._definition)
             row = {"from": None, "to": sop._definition["initial"], "rule": "start", "fields": case}
-            row["actor"] = self._execution.run.facts.get("by") or self._execution.run.user
-            first = self._scope.step("0:start", Move.kind).finish(row)
-            self.at = self.at.after(first)
-        elif saved := self._execution.run.cases.get(step.path):
+            row["actor"] = execution.run.facts.get("by") or execution.run.user
+            self.at = self.at.after(self._scope.step("0:start", Move.kind).finish(row))
+        elif saved := execution.run.cases.get(step.path):
             self.at = Snapshot(**saved)
             if "held" not in saved and self.at.doing is not None and "tick" not in self.at.doing:
                 self.at = self.at.but(gate=None, request=None)  # format 1 kept a gate that had closed
@@ -143,14 +143,13 @@ class Engine:
         if step.started is None:
             step.start()
         if not self._state.get("final"):
-            self.at = self.at.by_the_clock(self._execution.now(), self._state, self._calendar)
+            self.at = self.at.by_the_clock(execution.now(), self._state, self._calendar)
         if self.at.waits is None and step.is_root:  # before a reminder moves their deadlines on
-            requests = await requests_under(step.execution, step.path, step.execution.open_requests)
-            self.at = self.at.but(waits=waits_after({}, requests, self._execution.now()))
+            requests = await requests_under(execution, step.path, execution.open_requests)
+            self.at = self.at.but(waits=waits_after({}, requests, execution.now()))
         self._save()
         if self.at.doing is not None:
             # Killed before it was held, or stored in format 1: its answer must not pass a timer that is due.
-            execution = self._execution
             if not await self._hold(Parked([*execution.open_requests, *execution.answers])):
                 await self._read_since(self.at.seq)
             self._replayed.clear()
@@ -193,21 +192,12 @@ class Engine:
     def _first(self, ways: list[Json], fields: Json | None = None) -> int | None:
         return guards.first(ways, self.at.case | (fields or {}), self._definition["unset"])
 
-    async def _mended(self) -> Json | None:
-        """A case that its own definition failed has no gate, so its migration comes by mail."""
-        execution = self._execution
-        has_gate = self.at.request in execution.open_requests or self.at.request in execution.answers
-        if has_gate or not (execution.run.inbox and self._step.count("retry")):
-            return None
-        here = [self._step.path, self.at.move]
-        mail = await execution.store.mail(execution.run.id)
-        return next((self._heard(body) for body in reversed(mail) if body.get("case") == here), None)
-
     async def _take_mail(self) -> None:
-        """The first event that was sent since the case failed. A move that failed is held behind it."""
-        execution = self._execution
-        mail = await execution.store.mail(execution.run.id) if execution.run.inbox else []
-        if sent := next((body for body in mail if body.get("failed_at") == execution.resumed_at), None):
+        """The first thing that was sent since the case failed. A move that failed is held behind it."""
+        store, run = self._execution.store, self._execution.run
+        address = [self._step.path, run.resumed_at]
+        sent = next((body for body in await store.mail(run.id) if body.get("failed_case") == address), None)
+        if sent and not await store.keyed(run.app, sent["key"]):
             if self.at.doing is not None:
                 self.at = self._set_aside()
             self._open_gate()
@@ -217,16 +207,11 @@ class Engine:
         """The move that needs nothing to set it off, if there is one."""
         if self.at.is_leaving or any(self.at.again):
             return None
-        if collecting.wanted(self._state, self.at.state, self.at):
+        if collecting.wanted(self._state, self.at):
             return {"rule": "collect"}
         if (index := self._first(self._state.get("next", []))) is not None:
             return {"rule": "next", "way": index}
         return {"rule": "judge"} if "judge" in self._state else None
-
-    def _at_once(self) -> Json | None:
-        if doing := self._automatic() if self.at.gate is None else None:
-            self._check_moves()
-        return doing
 
     def _check_moves(self) -> None:
         if (moves := self.at.automatic) >= self._definition["max_moves"]:
@@ -266,21 +251,20 @@ class Engine:
                 if self._execution.can_wake(waits[-1]):
                     # The latest counts, since going on would take a late answer along with the others.
                     answers = filter(None, map(self._execution.answers.get, held["requests"]))
-                    ready.append(
-                        ({"resume": held["name"]}, max((a.at for a in answers), default=held["wake_at"]))
-                    )
+                    latest = max((answer.at for answer in answers), default=held["wake_at"])
+                    ready.append(({"resume": held["name"]}, latest))
             message, until = min(ready, key=lambda pair: pair[1], default=(None, self._execution.now()))
             rule = min(times, key=times.__getitem__, default=None)
             if rule is not None and times[rule] <= until:
-                index = self._first(state["timers"][rule]["ways"])
-                if index is None:  # its guard lets it pass
+                timer = state["timers"][rule]
+                if (index := self._first(timer["ways"])) is None:  # its guard lets it pass
                     self._save(timers=self.at.timers | {rule: self._next_time(rule)})
                     continue
                 message = {"rule": rule, "way": index, "actor": "timer"}
-                if "field" in state["timers"][rule]:  # dates that have passed could make it go round for ever
+                if "field" in timer:  # dates that have passed could make it go round for ever
                     self._check_moves()
                     message |= {"automatic": True} if self.at.request not in self._had_open else {}
-                if "to" not in state["timers"][rule]["ways"][index]:
+                if "to" not in timer["ways"][index]:
                     return message | {"tick": True}
             if message is None:
                 # Each wake passes through what waits, to open its requests again and to meet changed code.
@@ -289,9 +273,7 @@ class Engine:
                 together = Parked.together(waits)
                 self._save(due=together.wake_at)
                 raise together
-            if any(
-                "tick" in held["doing"] and held["name"] == message.get("resume") for held in self.at.held
-            ):
+            if message.get("resume") in [held["name"] for held in self.at.held if "tick" in held["doing"]]:
                 return message
             await asking.settle(message)
 
@@ -319,7 +301,9 @@ class Engine:
         answer = asking.answer()
         asking.step.finish(None)
         said = {name: value for name, value in (("actor", answer.by), ("reason", answer.reason)) if value}
-        message = self._heard(said | answer.value)
+        message: Json = said | answer.value
+        if "definition" in message:  # a migration
+            self._pinned(message["version"], message.pop("definition"))
         self._save(
             gate=None,
             request=None,
@@ -342,23 +326,25 @@ class Engine:
         if "resume" in doing:
             await self._read_since(self.at.seq)
 
-    def _way(self, doing: Json, case: Json) -> Json | None:
-        """The transition that a move takes in this case, if its guard holds and it is known beforehand."""
-        state, fields = self._state, doing.get("fields", {})
+    def _ways(self, doing: Json) -> tuple[list[Json], Json]:
+        """The transitions that a move may take, if known beforehand, and the fields that it brings."""
+        state = self._state
         if "event" in doing:
-            ways = state["events"][doing["event"]]["ways"]
-        elif "choice" in doing:
-            ways, fields = (
-                [state["decide"]["choices"][doing["choice"]]],
-                chosen(state["decide"], doing["choice"]) | _told(state["decide"], doing),
-            )
-        elif "way" in doing:
-            ways = state["next"] if doing["rule"] == "next" else state["timers"][doing["rule"]]["ways"]
-        else:
-            return None
+            return state["events"][doing["event"]]["ways"], doing["fields"]
+        if "choice" in doing:
+            rule, label = state["decide"], doing["choice"]
+            told = {rule["reason_into"]: doing.get("reason")} if "reason_into" in rule else {}
+            return [rule["choices"][label]], chosen(rule, label) | told
+        if "way" in doing:
+            return state["next"] if doing["rule"] == "next" else state["timers"][doing["rule"]]["ways"], {}
+        return [], {}
+
+    def _way(self, doing: Json, case: Json) -> Json | None:
+        """The one whose guard holds in this case."""
+        ways, brought = self._ways(doing)
         with contextlib.suppress(guards.GuardError):
-            if (index := guards.first(ways, case | fields, self._definition["unset"])) is not None:
-                return ways[index]  # type: ignore[no-any-return]
+            if (index := guards.first(ways, case | brought, self._definition["unset"])) is not None:
+                return ways[index]
         return None
 
     def _leaves(self, doing: Json) -> bool:
@@ -454,11 +440,6 @@ class Engine:
         regular = self.at.time_of(timer, self._times[rule], self._calendar)
         return regular if regular and regular > now else self.at.time_of(timer, now, self._calendar)
 
-    def _heard(self, message: Json) -> Json:
-        if "definition" in message:
-            self._pinned(message["version"], message["definition"])
-        return {key: value for key, value in message.items() if key not in ("definition", "case")}
-
     async def _move(self) -> None:
         doing = self.at.doing
         assert doing is not None
@@ -492,30 +473,29 @@ class Engine:
         state, case, actions = self._state, self.at.case, self._sop._actions
         row = {"from": self.at.state, **{k: v for k, v in doing.items() if k not in _PRIVATE}}
         if "version" in doing:
-            then = self._pinned(doing["version"]).entries[0].data["output"]["states"][doing["to"]]
+            then = self._pinned(doing["version"])["states"][doing["to"]]
             return row | {"rule": "migration", "stays": True, "timers": self.at.timers_under(state, then)}
+        ways, brought = self._ways(doing)
         if "event" in doing:
-            way, row = self._event(row)
+            row["rule"] = f"event {row.pop('event')}"
+            way, said = self._event_way(doing, ways)
+            row |= said
         elif "choice" in doing:
-            label = row.pop("choice")
-            way = state["decide"]["choices"][label]
-            row["rule"] = f"choice {label}"
-            row["fields"] = chosen(state["decide"], label) | _told(state["decide"], doing)
+            (way,) = ways
+            row |= {"rule": f"choice {row.pop('choice')}", "fields": brought}
             shown = [*seen(state["decide"], case), *fields.placeholders(state["decide"]["title"])]
             row["decided"] = {name: doing.get("assignee") for name in shown if name in case}
         elif doing["rule"] == "collect":
-            way, said = await collecting.collect(
-                self._definition, self.at, actions, self._step, self._input, move, scope
-            )
+            passed_on = self._input if self._step.by_model else {}
+            way, said = await collecting.collect(self._definition, self.at, actions, passed_on, move, scope)
             row |= said
         elif doing["rule"] == "judge":
             way, said = await judge(state["judge"], case, self._holds, actions, move, scope)
             row |= said | {"automatic": True}
-        elif doing["rule"] == "next":
-            way, row["automatic"] = state["next"][doing["way"]], True
-            row |= collecting.on_leaving(state, self.at)
         else:
-            way = state["timers"][doing["rule"]]["ways"][doing["way"]]
+            way = ways[doing["way"]]
+            if doing["rule"] == "next":
+                row |= {"automatic": True} | collecting.on_leaving(state, self.at)
         if "when" in way:
             row["guard"] = way["when"]
         if "undo" in way:
@@ -525,24 +505,17 @@ class Engine:
         row = await take(way, row, self.at, actions, move, scope)
         return row | ({"timer": self._next_time(doing["rule"])} if "tick" in doing else {})
 
-    def _event(self, row: Json) -> tuple[Json, Json]:
+    def _event_way(self, doing: Json, ways: list[Json]) -> tuple[Json, Json]:
         """The sender checked the guards, but a recurring action may have changed the case since."""
-        name = row.pop("event")
-        ways, row["rule"] = self._state["events"][name]["ways"], f"event {name}"
-        if "repeats" in row:
-            return {}, row | {"fields": {}, "reason": "The same event already waits for a person."}
+        if "repeats" in doing:
+            return {}, {"fields": {}, "reason": "The same event already waits for a person."}
         try:
-            if (index := self._first(ways, row["fields"])) is not None:
-                return ways[index], row
+            if (index := self._first(ways, doing["fields"])) is not None:
+                return ways[index], {}
             problem = "The case changed as this event arrived, and its guard no longer holds."
         except guards.GuardError as error:
             problem = str(error)
-        return {}, row | {"fields": {}, "error": problem}
-
-
-def _told(rule: Json, doing: Json) -> Json:
-    """The field that passes a decider's reason on, if there is one."""
-    return {rule["reason_into"]: doing.get("reason")} if "reason_into" in rule else {}
+        return {}, {"fields": {}, "error": problem}
 
 
 def _repeats(doing: Json, held: Json) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from callboard.base.options import closest
 
-Place = tuple[str | int, ...]
+Place = tuple[str | int, ...]  # as in `base.yaml`, which is slow to import
 
 
 @dataclass

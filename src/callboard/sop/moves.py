@@ -19,8 +19,7 @@ from callboard.core.step import Scope, Step
 from callboard.journal import failures
 from callboard.policies.effects.doubts import must_try_again
 from callboard.policies.effects.identity import Once
-from callboard.sop.actions import as_action, input_for
-from callboard.sop.decided import kept_to
+from callboard.sop.actions import as_action, input_for, kept_to
 from callboard.sop.reading import Json
 from callboard.sop.snapshot import Snapshot
 
@@ -166,16 +165,9 @@ def borrowed(base: Agent, task: str, tools: list[Any], **changes: Any) -> Agent:
         assert isinstance(own, Callback)
         return f"{await own({}, ctx=ctx)}\n{task}"
 
-    return dataclasses.replace(
-        base,
-        instruction=f"{own}\n{task}".strip() if isinstance(own, str) else both,
-        tools=tools,
-        sub_agents=(),
-        router=None,
-        reply=None,
-        input_schema=None,
-        **changes,
-    )
+    instruction = f"{own}\n{task}".strip() if isinstance(own, str) else both
+    changes |= {"sub_agents": (), "router": None, "reply": None, "input_schema": None}
+    return dataclasses.replace(base, instruction=instruction, tools=tools, **changes)
 
 
 @lru_cache(maxsize=256)

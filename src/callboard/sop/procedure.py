@@ -70,10 +70,9 @@ class SOP(Composite):
         events: Mapping[str, Any] | None = None,
         calendar: Mapping[str, Any] | None = None,
     ) -> None:
-        given = {"name": name, "initial": initial, "states": states, "case": case, "message": message}
-        given |= {"description": description or None, "max_moves": max_moves}  # type: ignore[dict-item]
-        given |= {"shows": shows}  # type: ignore[dict-item]
-        self._build(given | {"events": events, "calendar": calendar}, Faults(), actions, time_scale)
+        given: Json = {"name": name, "initial": initial, "states": states, "case": case, "events": events}
+        given |= {"description": description or None, "message": message, "shows": shows}
+        self._build(given | {"max_moves": max_moves, "calendar": calendar}, Faults(), actions, time_scale)
 
     @classmethod
     def from_file(
@@ -109,13 +108,8 @@ class SOP(Composite):
         self._time_scale = None if time_scale is None else _checked_scale(time_scale, "time_scale")
 
     def outline(self) -> Outline:
-        return Outline(
-            parts=dict(self._used),
-            arrows=[(ITSELF, name, "does") for name in self._used],
-            names={name: name for name in self._used},
-            caption="procedure",
-            warnings=self._warnings,
-        )
+        names, does = {name: name for name in self._used}, [(ITSELF, name, "does") for name in self._used]
+        return Outline(dict(self._used), does, names, caption="procedure", warnings=self._warnings)
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -164,10 +158,12 @@ class SOP(Composite):
     def _open(self, input: Any) -> Json:
         """A new case's fields."""
         case, schema = self._given(input), self._definition["case"]
-        case = fields.with_iso_dates(case, schema, self._definition.get("calendar")) if schema else case
-        if schema is not None and (problem := fields.misfit(case, schema)):
+        if schema is None:
+            return case
+        case = fields.with_iso_dates(case, schema, self._definition.get("calendar"))
+        if problem := fields.misfit(case, schema):
             raise CallboardError(f"This is not a case of {self.name}: {problem}.")
-        return case if schema is None else fields.defaults(schema) | case
+        return fields.defaults(schema) | case
 
     def _scale(self) -> float:
         return self._time_scale or _checked_scale(os.environ.get(TIME_SCALE) or 1, TIME_SCALE)
@@ -221,9 +217,8 @@ def state_diagram(sop: SOP) -> str:
             line = f"{ids[name]} --> {ids[arrow.way.get('to', name)]}"
             lines.append(f"{line}: {label}" if (label := _label(arrow, state)) else line)
         if who := _who(state):
-            lines += [
-                f"{ids[name]}: {escape(text)}" for text in ([name] if ids[name] == name else []) + [who]
-            ]
+            texts = [name, who] if ids[name] == name else [who]
+            lines += [f"{ids[name]}: {escape(text)}" for text in texts]
         done = dict.fromkeys(arrow.way.get("do") for arrow in arrows(state))
         ruled = ((action, rules_of(sop._used[action])) for action in done if action in sop._used)
         if rules := [f"{action} - {rule}" for action, own in ruled for rule in own]:

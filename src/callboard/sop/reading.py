@@ -4,7 +4,7 @@ Stored cases hold this form for years, so keys may be added to it but never chan
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from callboard.agents.agent import Agent
@@ -18,18 +18,9 @@ from callboard.sop import fields, guards
 from callboard.sop.faults import Faults, Place, suggest
 
 Json = dict[str, Any]
-_TOP = (
-    "name",
-    "description",
-    "initial",
-    "case",
-    "message",
-    "shows",
-    "max_moves",
-    "calendar",
-    "events",
-    "states",
-)
+Read = Callable[[Any, Place], Any]
+_NEEDED = ("name", "initial", "states")
+_TOP = (*_NEEDED, "description", "case", "message", "shows", "max_moves", "calendar", "events")
 _STATE = ("description", "next", "judge", "decide", "collect", "events", "after", "every", "at", "final")
 _WAY = ("when", "do", "input", "into", "set", "to", "on_error", "undo")
 _JUDGE = ("agent", "instruction", "tools", "sees", "into", "choices", "otherwise", "on_error")
@@ -44,19 +35,19 @@ class Reader:
 
     def __init__(self, actions: dict[str, Any], faults: Faults) -> None:
         self.actions = actions
-        self.faults = faults
+        self.faults, self._error = faults, faults.error
         self.used: dict[str, Node] = {}
         self.reads: list[tuple[Place, str]] = []  # each use of a field by name
         self.calls: list[tuple[Place, str]] = []  # each action that takes its arguments from the case
         self.known: set[str] = set()  # the fields that the definition itself can set
-        self._states: list[str] = []
         self.texts: list[tuple[Place, str]] = []  # each name in braces in a title
+        self._states: list[str] = []
         self._declared: dict[str, Json] = {}
         self._everywhere: Json = {}  # the events of every open state
         self._has_calendar = False
 
     def read(self, given: Any) -> Json:
-        top = self._mapping(given, (), _TOP, needs=("name", "initial", "states"))
+        top = self._mapping(given, (), _TOP, needs=_NEEDED)
         states = self._mapping(top.get("states"), ("states",))
         self._states = list(states)
         definition: Json = {"name": "", "case": None}
@@ -66,19 +57,11 @@ class Reader:
         if "case" in top:
             self._declared = self._types(top["case"], ("case",))
             definition["case"] = fields.form(self._declared)
-        if "initial" in top:
-            definition["initial"] = self._target(top["initial"], ("initial",))
-        if "description" in top:
-            definition["description"] = self._text(top["description"], ("description",))
-        if "message" in top:
-            definition["message"] = self._field(top["message"], ("message",))
-        if "shows" in top:
-            listed = [(spot, self._text(name, spot)) for spot, name in _each(top["shows"], ("shows",))]
-            definition["shows"] = [name for _, name in listed]
-            self.reads += listed
+        definition |= _read(top, (), initial=self._target, description=self._text, message=self._field)
+        definition |= _read(top, (), shows=self._fields)
         most = definition["max_moves"] = top.get("max_moves", 100)
         if type(most) is not int or most < 1:
-            self.faults.error(("max_moves",), "max_moves must be a whole number of 1 or more.")
+            self._error(("max_moves",), "max_moves must be a whole number of 1 or more.")
         if "calendar" in top:
             self._has_calendar = True
             with self._at(("calendar",)):
@@ -87,11 +70,8 @@ class Reader:
             self._everywhere[name] = self._event(event, ("events", name)) | {"everywhere": True}
         definition["states"] = {name: self._state(name, state) for name, state in states.items()}
         if schema := definition["case"]:  # what the customer is asked for need not be in the input
-            asked = {
-                n
-                for state in definition["states"].values()
-                for n in state.get("collect", {}).get("fields", ())
-            }
+            collects = (state["collect"] for state in definition["states"].values() if "collect" in state)
+            asked = {name for collect in collects for name in collect["fields"]}
             schema["required"] = [name for name in schema["required"] if name not in asked]
         return definition
 
@@ -99,30 +79,22 @@ class Reader:
         at: Place = ("states", name)
         with self._at(at):
             check_name(name)
-        parts, state = self._mapping(given, at, _STATE), dict[str, Any]()
-        if "description" in parts:
-            state["description"] = self._text(parts.pop("description"), (*at, "description"))
-        if self._flag(parts.pop("final", False), (*at, "final")):
-            for key in parts:
-                self.faults.error((*at, key), f"{name} is final, so it cannot have `{key}`. Remove one.")
+        parts = self._mapping(given, at, _STATE)
+        state = _read(parts, at, description=self._text)
+        if self._flag(parts.get("final", False), (*at, "final")):
+            for key in (key for key in parts if key not in ("description", "final")):
+                self._error((*at, key), f"{name} is final, so it cannot have `{key}`. Remove one.")
             return state | {"final": True}
         events = self._mapping(parts.get("events"), (*at, "events"))
         state["events"] = {key: self._event(value, (*at, "events", key)) for key, value in events.items()}
         state["events"] |= {key: event for key, event in self._everywhere.items() if key not in events}
         state["timers"] = dict(self._timers(parts, at))
-        if "next" in parts:
-            state["next"] = self._ways(parts["next"], (*at, "next"), leaves=True)
-        if "judge" in parts:
-            state["judge"] = self._judge(parts["judge"], (*at, "judge"))
-        if "decide" in parts:
-            state["decide"] = self._decide(parts["decide"], (*at, "decide"), name)
-        if "collect" in parts:
-            state["collect"] = self._collect(parts["collect"], (*at, "collect"))
-        return state
+        state |= _read(parts, at, next=self._exits, judge=self._judge, decide=self._decide)
+        return state | _read(parts, at, collect=self._collect)
 
     def _flag(self, given: Any, at: Place) -> bool:
         if (word := str(given).lower()) not in ("true", "yes", "on", "false", "no", "off"):
-            self.faults.error(at, f"{at[-1]} must be true or false.")
+            self._error(at, f"{at[-1]} must be true or false.")
         return word in ("true", "yes", "on")
 
     def _event(self, given: Any, at: Place) -> Json:
@@ -134,9 +106,7 @@ class Reader:
             if isinstance(way, Mapping) and "by" in way:
                 names = [self._person(name, spot) for spot, name in _each(way["by"], (*place, "by"))]
                 if not names or set(senders.setdefault("by", names)) != set(names):
-                    self.faults.error(
-                        (*place, "by"), "List who may send this event, once for all its transitions."
-                    )
+                    self._error((*place, "by"), "List who may send this event, once for all its transitions.")
             wanted = way.get("fields") if isinstance(way, Mapping) else None
             if isinstance(wanted, Mapping):
                 listed |= (typed := self._types(wanted, (*place, "fields")))
@@ -158,18 +128,16 @@ class Reader:
                 ways = self._ways(given, place)
                 for way in ways:
                     if kind == "every" and "to" in way:
-                        self.faults.error(place, "`every` stays in its state. To leave it, use `after`.")
+                        self._error(place, "`every` stays in its state. To leave it, use `after`.")
                     elif not way.keys() & {"to", "do", "set"}:
-                        self.faults.error(place, "This timer does nothing. Give it `do` or `to`.")
+                        self._error(place, "This timer does nothing. Give it `do` or `to`.")
                 when = self._date(period, place) if kind == "at" else self._length(period, place, "seconds")
                 yield f"{kind} {period}", when | {"repeats": kind == "every", "ways": ways}
 
     def _date(self, name: str, at: Place) -> Json:
         schema = fields.core_of(self._declared.get(self._field(name, at), {}))
         if schema and schema.get("format") not in ("date", "date-time"):
-            self.faults.error(
-                at, f"`at` takes a date or datetime field. Declare it so, as in `{name}: date`."
-            )
+            self._error(at, f"`at` takes a date or datetime field. Declare it so, as in `{name}: date`.")
         elif not self._has_calendar and schema.get("format") != "date-time":
             self.faults.warn(at, f"{name} begins at midnight in UTC. Add `calendar: {{zone: YOUR/ZONE}}`.")
         return {"seconds": 0, "field": name}
@@ -177,26 +145,17 @@ class Reader:
     def _judge(self, given: Any, at: Place) -> Json:
         parts = self._mapping(given, at, _JUDGE, needs=("choices",))
         judge = self._choosing(parts, at) | self._agent(parts, at, "As a judge")
-        if "otherwise" in parts:
-            judge["otherwise"] = self._ways(parts["otherwise"], (*at, "otherwise"), leaves=True)
-        if "on_error" in parts:
-            judge["on_error"] = self._target(parts["on_error"], (*at, "on_error"))
-        return judge
+        return judge | _read(parts, at, otherwise=self._exits, on_error=self._target)
 
     def _agent(self, parts: Json, at: Place, role: str) -> Json:
-        read: Json = {
-            "tools": [self._action(t, spot) for spot, t in _each(parts.get("tools"), (*at, "tools"))]
-        }
-        if "instruction" in parts:
-            read["instruction"] = self._text(parts["instruction"], (*at, "instruction"))
-        if "agent" in parts:
-            read["agent"] = self._action(parts["agent"], (*at, "agent"))
-            agent = self.used.get(read["agent"])
-            if agent and not isinstance(agent, Agent):
-                self.faults.error((*at, "agent"), f"{read['agent']} is not an Agent. Run it with `do`.")
-            elif isinstance(agent, Agent) and (agent.tools or agent.sub_agents):
-                text = f"{role}, {agent.name} has only this state's `tools`, and no sub-agents."
-                self.faults.warn((*at, "agent"), text)
+        tools = [self._action(tool, spot) for spot, tool in _each(parts.get("tools"), (*at, "tools"))]
+        read: Json = {"tools": tools} | _read(parts, at, instruction=self._text, agent=self._action)
+        agent = self.used.get(read.get("agent", ""))
+        if agent and not isinstance(agent, Agent):
+            self._error((*at, "agent"), f"{read['agent']} is not an Agent. Run it with `do`.")
+        elif isinstance(agent, Agent) and (agent.tools or agent.sub_agents):
+            text = f"{role}, {agent.name} has only this state's `tools`, and no sub-agents."
+            self.faults.warn((*at, "agent"), text)
         return read
 
     def _collect(self, given: Any, at: Place) -> Json:
@@ -204,29 +163,25 @@ class Reader:
         if isinstance(wanted := parts.get("fields"), Mapping):
             listed = self._types(wanted, place)
         else:
-            names = [self._field(name, spot) for spot, name in _each(wanted, place)]
+            names = self._fields(wanted, place)
             listed = {name: self._declared.get(name, {"type": "string"}) for name in names}
             self.known.update(() if self._declared else names)
         if "fields" in parts and not listed:
-            self.faults.error(place, "List the fields that the customer is asked for.")
+            self._error(place, "List the fields that the customer is asked for.")
         for name in (name for name, schema in listed.items() if fields.holds_files(name, schema)):
-            self.faults.error(place, f"{name} is a file, which an agent cannot take down. Use an event.")
+            self._error(place, f"{name} is a file, which an agent cannot take down. Use an event.")
         collect = {"fields": listed, "corrected": {}, **self._agent(parts, at, "In `collect`")}
         for name, target in self._mapping(parts.get("corrected"), (*at, "corrected")).items():
             place = (*at, "corrected", name)
             collect["corrected"][self._field(name, place)] = self._target(target, place)
-        if "gave_up" in parts:
-            collect["gave_up"] = self._target(parts["gave_up"], (*at, "gave_up"))
-        return collect
+        return collect | _read(parts, at, gave_up=self._target)
 
-    def _decide(self, given: Any, at: Place, state: str) -> Json:
+    def _decide(self, given: Any, at: Place) -> Json:
         parts = self._mapping(given, at, _DECIDE, needs=("choices",))
         decide = self._choosing(parts, at)
-        decide["title"] = self._text(parts.get("title", f"Decide on a case in {state}."), (*at, "title"))
+        decide["title"] = self._text(parts.get("title", f"Decide on a case in {at[1]}."), (*at, "title"))
         self.texts += [((*at, "title"), name) for name in fields.placeholders(decide["title"])]
-        if "reason_into" in parts:
-            decide["reason_into"] = self._text(parts["reason_into"], (*at, "reason_into"))
-            self.known.add(decide["reason_into"])
+        decide |= _read(parts, at, reason_into=self._new_field)
         assign = self._assign(parts, at, decide["choices"])
         if "need" in parts:
             assign["need"] = need = parts["need"]
@@ -239,7 +194,7 @@ class Reader:
 
     def _person(self, given: Any, at: Place) -> str:
         if isinstance(given, Mapping):
-            self.faults.error(at, 'Put quotes round a field that names someone, as in "{manager}".')
+            self._error(at, 'Put quotes round a field that names someone, as in "{manager}".')
             return "anyone"
         name = self._text(given, at)
         self.reads += [(at, field) for field in fields.placeholders(name)]
@@ -250,12 +205,12 @@ class Reader:
         if "assignee" in parts:
             names = [self._person(name, spot) for spot, name in _each(parts["assignee"], (*at, "assignee"))]
             if not names or (len(names) > 1 and at[-1] == "then"):
-                self.faults.error((*at, "assignee"), "Name a person or a role; after a deadline, only one.")
+                self._error((*at, "assignee"), "Name a person or a role; after a deadline, only one.")
             assign["assignee"] = names[0] if len(names) == 1 else names
         then, place = parts.get("then", "reject"), (*at, "then")
         if "deadline" not in parts:
             if "then" in parts:
-                self.faults.error(place, "`then` says what happens at the deadline. Give a `deadline` too.")
+                self._error(place, "`then` says what happens at the deadline. Give a `deadline` too.")
             return assign
         assign |= self._length(parts["deadline"], (*at, "deadline"), "deadline")
         if isinstance(then, Mapping) and "default" not in then:
@@ -263,76 +218,63 @@ class Reader:
         elif isinstance(then, Mapping):
             then = {"default": self._text(self._mapping(then, place, ("default",)).get("default"), place)}
             if then["default"] not in choices:
-                self.faults.error(
-                    place, f"{then['default']} is no choice. {suggest(then['default'], choices)}"
-                )
+                self._error(place, f"{then['default']} is no choice. {suggest(then['default'], choices)}")
         elif then != "remind" and not (then == "reject" and "reject" in choices):
-            self.faults.error(
-                place,
-                "Say what happens at the deadline: `then: remind`, `then: {default: CHOICE}`, "
-                "`then: {assignee: NAME}`, or a choice named reject.",
-            )
+            forms = "`then: remind`, `then: {default: CHOICE}`, `then: {assignee: NAME}`"
+            self._error(place, f"Say what happens at the deadline: {forms}, or a choice named reject.")
         return assign | {"then": then}
 
     def _choosing(self, parts: Json, at: Place) -> Json:
         choices = self._mapping(parts.get("choices"), (*at, "choices"))
         if "choices" in parts and not choices:
-            self.faults.error((*at, "choices"), "List the choices, each with the state that it leads to.")
-        read: Json = {"choices": {}}
-        for label, way in choices.items():
-            read["choices"][label] = self._way(way, (*at, "choices", label), True, ("description",))
-        if "sees" in parts:
-            read["sees"] = [self._field(name, spot) for spot, name in _each(parts["sees"], (*at, "sees"))]
-        if "into" in parts:
-            read["into"] = self._text(parts["into"], (*at, "into"))
-            self.known.add(read["into"])
-        return read
+            self._error((*at, "choices"), "List the choices, each with the state that it leads to.")
+        ways = {k: self._way(way, (*at, "choices", k), True, ("description",)) for k, way in choices.items()}
+        return {"choices": ways} | _read(parts, at, sees=self._fields, into=self._new_field)
+
+    def _exits(self, given: Any, at: Place) -> list[Json]:
+        return self._ways(given, at, leaves=True)
 
     def _ways(self, given: Any, at: Place, leaves: bool = False, extra: tuple[str, ...] = ()) -> list[Json]:
         ways: list[Json] = []
         for place, part in _each(given, at):
             if ways and "when" not in ways[-1]:
-                self.faults.error(place, "This is never tried: the transition before it has no `when`.")
+                self._error(place, "This is never tried: the transition before it has no `when`.")
             ways.append(self._way(part, place, leaves, extra))
         if not ways:
-            self.faults.error(at, "This needs a transition, such as {to: STATE}.")
+            self._error(at, "This needs a transition, such as {to: STATE}.")
         return ways
 
     def _way(self, given: Any, at: Place, leaves: bool, extra: tuple[str, ...]) -> Json:
         given = {"to": given} if isinstance(given, str | int) else given
         parts = self._mapping(given, at, (*extra, *_WAY), needs=("to",) if leaves else ())
-        readers = {"when": self._guard, "do": self._action, "input": self._field, "to": self._target}
+        readers = {"when": self._guard, "do": self._action, "input": self._field, "into": self._new_field}
+        readers |= {"to": self._target, "on_error": self._target, "description": self._text}
         way: Json = {}
         for key, value in parts.items():
             place = (*at, key)
             if key == "set":
                 with self._at(place):
                     way[key] = jsonable(self._mapping(value, place), "This value")
-            elif key == "undo":
-                if self._flag(value, place):
-                    way[key] = True
-                    if "to" not in parts:
-                        self.faults.error(
-                            place, "After `undo` a case starts afresh in some state. Give `to`."
-                        )
+                    self.known.update(way[key])
+            elif key == "undo" and self._flag(value, place):
+                way[key] = True
+                if "to" not in parts:
+                    self._error(place, "After `undo` a case starts afresh in some state. Give `to`.")
             elif key == "on_error" and "to" not in parts and at[0] != "events" and at[2] != "events":
                 way[key] = value
                 if value != "ignore":
-                    self.faults.error(
-                        place, "A timer that stays in its state can only have `on_error: ignore`."
-                    )
-            elif key not in ("fields", "by"):
-                way[key] = (self._target if key == "on_error" else readers.get(key, self._text))(value, place)
+                    self._error(place, "A timer that stays in its state can only have `on_error: ignore`.")
+            elif key in readers:
+                way[key] = readers[key](value, place)
             if key in ("input", "into", "on_error") and "do" not in parts:
-                self.faults.error(place, f"`{key}` belongs to an action, and there is no `do` here.")
+                self._error(place, f"`{key}` belongs to an action, and there is no `do` here.")
         if way.get("do") in self.used and "input" not in way:
             self.calls.append((at, way["do"]))
-        self.known.update(way.get("set", ()), [way["into"]] if "into" in way else ())
         return way
 
     def _guard(self, given: Any, at: Place) -> str:
         if callable(given):
-            self.faults.error(at, 'A guard is stored with each case, so it must be text: "amount > 100".')
+            self._error(at, 'A guard is stored with each case, so it must be text: "amount > 100".')
             return "true"
         guard = str(given) if isinstance(given, bool) else self._text(given, at)
         with self._at(at):
@@ -357,11 +299,18 @@ class Reader:
     def _target(self, given: Any, at: Place) -> str:
         name = self._text(given, at)
         if name and name not in self._states:
-            self.faults.error(at, f"There is no state {name}. {suggest(name, self._states)}")
+            self._error(at, f"There is no state {name}. {suggest(name, self._states)}")
         return name
 
     def _field(self, given: Any, at: Place) -> str:
         self.reads.append((at, name := self._text(given, at)))
+        return name
+
+    def _fields(self, given: Any, at: Place) -> list[str]:
+        return [self._field(name, spot) for spot, name in _each(given, at)]
+
+    def _new_field(self, given: Any, at: Place) -> str:
+        self.known.add(name := self._text(given, at))
         return name
 
     def _types(self, given: Any, at: Place) -> dict[str, Json]:
@@ -379,10 +328,10 @@ class Reader:
                 length = period_of(given)
                 if "working" in length and not self._has_calendar:
                     fix = "Add one, such as `calendar: {zone: Asia/Shanghai, country: CN}`."
-                    self.faults.error(at, f"{given} needs a calendar, which says when people work. {fix}")
+                    self._error(at, f"{given} needs a calendar, which says when people work. {fix}")
                 return {key: length.pop("period"), **length}
         forms = "Write a number and s, m, h or d, as in 72h; or 2 working days, or 4 working hours."
-        self.faults.error(at, f"{given} is not a duration. {forms}")
+        self._error(at, f"{given} is not a duration. {forms}")
         return {key: 1.0}
 
     def _text(self, given: Any, at: Place) -> str:
@@ -390,7 +339,7 @@ class Reader:
             return str(given).lower()
         if isinstance(given, str) and given.strip():
             return str.__str__(given).strip()
-        self.faults.error(at, f"Expected a name or text here, not {_shown(given)}.")
+        self._error(at, f"Expected a name or text here, not {_shown(given)}.")
         return ""
 
     def _mapping(
@@ -398,7 +347,7 @@ class Reader:
     ) -> Json:
         if given is not None and not isinstance(given, Mapping):
             wanted = f"keys such as {', '.join(needs or keys[1:5])}" if keys else "`name: value` pairs"
-            self.faults.error(at, f"Expected {wanted} here, not {_shown(given)}.")
+            self._error(at, f"Expected {wanted} here, not {_shown(given)}.")
             return {}
         parts = {str.__str__(k) if isinstance(k, str) else str(k): v for k, v in (given or {}).items()}
         # Keys such as x-shared hold what YAML aliases refer to.
@@ -408,10 +357,10 @@ class Reader:
             hint = "Put a space after ':', in ASCII." if {":", "："} & set(key) else suggest(meant, keys)
             if parts[key] is None and "when" in parts and "(" in str(parts["when"]):
                 hint = "Put quotes round a guard that holds a comma."
-            self.faults.error((*at, key), f"Unknown key `{key}`. {hint}")
+            self._error((*at, key), f"Unknown key `{key}`. {hint}")
         for key in () if unknown else needs:
             if parts.get(key) is None:
-                self.faults.error(at, f"`{key}` is missing here.")
+                self._error(at, f"`{key}` is missing here.")
         return {key: value for key, value in parts.items() if not keys or (key in keys and value is not None)}
 
     @contextlib.contextmanager
@@ -421,7 +370,12 @@ class Reader:
             yield
         except CallboardError as error:
             if len(self.faults.errors) == before:
-                self.faults.error(place, str(error))
+                self._error(place, str(error))
+
+
+def _read(parts: Json, at: Place, **readers: Read) -> Json:
+    """Those of these optional keys that are there."""
+    return {key: read(parts[key], (*at, key)) for key, read in readers.items() if key in parts}
 
 
 def _each(given: Any, at: Place) -> list[tuple[Place, Any]]:

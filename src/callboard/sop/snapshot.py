@@ -37,7 +37,7 @@ class Snapshot:
     undoing: bool = False  # `doing` has begun to undo, so nothing may overtake it
     talk: Json = field(default_factory=dict)  # what `collect` remembers: see `collecting`
     gave_up: bool = False
-    decided: Json = field(default_factory=dict)  # see `decided.Decided`
+    decided: Json = field(default_factory=dict)  # by field that deciders saw as it now is, who had that
 
     def but(self, **changes: Any) -> "Snapshot":
         changed = object.__new__(Snapshot)  # each wake makes a dozen, and `replace` is ten times as slow
@@ -69,16 +69,10 @@ class Snapshot:
 
     def holding(self, leaves: bool, requests: list[str], wake_at: float | None) -> "Snapshot":
         """With the move that has begun set aside, so that the case can wait in its state."""
-        held = self.resumed or {
-            "name": self.move_name,
-            "doing": self.doing,
-            "seq": self.seq,
-            "case": self.case,
-        }
-        held = held | {"leaves": leaves, "requests": requests, "wake_at": wake_at}
-        return self.but(
-            move=self.move + (not self.resumed), doing=None, resumed=None, held=[*self.held, held]
-        )
+        begun = {"name": self.move_name, "doing": self.doing, "seq": self.seq, "case": self.case}
+        held = (self.resumed or begun) | {"leaves": leaves, "requests": requests, "wake_at": wake_at}
+        move = self.move + (not self.resumed)
+        return self.but(move=move, doing=None, resumed=None, held=[*self.held, held])
 
     def resuming(self, name: str) -> "Snapshot":
         held = next(held for held in self.held if held["name"] == name)
@@ -127,11 +121,10 @@ class Snapshot:
             stale = {"stale": cause_of(row) | {"again": later}} if moved.case != self.case else {}
             return moved.but(held=[held | stale for held in self.held])
         held = [held | {"stale": cause_of(row)} for held in self.held]
-        moved = moved.but(
-            talk={key: moved.talk[key] for key in ("heard", "passed", "left") if key in moved.talk}
-        )
+        talk = {key: value for key, value in moved.talk.items() if key in ("heard", "passed", "left")}
         moved = moved.but(due=None, deadline=None, asked=None, held=held, again=[], left={}, waits={})
-        return moved.but(timers=row["timers"]) if "timers" in row else moved.but(since=finished.at, timers={})
+        since = self.since if "timers" in row else finished.at  # a migration keeps the time in the state
+        return moved.but(talk=talk, since=since, timers=row.get("timers", {}))
 
     def timers_under(self, old: Json, new: Json) -> dict[str, float | None]:
         """The timers that have fired, by their names in a new definition of the state.
@@ -139,16 +132,10 @@ class Snapshot:
         One whose period is changed or respelt is known by its action, and one whose action is by its period.
         """
         kept = {rule: time for rule, time in self.timers.items() if rule in new["timers"]}
-        fired = {
-            rule: old["timers"][rule] for rule in self.timers if rule not in kept and rule in old["timers"]
-        }
-        for trait in (_actions, lambda timer: (timer["seconds"], timer.get("field"))):
+        fired = {r: old["timers"][r] for r in self.timers if r not in kept and r in old["timers"]}
+        for trait in (_actions, _period):
             for rule, timer in new["timers"].items():
-                alike = (
-                    r
-                    for r, was in fired.items()
-                    if (was["repeats"], trait(was)) == (timer["repeats"], trait(timer))
-                )
+                alike = (r for r, was in fired.items() if trait(was) == trait(timer))
                 if rule not in kept and rule not in old["timers"] and (earlier := next(alike, None)):
                     del fired[earlier]
                     kept[rule] = self.timers[earlier]
@@ -203,5 +190,9 @@ def changes_of(row: Json) -> Json:
     return {**row.get("fields", {}), **returned}
 
 
-def _actions(timer: Json) -> list[Any]:
-    return [(way.get("do"), way.get("set"), way.get("to")) for way in timer["ways"]]
+def _actions(timer: Json) -> Any:
+    return timer["repeats"], [(way.get("do"), way.get("set"), way.get("to")) for way in timer["ways"]]
+
+
+def _period(timer: Json) -> Any:
+    return timer["repeats"], timer["seconds"], timer.get("field")

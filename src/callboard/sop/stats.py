@@ -88,9 +88,7 @@ async def stats_of(
 ) -> Stats:
     """Slowest first. With `past`, the stays that are over count too, but for those without any wait."""
     found = [row for row in await store.open_cases(app) if state in (None, row[2])]
-    cases = (
-        [(case.run_id, case.app) async for case in list_cases(store, app, now, closed=True)] if past else []
-    )
+    cases = [(one.run_id, one.app) async for one in list_cases(store, app, now, closed=True)] if past else []
     # Where several apps have cases, a state is named with its app.
     states, assignees, is_shared = _Tally(), _Tally(), len({row[1] for row in (*found, *cases)}) > 1
     for run_id, own_app in cases:
@@ -101,9 +99,8 @@ async def stats_of(
     unwoken: dict[str, float | None] = {}  # stored in format 1, whose snapshots do not say who has a case
     for run_id, own_app, name, since, standing in found:
         deadline, waits = loads(standing)
-        states.add(
-            f"{own_app}: {name}" if is_shared else name, since, deadline is not None and deadline <= now
-        )
+        is_late = deadline is not None and deadline <= now
+        states.add(f"{own_app}: {name}" if is_shared else name, since, is_late)
         if waits is None:
             unwoken[run_id] = deadline
         for wait in {wait[0]: wait for wait in reversed((waits or {}).values())}.values():

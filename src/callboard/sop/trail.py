@@ -124,9 +124,8 @@ class Trail:
         elif kind == "escalated" and (request := self._open.get(path)):
             rule, who = ("reassigned", data) if "by" in data else ("escalated", {"by": "deadline"})
             self._about(entry.at, request, rule, who, assignee=data["assignee"])
-            self._open[path] = dataclasses.replace(
-                request, data=request.data | {"assignee": data["assignee"]}
-            )
+            now: Any = request.data | {"assignee": data["assignee"]}
+            self._open[path] = dataclasses.replace(request, data=now)
         elif kind == "answer" and path in self._open and (SEAT in entry.name or not _is_decision(entry)):
             request, count = self._open.pop(path), len(self.rows)
             edit = self._answer(entry, request)
@@ -150,9 +149,8 @@ class Trail:
             doing = data["doing"]
             self._begun.setdefault(entry.path, _Begun(case, doing, []))
             if "tick" not in doing:  # it has closed the gate, and with it the state's decision
-                decisions = [
-                    e for e in self._open.values() if _is_decision(e) and self._case_of(e.path) == case
-                ]
+                asked = filter(_is_decision, self._open.values())
+                decisions = [request for request in asked if self._case_of(request.path) == case]
                 if "choice" in doing:  # the move's own row tells of it
                     self._open = {path: e for path, e in self._open.items() if e not in decisions}
                 else:
@@ -263,7 +261,5 @@ def _is_decision(entry: Entry) -> bool:
 
 def _told(doing: Json) -> Json:
     """What set off a move that was never made."""
-    told = {"rule": trigger_of(doing)} | {
-        name: doing.get(name) for name in ("actor", "reason", "fields", "id")
-    }
+    told = {"rule": trigger_of(doing)} | {key: doing.get(key) for key in ("actor", "reason", "fields", "id")}
     return {"move": {name: value for name, value in told.items() if value}}

@@ -23,7 +23,7 @@ from callboard.outline.types import (
     result_type,
     takes_by_name,
 )
-from callboard.workflow.graph import Graph, Link, Placed, components, is_loop
+from callboard.workflow.graph import Graph, Link, Placed, loops_in
 
 
 class CheckError(CallboardError):
@@ -53,7 +53,7 @@ class Flow:
 
     def output(self, name: str) -> Any:
         graph = self._graph
-        endings = graph.entering[END] + [Link(last, END) for last in graph.places if graph.is_dead_end(last)]
+        endings = graph.entering[END] + graph.dead_ends()
         kinds = [self.carried(link) for link in endings]
         several = [self._record(name, endings)] if len({link.source for link in endings}) > 1 else []
         nothing = [None] if any(map(graph.is_router, graph.steps)) else []  # an empty list of routes
@@ -105,35 +105,27 @@ def _join_faults(graph: Graph) -> Iterator[str]:
     for name in graph.joins:
         if name not in graph.places:
             yield f'The join {name} can never fire: no path leads to it from "START".'
-        for link in graph.entering[name]:
-            if link in graph.laps:
-                yield (
-                    f"The join {name} can never fire: it waits for {link.source}, which comes after it. "
-                    "To loop, lead back to a step."
-                )
+        for link in filter(graph.laps.get, graph.entering[name]):
+            cause = f"it waits for {link.source}, which comes after it"
+            yield f"The join {name} can never fire: {cause}. To loop, lead back to a step."
 
 
 def _unbounded_loops(graph: Graph) -> Iterator[str]:
     bounded = {name for name, placed in graph.steps.items() if placed.max_visits}
     free = {name: [] if name in bounded else targets for name, targets in graph.successors.items()}
-    for group in components(free, free):
-        if is_loop(group, free):
-            names = [name for name in graph.steps if name in group] or group
-            twice = ' To run it at two places, give one a name="...".' if len(group) == 1 else ""
-            yield (
-                f"The loop through {', '.join(names)} has no bound. "
-                f"Give it one with Workflow.step({names[0]}, max_visits=...).{twice}"
-            )
+    for group in loops_in(free):
+        names = [name for name in graph.steps if name in group] or group
+        twice = ' To run it at two places, give one a name="...".' if len(group) == 1 else ""
+        fix = f"Give it one with Workflow.step({names[0]}, max_visits=...).{twice}"
+        yield f"The loop through {', '.join(names)} has no bound. {fix}"
 
 
 def _route_faults(graph: Graph, name: str) -> Iterator[str]:
-    declared, links = result_type(graph.steps[name].node), graph.leaving[name]
+    declared, has_default = result_type(graph.steps[name].node), bool(graph.links(name, "default"))
     if graph.is_router(name) and not can_route(declared):
         yield f"{name} has routes, but returns neither an Event nor a label."
     elif graph.is_router(name) or all(map(is_event, members(declared))):
-        handled = [link.label for link in links if link.label is not None]
-        has_default = any(link.when == "default" for link in links)
-        yield from route_mismatches(name, declared_routes(declared), handled, has_default)
+        yield from route_mismatches(name, declared_routes(declared), graph.labels(name), has_default)
 
 
 def route_mismatches(
@@ -157,8 +149,7 @@ def known_routes(label: Any, routes: Iterable[Label]) -> str:
 
 
 def outline(graph: Graph) -> Outline:
-    links = [link for leaving in list(graph.leaving.values()) for link in leaving]
-    links += [Link(name, END) for name in graph.places if graph.is_dead_end(name)]
+    links = [link for leaving in graph.leaving.values() for link in leaving] + graph.dead_ends()
     return Outline(
         parts={name: placed.node for name, placed in graph.steps.items()},
         arrows=[(link.source, link.target, _label(link)) for link in links],
@@ -181,10 +172,8 @@ def _options(placed: Placed) -> str:
 def _double_arrivals(graph: Graph) -> Iterator[str]:
     certain = {START}
     for name in graph.places:
-        sources = [
-            link.source for link in graph.entering[name] if link.when == "always" and link.source in certain
-        ]
-        if sources:
+        always = (link.source for link in graph.entering[name] if link.when == "always")
+        if sources := [source for source in always if source in certain]:
             certain.add(name)
         if len(sources) > 1 and name in graph.steps:
             yield f"{name} runs once for each of {', '.join(sources)}. To run it once, put a Join before it."
@@ -192,11 +181,9 @@ def _double_arrivals(graph: Graph) -> Iterator[str]:
 
 def _routes_without_edges(graph: Graph) -> Iterator[str]:
     for name, placed in graph.steps.items():
-        links = graph.leaving[name]
-        labels = [link.label for link in links if link.label is not None]
-        if isinstance(placed.node, FromFunction) and not any(link.when == "default" for link in links):
+        if isinstance(placed.node, FromFunction) and not graph.links(name, "default"):
             for route in dict.fromkeys(routes_written(placed.node)):
-                if match_label(route, labels) is None:
+                if match_label(route, labels := graph.labels(name)) is None:
                     known = known_routes(route, labels)
                     yield f"{name} names the route {route!r}, which has no edge. {known}"
 

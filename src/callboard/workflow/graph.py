@@ -3,11 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from callboard.base.errors import CallboardError
-from callboard.base.options import check_count
+from callboard.base.options import check_count, check_seconds
 from callboard.core.function import Function, as_node
 from callboard.core.node import Node, check_name
 from callboard.outline.parts import END, START
@@ -43,10 +43,10 @@ class Placed:
         check_count(self.retries, f"the retries of {self.name}", least=0)
         if self.max_visits is not None:
             check_count(self.max_visits, f"the max_visits of {self.name}")
-        if not _is_seconds(self.backoff):
+        if type(self.backoff) not in (int, float) or not 0 <= self.backoff < math.inf:
             raise CallboardError(f"The backoff of {self.name} must be seconds, not {self.backoff!r}.")
-        if self.timeout is not None and not (_is_seconds(self.timeout) and self.timeout):
-            raise CallboardError(f"The timeout of {self.name} must be a positive number of seconds.")
+        if self.timeout is not None:
+            check_seconds(self.timeout, f"The timeout of {self.name}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +63,7 @@ class Edges:
     def __init__(self, workflow: str, edges: Sequence[Sequence[Any]]) -> None:
         self.steps: dict[str, Placed] = {}
         self.joins: dict[str, Join] = {}
-        self.links: list[Link] = []
+        self.links: dict[Link, None] = {}
         self._workflow = workflow
         self._written: dict[str, Any] = {}  # the function or node behind each name
         self._with_options: set[str] = set()
@@ -71,7 +71,6 @@ class Edges:
             raise self._fault('its edges must be a list such as [("START", first, second)]')
         for edge in edges:
             self._read(edge)
-        self.links = list(dict.fromkeys(self.links))
 
     def _read(self, edge: Any) -> None:
         if not isinstance(edge, list | tuple) or len(edge) < 2 or isinstance(edge[0], Mapping):
@@ -103,11 +102,10 @@ class Edges:
     def _link(self, sources: list[str], targets: list[str], when: Any, label: Label | None = None) -> None:
         if START in targets:
             raise self._fault('no edge can lead to "START". To loop, lead back to the first step')
-        for source in sources:
-            if when != "always" and source != END and source not in self.steps:
+        for source in (source for source in sources if source != END):
+            if when != "always" and source not in self.steps:
                 raise self._fault(f"{source} cannot choose a route. Put a step that does after it")
-            if source != END:
-                self.links += [Link(source, target, when, label) for target in targets]
+            self.links |= dict.fromkeys(Link(source, target, when, label) for target in targets)
 
     def _names(self, element: Any) -> list[str]:
         several = element if isinstance(element, list | tuple) else [element]
@@ -132,9 +130,7 @@ class Edges:
             )
         node = as_node(element)
         self._claim(node.name, node)
-        if node.name not in self.steps:
-            self.steps[node.name] = Placed(node, node.name)
-        return node.name
+        return self.steps.setdefault(node.name, Placed(node, node.name)).name
 
     def _place(self, placed: Placed) -> str:
         self._claim(placed.name, placed.node)
@@ -159,10 +155,6 @@ class Edges:
         return CallboardError(f"In the workflow {self._workflow}, {problem}.")
 
 
-def _is_seconds(value: Any) -> bool:
-    return type(value) in (int, float) and 0 <= value < math.inf
-
-
 Neighbours = Mapping[str, list[str]]
 
 
@@ -172,13 +164,10 @@ class Place:
 
     name: str
     index: int
+    bit: int
     upstream: int  # a bit for each place from which a value could still come here
     gathers: bool  # values wait here until nothing upstream is busy
     head: "Place | None" = None  # if this is the end of a loop, its first step
-    bit: int = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.bit = 1 << self.index
 
 
 class Graph:
@@ -201,6 +190,15 @@ class Graph:
 
     def sources(self, name: str) -> list[str]:
         return list(dict.fromkeys(link.source for link in self.entering[name] if link not in self.laps))
+
+    def links(self, name: str, when: str) -> list[Link]:
+        return [link for link in self.leaving[name] if link.when == when]
+
+    def labels(self, name: str) -> list[Label]:
+        return [link.label for link in self.leaving[name] if link.label is not None]
+
+    def dead_ends(self) -> list[Link]:
+        return [Link(name, END) for name in self.places if self.is_dead_end(name)]
 
     def is_router(self, name: str) -> bool:
         return any(link.when in ("route", "default") for link in self.leaving[name])
@@ -234,20 +232,33 @@ class Graph:
         for source in sources:
             upstream |= self._reach[source]
         self._count += 1
-        return Place(name, self._count, upstream, gathers)
+        return Place(name, self._count, 1 << self._count, upstream, gathers)
 
 
 def is_loop(group: list[str], successors: Neighbours) -> bool:
     return len(group) > 1 or group[0] in successors[group[0]]
 
 
+def reverse(successors: Neighbours) -> Neighbours:
+    predecessors: dict[str, list[str]] = {name: [] for name in successors}
+    for name, targets in successors.items():
+        for target in targets:
+            predecessors[target].append(name)
+    return predecessors
+
+
+def reachable(roots: Iterable[str], successors: Neighbours) -> set[str]:
+    return set(_finishing_order(roots, successors, set()))
+
+
+def loops_in(successors: Neighbours) -> list[list[str]]:
+    return [group for group in components(successors, successors) if is_loop(group, successors)]
+
+
 def components(roots: Iterable[str], successors: Neighbours) -> list[list[str]]:
     """Kosaraju's strongly connected components, in topological order. Each starts where it is entered."""
     order = _finishing_order(roots, successors, set())[::-1]
-    predecessors: dict[str, list[str]] = {name: [] for name in order}
-    for name in order:
-        for target in successors[name]:
-            predecessors[target].append(name)
+    predecessors = reverse({name: successors[name] for name in order})
     seen: set[str] = set()
     return [_finishing_order([name], predecessors, seen)[::-1] for name in order if name not in seen]
 

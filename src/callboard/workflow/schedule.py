@@ -7,8 +7,8 @@ go on in the order of the edges. So the nth visit of a step is the same visit in
 
 import asyncio
 import enum
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections import Counter, UserDict, defaultdict, deque
+from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
@@ -57,10 +57,8 @@ class Schedule:
         if recorded := scope.unvisited:
             self._by_old_name = {scope.known_as(name): name for name in self._nodes}
             remaining = {name for name in recorded if recovery.base_of(name) in self._by_old_name}
-            added = [
-                n for n in self._step.memo.get("added", self._nodes) if scope.known_as(n) not in recorded
-            ]
-            recovery.check_skipped(scope, remaining, added)
+            added = self._step.memo.get("added", self._nodes)
+            recovery.check_skipped(scope, remaining, [n for n in added if scope.known_as(n) not in recorded])
         self._input = input
         self._send(_Token(START, 1, input, ()), self._graph.leaving[START])
         self._release()
@@ -140,7 +138,7 @@ class Schedule:
     async def _take(
         self, name: str, step: Step, token: _Token, timers: dict[int, Step]
     ) -> tuple[Any, list[Link]]:
-        node, on_error = self._nodes[name], self._error_links(name)
+        node, on_error = self._nodes[name], self._graph.links(name, "error")
         try:
             input = self._bind(node, token)
         except CallboardError as error:
@@ -151,7 +149,7 @@ class Schedule:
             await recovery.reopen_branch(self._step, step, node.repeatable)
         while True:
             try:
-                result = await try_step(self._graph.steps[name], node, step, input, timers)
+                result = await _try(self._graph.steps[name], node, step, input, timers)
                 break
             except Exception as error:
                 if not (on_error and step.outcome and has_failed(step)):
@@ -171,31 +169,27 @@ class Schedule:
         limit = self._graph.steps[name].max_visits or 0
         reason = f"{name} reached its limit of {limit} visits."
         # The error route is taken only once, since it may itself lead back here.
-        if (on_error := self._error_links(name)) and self._visits[name] == limit + 1:
+        if (on_error := self._graph.links(name, "error")) and self._visits[name] == limit + 1:
             return Failure(name, reason, token.value), on_error
         recovery.stop(self._step, f"{reason} Raise its max_visits, or give it an on_error.", token.value)
 
-    def _error_links(self, name: str) -> list[Link]:
-        return [link for link in self._graph.leaving[name] if link.when == "error"]
-
     def _follow(self, name: str, result: Any, input: Any) -> tuple[Any, list[Link]]:
         """What a step sends on, and along which links."""
-        links, is_router = self._graph.leaving[name], self._graph.is_router(name)
-        taken = [link for link in links if link.when == "always"]
+        graph = self._graph
+        taken, is_router = graph.links(name, "always"), graph.is_router(name)
         if not isinstance(result, Event):
             if not is_router:
                 return result, taken
             is_label = result is None or isinstance(result, Label | enum.Enum)
             result = Event(route=result) if is_label else Event(output=result)
-        labels = [link.label for link in links if link.label is not None]
+        labels = graph.labels(name)
         for chosen in result.route if isinstance(result.route, list) else [result.route]:
             label = match_label(chosen, labels)
-            way = "default" if label is None else "route"
-            found = [link for link in links if link.when == way and link.label == label]
+            ways = graph.links(name, "default" if label is None else "route")
+            found = [link for link in ways if link.label == label]
             if not found and (is_router or chosen is not None):
-                said = (
-                    "no route" if chosen is None else f"the route {clip(repr(chosen), 80)}, which has no edge"
-                )
+                route = f"the route {clip(repr(chosen), 80)}, which has no edge"
+                said = "no route" if chosen is None else route
                 raise CallboardError(f"{name} chose {said}. {known_routes(chosen, labels)}")
             taken += found
         return input if result.output is UNCHANGED else result.output, taken
@@ -220,32 +214,20 @@ class _View:
                 latest[token.source] = token
             pending += [earlier for earlier in token.earlier if earlier not in seen]
             seen.update(token.earlier)
-        return _Outputs(dict(reversed(latest.items())))
+        return _Outputs({name: token.value for name, token in reversed(latest.items())})
 
 
-@dataclass(frozen=True, eq=False)
-class _Outputs(Mapping[str, Any]):
-    _tokens: dict[str, _Token]
-
+class _Outputs(UserDict[str, Any]):
     def __getitem__(self, name: str) -> Any:
-        if name not in self._tokens:
+        if name not in self:
             raise KeyError(f"{name} has not run on the way to this step; these have: {', '.join(self)}")
-        return deepcopy(self._tokens[name].value)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tokens)
-
-    def __len__(self) -> int:
-        return len(self._tokens)
-
-    def __repr__(self) -> str:
-        return repr(dict(self))
+        return deepcopy(self.data[name])
 
 
 _BACKOFF = Sleep(stay_up=60.0)  # a caller would rather wait this long than be told to come back
 
 
-async def try_step(placed: Placed, node: Node, step: Step, input: Any, timers: dict[int, Step]) -> Any:
+async def _try(placed: Placed, node: Node, step: Step, input: Any, timers: dict[int, Step]) -> Any:
     """Every try shares the step's path, so what an earlier one finished inside it is not done again."""
     while True:
         failed = step.count("failed")
@@ -258,9 +240,8 @@ async def try_step(placed: Placed, node: Node, step: Step, input: Any, timers: d
                 return await perform(node, step, input)
             return await _in_time(placed.timeout, node, step, input)
         except Exception as error:
-            if not has_failed(step) or step.count("failed") > placed.retries or isinstance(error, Unrecorded):
-                raise
-            if not await recovery.reopen(step, "run"):
+            has_tries = has_failed(step) and step.count("failed") <= placed.retries
+            if not has_tries or isinstance(error, Unrecorded) or not await recovery.reopen(step, "run"):
                 raise
 
 
@@ -277,6 +258,5 @@ async def _in_time(seconds: float, node: Node, step: Step, input: Any) -> Any:
             raise
     if step.outcome is None:
         doubt = "" if node.repeatable and "guarded" not in step.marks else f" {IN_DOUBT}."
-        error = TimeoutError(f"{step.name} timed out after {seconds:g} s.{doubt}")
-        step.fail(error)
+        step.fail(TimeoutError(f"{step.name} timed out after {seconds:g} s.{doubt}"))
     return await perform(node, step, input)

@@ -10,7 +10,7 @@ from callboard.core.step import Step
 from callboard.outline.parts import END, START, Composite, Outline
 from callboard.outline.types import KnownTypes, shared_input
 from callboard.policies.effects.changed_code import Steps
-from callboard.workflow.checks import Flow, faults, refuse
+from callboard.workflow.checks import Flow, faults, outline, refuse
 from callboard.workflow.graph import Edges, Graph, Placed
 from callboard.workflow.schedule import Schedule
 
@@ -59,13 +59,10 @@ class Workflow(Composite):
             max_visits: How often the step may run in all. Every loop needs a step that has this.
         """
         inner = as_node(node)
-        return Placed(
-            inner, inner.name if name is None else name, retries, backoff, timeout, on_error, max_visits
-        )
+        name = inner.name if name is None else name
+        return Placed(inner, name, retries, backoff, timeout, on_error, max_visits)
 
     def outline(self) -> Outline:
-        from callboard.workflow.checks import outline  # only `check` and `graph` need it
-
         return outline(self._graph)
 
     async def execute(self, step: Step, input: Any) -> Any:

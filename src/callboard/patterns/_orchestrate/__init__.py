@@ -1,24 +1,21 @@
 """A manager that plans, workers that carry the plan out, and a new plan when something happens."""
 
-import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
-from callboard.agents.agent import Agent
+from callboard.agents.agent import Agent as Agent
 from callboard.base.errors import Stopped
 from callboard.base.options import check_count
-from callboard.base.values import clip
+from callboard.base.values import clip as clip
 from callboard.core.context import Context, Target
 from callboard.core.function import as_node
 from callboard.core.node import Node
 from callboard.core.requests import Assign, terms_of
 from callboard.outline.parts import END, START, Outline
 from callboard.outline.types import misfit
-from callboard.patterns._critic import text_of
-from callboard.patterns._orchestrate.manager import Charter, Management, Rules
-from callboard.patterns._orchestrate.plan import Brief
-from callboard.patterns._orchestrate.schedule import Progress, Terms, Work, read
-from callboard.patterns._orchestrate.workers import Checks, Crew, as_taken, cannot_be_briefed
+from callboard.patterns._critic import Check, Critic, text_of
+from callboard.patterns._orchestrate.manager import Management
+from callboard.patterns._orchestrate.team import Rules, Team, cannot_be_briefed
 from callboard.patterns._pattern import Pattern, check_function, named
 from callboard.workflow.checks import refuse
 
@@ -31,7 +28,7 @@ def orchestrate(
     approval: bool | Assign = False,
     assign: Assign | None = None,
     rules: Rules | None = None,
-    check: Checks = None,
+    check: Target | Mapping[str, Target] | None = None,
     repairs: int = 2,
     replans: int = 2,
     replan_on_edit: bool = True,
@@ -58,89 +55,68 @@ def orchestrate(
         max_items: The longest list that a task may fan out over.
         inline_size: A result of more characters becomes an artifact, and the manager sees how it begins.
     """
-    lead, author = as_node(manager), None if writer is None else as_node(writer)
-    name = name or f"orchestrate_{lead.name}"
-    crew = Crew(named(workers, "The workers"), check, check_count(repairs, "repairs", least=0))
-    check_count(replans, "replans", least=0)
-    check_count(max_tasks, "max_tasks")
+    crew = named(workers, "The workers")
+    checks = check if isinstance(check, Mapping) else dict.fromkeys(crew, check)
     check_function(rules, "the rules")
     if assign is not None:
         terms_of(assign)  # so that a wrong one is refused now, and not at the first request
-    approver = approval if isinstance(approval, Assign) else assign
-    charter = Charter(lead, crew, bool(approval), approver, rules, max_tasks, repairs)
-    terms = Terms(
+    team = Team(
+        as_node(manager),
         crew,
-        check_count(concurrency, "the concurrency"),
-        check_count(max_items, "max_items"),
-        check_count(inline_size, "inline_size"),
-        replan_on_edit,
+        {worker: Critic(one, Check) for worker, one in checks.items() if one},
+        None if writer is None else as_node(writer),
+        approval,
         assign,
+        rules,
+        check_count(repairs, "repairs", least=0),
+        check_count(replans, "replans", least=0),
+        replan_on_edit,
+        check_count(max_tasks, "max_tasks"),
+        check_count(max_items, "max_items"),
+        check_count(concurrency, "the concurrency"),
+        check_count(inline_size, "inline_size"),
     )
-    refuse(name, [misfit(name, str, lead), *crew.faults(), cannot_be_briefed(author) if author else None])
+    name = name or f"orchestrate_{team.manager.name}"
+    faults = [misfit(name, str, team.manager)]
+    faults += [f"{key!r} cannot name a worker." for key in crew if not isinstance(key, str)]
+    faults += map(cannot_be_briefed, filter(None, [*crew.values(), team.writer]))
+    faults += [f"There is a check for {key!r}, but no such worker." for key in checks if key not in crew]
+    refuse(name, faults)
 
     async def body(input: Any, ctx: Context) -> Any:
-        management = Management(charter, ctx, text_of(input))
+        management = Management(team, ctx, text_of(input))
         try:
-            return await manage(management, ctx)
+            return await management.run()
         except Stopped as stop:
             stop.output = management.board.summary()
             raise
 
-    async def manage(management: Management, ctx: Context) -> Any:
-        board, news = management.board, list[str]()
-
-        def give_up(progress: Progress) -> NoReturn:
-            board.record(progress)
-            management.give_up(f"{clip(' '.join(progress.news), 1000)} No replans are left, of {replans}.")
-
-        for replanned in itertools.count():
-            await management.agree(news)
-            work = Work(management.version, terms, give_up if replanned >= replans else None)
-            progress = await ctx.call(work, board)
-            board.record(progress)
-            if not (news := progress.news):
-                break
-        if author is None and isinstance(lead, Agent):
-            return await management.sum_up(lead)
-        results = {task: await read(ctx._execution, result) for task, result in board.finished.items()}
-        if author is None:
-            return results
-        return await ctx.call(author, as_taken(author, Brief(management.goal, results=results)))
-
-    return Pattern(
-        "orchestrate",
-        body,
-        name=name,
-        description=description,
-        takes=Any,
-        gives=Any if author is None else author.output_type,
-        outline=_outline(charter, author, replans),
-    )
+    gives = team.writer.output_type if team.writer else Any
+    return Pattern("orchestrate", body, name, description, Any, gives, _outline(team))
 
 
-def _outline(charter: Charter, writer: Node | None, replans: int) -> Outline:
-    outline = Outline({"manager": charter.manager}, [(START, "manager", "")])
-    arrows, hub = outline.arrows, "approval" if charter.approval else "manager"
-    if charter.approval:
+def _outline(team: Team) -> Outline:
+    outline = Outline({"manager": team.manager}, [(START, "manager", "")])
+    arrows, hub = outline.arrows, "approval" if team.approval else "manager"
+    if team.approval:
         arrows += [("manager", hub, "plan"), (hub, "manager", "feedback")]
-    for name, worker in charter.crew.workers.items():
+    for name, worker in team.workers.items():
         last = f"worker {name}"
         outline.parts[last], outline.names[last] = worker, name
         arrows.append((hub, last, "brief"))
-        if critic := charter.crew.critics.get(name):
+        if critic := team.critics.get(name):
             arrows.append((last, f"check {name}", ""))
             last = f"check {name}"
             outline.parts[last], outline.notes[last] = critic.node, "check"
         arrows.append((last, "results", ""))
         if not worker.description.strip():
-            outline.warnings.append(
-                f"Its worker {name} has no description, so the manager has only its name to go by."
-            )
-    if replans:
-        arrows.append(("results", "manager", f"replan, up to {replans}"))
-    if writer is None:
+            warning = f"Its worker {name} has no description, so the manager has only its name to go by."
+            outline.warnings.append(warning)
+    if team.replans:
+        arrows.append(("results", "manager", f"replan, up to {team.replans}"))
+    if team.writer is None:
         arrows.append(("results", END, "summed up"))
     else:
-        outline.parts["writer"] = writer
+        outline.parts["writer"] = team.writer
         arrows += [("results", "writer", ""), ("writer", END, "")]
     return outline

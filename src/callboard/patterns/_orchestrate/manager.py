@@ -1,8 +1,8 @@
-"""The manager's side of `orchestrate`: agreeing on a plan, and summing up."""
+"""The manager's side of `orchestrate`: agreeing on a plan, having it carried out, and summing up."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+import itertools
+from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from pydantic import ValidationError
@@ -14,27 +14,13 @@ from callboard.core.node import Node
 from callboard.core.requests import Assign
 from callboard.core.step import Step
 from callboard.patterns._critic import answering
-from callboard.patterns._orchestrate.plan import Plan, faults, plan_type
-from callboard.patterns._orchestrate.schedule import Board
-from callboard.patterns._orchestrate.workers import Crew
+from callboard.patterns._orchestrate.plan import Brief, Plan, faults, plan_type
+from callboard.patterns._orchestrate.schedule import Board, Progress, Work, read
+from callboard.patterns._orchestrate.team import Team, as_taken
 from callboard.tools.tool import tool
 
-Rules = Callable[[Plan], bool | str | Iterable[str] | None]
 _GLIMPSE = 200
 _PAGE = 4000
-
-
-@dataclass(frozen=True)
-class Charter:
-    """What the manager has to work with, and within."""
-
-    manager: Node
-    crew: Crew
-    approval: bool
-    assign: Assign | None
-    rules: Rules | None
-    max_tasks: int
-    repairs: int
 
 
 class _Version(Node):
@@ -56,29 +42,49 @@ class _Version(Node):
 
 
 class Management:
-    def __init__(self, charter: Charter, ctx: Context, goal: str) -> None:
-        self._charter, self._ctx, self.goal = charter, ctx, goal
-        self._type = plan_type(charter.crew.workers)
-        self._planner = answering(charter.manager, plan_type(charter.crew.workers, charter.max_tasks))
+    def __init__(self, team: Team, ctx: Context, goal: str) -> None:
+        self._team, self._ctx, self._goal = team, ctx, goal
+        self._type = plan_type(team.workers)
+        self._planner = answering(team.manager, plan_type(team.workers, team.max_tasks))
         self.board = Board()
-        self.version = 0
+        self._version = 0
 
-    async def agree(self, news: list[str]) -> None:
+    async def run(self) -> Any:
+        team, ctx, news = self._team, self._ctx, list[str]()
+
+        def give_up(progress: Progress) -> NoReturn:
+            self.board.record(progress)
+            self._give_up(f"{clip(' '.join(progress.news), 1000)} No replans are left, of {team.replans}.")
+
+        for replanned in itertools.count():
+            await self._agree(news)
+            work = Work(self._version, team, give_up if replanned >= team.replans else None)
+            self.board.record(progress := await ctx.call(work, self.board))
+            if not (news := progress.news):
+                break
+        if team.writer is None and isinstance(team.manager, Agent):
+            return await self._sum_up(team.manager)
+        results = {task: await read(ctx._execution, result) for task, result in self.board.finished.items()}
+        if team.writer is None:
+            return results
+        return await ctx.call(team.writer, as_taken(team.writer, Brief(self._goal, results=results)))
+
+    async def _agree(self, news: list[str]) -> None:
         """Put a valid plan on the board, and an approved one if that is needed."""
         situation, why = self._situation(news), " ".join(news) or "The first plan."
         while True:
             plan = await self._draft(situation, why)
-            if not self._charter.approval or plan.model_dump() == self.board.plan.model_dump():
+            if not self._team.approval or plan.model_dump() == self.board.plan.model_dump():
                 return self.board.adopt(plan)
-            plan, feedback = await self._submit(plan, why if self.version > 1 else "")
+            plan, feedback = await self._submit(plan, why if self._version > 1 else "")
             if feedback is None:
                 return self.board.adopt(plan)
             why = f"A person rejected the plan: {feedback}"
             situation += f"\n\nYou proposed:\n{_brief(plan)}\n{why}\nMake a new plan."
 
     async def _draft(self, situation: str, why: str) -> Plan:
-        request = situation
-        for _ in range(self._charter.repairs + 1):
+        request, tries = situation, self._team.repairs + 1
+        for _ in range(tries):
             said = await self._ctx.call(self._planner, request)
             tasks = jsonable(getattr(said, "tasks", said), "The plan")
             try:
@@ -93,20 +99,20 @@ class Management:
                     return plan
             why = f"The last plan had faults: {found}"
             request = f"{situation}\n\nYou proposed:\n{shown}\nIt has faults: {found}\nGive it again, mended."
-        tries = self._charter.repairs + 1
-        self.give_up(f"{self._charter.manager.name} gave no valid plan in {tries} tries. {found}")
+        self._give_up(f"{self._team.manager.name} gave no valid plan in {tries} tries. {found}")
 
     async def _submit(self, plan: Plan, why: str) -> tuple[Plan, str | None]:
         """The plan as a person approved it, or else with their feedback."""
-        title = f"Approve this plan for: {clip(self.goal, 200)}"
+        title = f"Approve this plan for: {clip(self._goal, 200)}"
         note, found = why and f" (It has changed. {clip(why, 500)})", ""
+        assign = self._team.approval if isinstance(self._team.approval, Assign) else self._team.assign
         while True:
-            decision = await self._ctx.approve(title + note, plan, self._type, assign=self._charter.assign)
+            decision = await self._ctx.approve(title + note, plan, self._type, assign=assign)
             if not decision.approved:
                 if decision.expired:
-                    self.give_up("Nobody approved the plan before the deadline.")
+                    self._give_up("Nobody approved the plan before the deadline.")
                 if not decision.reason:
-                    self.give_up("A person rejected the plan, and gave no reason to make another.")
+                    self._give_up("A person rejected the plan, and gave no reason to make another.")
                 return plan, decision.reason
             if decision.edited:
                 plan = self._typed(decision.value)
@@ -121,43 +127,37 @@ class Management:
         return self._type.model_validate(plan.model_dump())
 
     def _faults(self, plan: Plan) -> str:
-        charter = self._charter
-        found = list(faults(plan, charter.crew.workers))
-        if (size := sum(task.id not in self.board.finished for task in plan.tasks)) > charter.max_tasks:
-            found.append(f"The plan has {size} tasks to do, and the limit is {charter.max_tasks}.")
-        if not found and charter.rules:
-            found = _objections(charter.rules(plan.model_copy(deep=True)))
+        team = self._team
+        found = list(faults(plan, team.workers))
+        if (size := sum(task.id not in self.board.finished for task in plan.tasks)) > team.max_tasks:
+            found.append(f"The plan has {size} tasks to do, and the limit is {team.max_tasks}.")
+        if not found and team.rules:
+            found = _objections(team.rules(plan.model_copy(deep=True)))
         return " ".join(found)
 
     async def _record(self, plan: Plan, why: str, found: str) -> None:
-        self.version += 1
-        entry = {"version": self.version, "why": why, **({"faults": found} if found else {})}
-        await self._ctx.call(_Version(self.version), entry | plan.model_dump(exclude_defaults=True))
+        self._version += 1
+        entry = {"version": self._version, "why": why, **({"faults": found} if found else {})}
+        await self._ctx.call(_Version(self._version), entry | plan.model_dump(exclude_defaults=True))
 
     def _situation(self, news: list[str]) -> str:
-        opening = f"Workers:\n{self._charter.crew.roster()}\n\nGoal: {self.goal}\n\n"
+        opening = f"Workers:\n{self._team.roster()}\n\nGoal: {self._goal}\n\n"
         if not news:
             return opening + "Plan the tasks that reach the goal."
-        done = [
-            f"- {name}: {clip(as_text(one.value), _GLIMPSE)}" for name, one in self.board.finished.items()
-        ]
-        more = [f"And {len(news) - 10} more."] * (len(news) > 10)
-        return opening + "\n".join(
-            [
-                f"The plan so far:\n{_brief(self.board.plan)}\n\nFinished:",
-                *(done or ["nothing"]),
-                "\nNews:",
-                *news[:10],
-                *more,
-                "\nPlan the tasks that are still to do. They may need finished tasks, which are kept unless "
-                "you change them. Give no tasks to go on with the plan as it is.",
-            ]
+        finished = self.board.finished.items()
+        lines = [f"The plan so far:\n{_brief(self.board.plan)}\n\nFinished:"]
+        lines += [f"- {name}: {clip(as_text(one.value), _GLIMPSE)}" for name, one in finished] or ["nothing"]
+        lines += ["\nNews:", *news[:10], *([f"And {len(news) - 10} more."] if news[10:] else [])]
+        closing = (
+            "\n\nPlan the tasks that are still to do. They may need finished tasks, which are kept unless "
+            "you change them. Give no tasks to go on with the plan as it is."
         )
+        return opening + "\n".join(lines) + closing
 
-    def give_up(self, reason: str) -> NoReturn:
+    def _give_up(self, reason: str) -> NoReturn:
         self._ctx.stop(reason, self.board.summary())
 
-    async def sum_up(self, manager: Agent) -> Any:
+    async def _sum_up(self, manager: Agent) -> Any:
         """The manager sees how each large result begins, and may look up more."""
         large = {name: one.artifact for name, one in self.board.finished.items() if one.artifact}
 
@@ -174,7 +174,7 @@ class Management:
             for name, one in self.board.finished.items()
         ]
         tools = [*manager.tools, read_result] if large else manager.tools
-        request = [*results, f"The work is done. From these results, write the answer to: {self.goal}"]
+        request = [*results, f"The work is done. From these results, write the answer to: {self._goal}"]
         writing = dataclasses.replace(manager, output_schema=None, tools=tools)
         return await self._ctx.call(writing, "\n\n".join(request))
 

@@ -65,6 +65,12 @@ class Plan(BaseModel):
 
     tasks: list[Task]
 
+    def _in_order(self) -> list[Task]:
+        """Each after those that it depends on."""
+        tasks = {task.id: task for task in self.tasks}
+        order = graphlib.TopologicalSorter({task.id: task._dependencies for task in self.tasks})
+        return [tasks[name] for name in order.static_order() if name in tasks]
+
 
 @dataclass(frozen=True)
 class Brief:
@@ -121,7 +127,7 @@ def faults(plan: Plan, workers: Mapping[str, Node]) -> Iterator[str]:
             if reference and origin and worker and (problem := _misfit(reference, origin, worker, as_list)):
                 yield f"{task.id} cannot use {task.each if as_list else task.when}: {problem}."
     try:
-        graphlib.TopologicalSorter({task.id: task._dependencies for task in plan.tasks}).prepare()
+        plan._in_order()
     except graphlib.CycleError as error:
         yield f"These tasks wait for each other: {' → '.join(error.args[1])}."
 
@@ -138,13 +144,10 @@ def _misfit(reference: Reference, origin: Task, worker: Node, as_list: bool) -> 
             return f"the fields of {origin.id} are {', '.join(kind.model_fields)}"
         kind, *others = members(kind.model_fields[reference.field].annotation)
     elif reference.field:
-        return f"the result of {origin.id} has no fields" if not others and _is_plain(kind) else None
+        is_plain = not others and (get_origin(kind) or kind) in (str, int, float, bool, list)
+        return f"the result of {origin.id} has no fields" if is_plain else None
     elif as_list and is_model:
         return f"name one of its fields, as in {origin.id}.{next(iter(kind.model_fields), 'field')}"
     if as_list and not others and kind in (str, int, float, bool):
         return f"it is {type_name(kind)}, not a list"
     return None
-
-
-def _is_plain(kind: Any) -> bool:
-    return (get_origin(kind) or kind) in (str, int, float, bool, list)

@@ -5,12 +5,12 @@ depend on it, and all others run to their end. So what the manager hears never d
 needs journaling but the steps.
 """
 
-import graphlib
 import json
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, Protocol
+from functools import partial
+from typing import Any, NoReturn
 
 from callboard.base.errors import RunFault, Stopped
 from callboard.base.values import as_text, clip, decode, jsonable
@@ -19,15 +19,17 @@ from callboard.core.context import Context
 from callboard.core.execution import Execution
 from callboard.core.node import Node, perform
 from callboard.core.parallel import Branch, Group
-from callboard.core.requests import Assign
 from callboard.core.step import Scope, Step
 from callboard.journal import failures
 from callboard.journal.records import Artifact
 from callboard.outline.types import list_of
 from callboard.patterns._orchestrate.plan import Brief, Plan, Reference, Task
+from callboard.patterns._orchestrate.team import Team, as_taken
 from callboard.policies.effects.doubts import must_try_again
 from callboard.tools import orchestration
 from callboard.workflow.schedule import has_failed
+
+_PREVIEW = 200
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Board:
             return self.plan.tasks
         named = {task.id for task in tasks}
         wanted = set(self.finished) - named
-        for task in reversed(self._in_order(self.plan)):  # a finished task may rest on a skipped one
+        for task in reversed(self.plan._in_order()):  # a finished task may rest on a skipped one
             if task.id in wanted:
                 wanted |= set(task._dependencies) - named
         return [*(task for task in self.plan.tasks if task.id in wanted), *tasks]
@@ -69,7 +71,7 @@ class Board:
         """Work is kept if its task, and all that the task depends on, are as they were."""
         before = {task.id: task.model_dump() for task in self.plan.tasks}
         same: set[str] = set()
-        for task in self._in_order(plan):
+        for task in plan._in_order():
             if before.get(task.id) == task.model_dump() and same.issuperset(task._dependencies):
                 same.add(task.id)
         self.plan = plan
@@ -83,32 +85,6 @@ class Board:
 
     def summary(self) -> dict[str, Any]:
         return {name: result.artifact or result.value for name, result in self.finished.items()}
-
-    @staticmethod
-    def _in_order(plan: Plan) -> list[Task]:
-        tasks = {task.id: task for task in plan.tasks}
-        order = graphlib.TopologicalSorter({task.id: task._dependencies for task in plan.tasks})
-        return [tasks[name] for name in order.static_order()]
-
-
-_PREVIEW = 200
-
-
-class Crew(Protocol):
-    def worker(self, task: Task, plan: Plan) -> Node:
-        """The node that does this task."""
-
-    def input(self, node: Node, brief: Brief) -> Any: ...
-
-
-@dataclass(frozen=True)
-class Terms:
-    crew: Crew
-    concurrency: int
-    max_items: int
-    inline_size: int
-    replan_on_edit: bool
-    assign: Assign | None
 
 
 async def read(execution: Execution, result: Finished) -> Any:
@@ -125,8 +101,8 @@ class Work(Node):
     is_scope = True
     output_type = Progress
 
-    def __init__(self, version: int, terms: Terms, give_up: Callable[[Progress], NoReturn] | None) -> None:
-        self.name, self.terms, self.give_up = f"work:{version}", terms, give_up
+    def __init__(self, version: int, team: Team, give_up: Callable[[Progress], NoReturn] | None) -> None:
+        self.name, self.team, self.give_up = f"work:{version}", team, give_up
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         return args[0]
@@ -148,9 +124,9 @@ class Work(Node):
 
 class _Schedule:
     def __init__(self, work: Work, board: Board, scope: Scope, step: Step) -> None:
-        self._terms, self._is_last = work.terms, work.give_up is not None
+        self._team, self._is_last = work.team, work.give_up is not None
         self._plan, self._scope, self._step = board.plan, scope, step
-        self._group = Group(step.execution, self._terms.concurrency)
+        self._group = Group(step.execution, self._team.concurrency)
         self._branches = 0
         self._kept = board.finished
         self._finished = dict(board.finished)
@@ -179,7 +155,7 @@ class _Schedule:
         ready = [task for task in self._waiting if ended.issuperset(task._dependencies)]
         self._waiting = [task for task in self._waiting if not ended.issuperset(task._dependencies)]
         for task in ready:
-            self._add(self._opening(task))
+            self._add(partial(self._open, task))
 
     def _add(self, branch: Branch) -> None:
         self._branches += 1
@@ -188,26 +164,25 @@ class _Schedule:
     def _tell(self, task: Task, text: str, item: int = 0) -> None:
         self._news.setdefault(task.id, {})[item] = clip(text, 500)
 
-    def _opening(self, task: Task) -> Branch:
-        async def run() -> None:
-            try:
-                items = await self._items_of(task)
-            except LookupError as problem:
-                return self._tell(task, f"{task.id} could not start: {problem.args[0]}")
-            if items is None:
-                self._skipped.add(task.id)
-                return self._release()
-            needed = [name for name in task.needs if name in self._finished]
-            results = {name: await read(self._step.execution, self._finished[name]) for name in needed}
-            parts = self._items.setdefault(task.id, {})
-            to_do = [number for number in range(1, len(items) + 1) if number not in parts]
-            for number in to_do:
-                brief = Brief(task.brief, task.expects, items[number - 1], results)
-                self._add(self._part(task, number, len(items), brief))
-            if not to_do:
-                self._add(self._closing(task))
-
-        return run
+    async def _open(self, task: Task) -> None:
+        try:
+            items = await self._items_of(task)
+        except LookupError as problem:
+            return self._tell(task, f"{task.id} could not start: {problem.args[0]}")
+        if items is None:
+            self._skipped.add(task.id)
+            return self._release()
+        needed = [name for name in task.needs if name in self._finished]
+        results = {name: await read(self._step.execution, self._finished[name]) for name in needed}
+        parts = self._items.setdefault(task.id, {})
+        to_do = [number for number in range(1, len(items) + 1) if number not in parts]
+        for number in to_do:
+            brief = Brief(task.brief, task.expects, items[number - 1], results)
+            node = self._team.worker(task, self._plan)
+            step = self._scope.step(f"{task.id}:{number}" if task._source else task.id, node.kind)
+            self._add(partial(self._do, node, step, task, number, len(items), brief))
+        if not to_do:
+            self._add_closing(task)
 
     async def _items_of(self, task: Task) -> list[Any] | None:
         """What to run the task for, or None if it is skipped."""
@@ -221,10 +196,8 @@ class _Schedule:
         items = await self._look_up(source) if source else [None]
         if not isinstance(items, list):
             raise LookupError(f"{task.each} is not a list, but {clip(as_text(items), 80)}")
-        if source and len(items) > self._terms.max_items:
-            raise LookupError(
-                f"{task.each} has {len(items)} items, and the limit is {self._terms.max_items}."
-            )
+        if source and len(items) > self._team.max_items:
+            raise LookupError(f"{task.each} has {len(items)} items, and the limit is {self._team.max_items}.")
         return items
 
     async def _look_up(self, reference: Reference) -> Any:
@@ -233,44 +206,37 @@ class _Schedule:
             raise LookupError(f"the result of {reference.task} has no field {reference.field}.")
         return value[reference.field] if reference.field else value
 
-    def _part(self, task: Task, number: int, count: int, brief: Brief) -> Branch:
-        node = self._terms.crew.worker(task, self._plan)
-        step = self._scope.step(f"{task.id}:{number}" if task._source else task.id, node.kind)
+    async def _do(self, node: Node, step: Step, task: Task, number: int, count: int, brief: Brief) -> None:
+        what = f"{task.id} for {clip(as_text(brief.item), 60)}" if task._source else task.id
+        result = await self._take(node, step, node.bind((as_taken(node, deepcopy(brief)),), {}))
+        if isinstance(result, Exception):
+            return self._tell(task, f"{what} failed: {failures.describe(result)}", number)
+        if isinstance(result, dict) and result.get("surprise") and not self._is_last:
+            self._tell(task, f"{what} met a surprise: {as_text(result['surprise'])}", number)
+        self._items[task.id][number] = result
+        if len(self._items[task.id]) == count:
+            self._add_closing(task)
 
-        async def run() -> None:
-            what = f"{task.id} for {clip(as_text(brief.item), 60)}" if task._source else task.id
-            result = await self._take(node, step, self._terms.crew.input(node, deepcopy(brief)))
-            if isinstance(result, Exception):
-                return self._tell(task, f"{what} failed: {failures.describe(result)}", number)
-            if isinstance(result, dict) and result.get("surprise") and not self._is_last:
-                self._tell(task, f"{what} met a surprise: {as_text(result['surprise'])}", number)
-            self._items[task.id][number] = result
-            if len(self._items[task.id]) == count:
-                self._add(self._closing(task))
-
-        return run
-
-    def _closing(self, task: Task) -> Branch:
+    def _add_closing(self, task: Task) -> None:
         step = self._scope.step(f"{task.id}:confirm", "node") if task.confirm else None
+        self._add(partial(self._close, task, step))
 
-        async def run() -> None:
-            parts = self._items[task.id]
-            result = [parts[number] for number in sorted(parts)] if task._source else parts[1]
-            if step is not None:
-                draft, result = result, await self._take(self._checkpoint(task), step, {"draft": result})
-                if isinstance(result, Exception):
-                    del self._items[task.id]
-                    return self._tell(task, f"{task.id} was not confirmed: {failures.describe(result)}")
-                if result != draft and self._terms.replan_on_edit and not self._is_last:
-                    self._tell(task, f"A person edited the result of {task.id}.")
-            self._finished[task.id] = await self._keep(task, result)
-            del self._items[task.id]
-            self._release()
-
-        return run
+    async def _close(self, task: Task, step: Step | None) -> None:
+        parts = self._items[task.id]
+        result = [parts[number] for number in sorted(parts)] if task._source else parts[1]
+        if step is not None:
+            draft, result = result, await self._take(self._checkpoint(task), step, {"draft": result})
+            if isinstance(result, Exception):
+                del self._items[task.id]
+                return self._tell(task, f"{task.id} was not confirmed: {failures.describe(result)}")
+            if result != draft and self._team.replan_on_edit and not self._is_last:
+                self._tell(task, f"A person edited the result of {task.id}.")
+        self._finished[task.id] = await self._keep(task, result)
+        del self._items[task.id]
+        self._release()
 
     def _checkpoint(self, task: Task) -> Node:
-        kind, assign = self._terms.crew.worker(task, self._plan).output_type, self._terms.assign
+        kind, assign = self._team.worker(task, self._plan).output_type, self._team.assign
         kind = list_of(kind) if task._source else kind
 
         async def confirm(draft: Any, ctx: Context) -> Any:
@@ -296,10 +262,8 @@ class _Schedule:
 
     async def _keep(self, task: Task, result: Any) -> Finished:
         text = as_text(result)
-        if len(text) <= self._terms.inline_size:
+        if len(text) <= self._team.inline_size:
             return Finished(result)
-        suffix, media_type = (
-            ("txt", "text/plain") if isinstance(result, str) else ("json", "application/json")
-        )
-        saved = await artifacts.save(self._step.execution, f"{task.id}.{suffix}", text, media_type)
+        suffix, kind = ("txt", "text/plain") if isinstance(result, str) else ("json", "application/json")
+        saved = await artifacts.save(self._step.execution, f"{task.id}.{suffix}", text, kind)
         return Finished(clip(text, _PREVIEW), saved)
