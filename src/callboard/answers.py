@@ -135,9 +135,7 @@ def check_answer(request: Request, value: Any) -> None:
     if "anyOf" in schema and (request.kind == "approval" or key):
         # Held against the one form that it attempts, so that the error names the field at fault.
         schema = {**schema["anyOf"][isinstance(value, dict)], "$defs": schema.get("$defs", {})}
-    if key == "arguments" and isinstance(
-        edit := checked["edit"], dict
-    ):  # a default need not fit its own type
+    if key == "arguments" and isinstance(edit := checked["edit"], dict):  # a default may not fit its type
         shown, needed = request.payload[key], schema["properties"]["edit"].get("required", ())
         checked = {"edit": {k: v for k, v in edit.items() if k in needed or k not in shown or v != shown[k]}}
     if problem := schema_problem(checked, schema):

@@ -11,7 +11,7 @@ from callboard.base.options import check_url
 from callboard.base.values import dumps, jsonable
 from callboard.core.context import Context
 from callboard.core.node import Node
-from callboard.core.requests import Assign, Default, terms_of
+from callboard.core.requests import Assign, Default
 from callboard.core.waits import Decision
 from callboard.models.connections import transport_for
 from callboard.notifying import Notify
@@ -71,7 +71,6 @@ def hand_over(assign: Assign, *, say: str | Callable[..., str] | None = None) ->
         assign: Who is to take it. The deadline is for their first message.
         say: What the user is told at once, or a function of `ctx` that words it.
     """
-    terms_of(assign)
     if not (say is None or isinstance(say, str) or callable(say)):
         raise CallboardError(f"say= takes the text for the user, not {say!r}.")
     return HandOver(assign, say)

@@ -46,7 +46,8 @@ async def test_an_old_run_that_has_ended_holds_its_business_key(runner_for, rele
 @pytest.mark.parametrize(
     "recorded", [{"amount": "10.50", "note": ""}, clip(dumps({"amount": "10.50", "note": "长" * 3000}), 2000)]
 )
-async def test_an_old_call_holds_its_key_however_it_was_recorded(runner_for, released, store, recorded):
+async def test_an_old_call_holds_its_key_however_it_was_recorded(runner_for, tmp_path, recorded):
+    store = shutil.copy(STORES / "format-1-paying.db", tmp_path / "edited.db")
     with contextlib.closing(sqlite3.connect(store)) as db, db:
         db.execute(
             "UPDATE entries SET data = json_set(data, '$.input', json(?)) "
@@ -62,7 +63,7 @@ async def test_an_old_call_holds_its_key_however_it_was_recorded(runner_for, rel
     async def till(ctx, amount: str):
         await ctx.call(tools["pay"], amount, "")
 
-    runner = runner_for(till)
+    runner = runner_for(till, store=store)
     assert [(await runner.run(amount)).status for amount in ("10.5", "11")] == ["failed", "done"]
 
 

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import contextvars
 import dataclasses
 import weakref
 from collections.abc import Callable, Mapping
+from contextvars import Context, copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,7 @@ class Found:
     node: Map
     branches: Branches
     inherited: Inherited
-    context: contextvars.Context
+    context: Context
     conversation: list[Entry]
     instructions: list[str]
 
@@ -43,12 +43,6 @@ class Search:
 
 
 _searches: weakref.WeakValueDictionary[Any, Search] = weakref.WeakValueDictionary()
-
-
-def search_for(services: Services, parent_id: str | None, path: str, fingerprint: str) -> Search:
-    """It lasts as long as some child keeps it."""
-    key = (asyncio.get_running_loop(), id(services), parent_id, path, fingerprint)
-    return _searches.setdefault(key, Search())
 
 
 async def find_map(services: Services, root: Node, parent: Run, path: str, fingerprint: str) -> Found | None:
@@ -90,10 +84,8 @@ class _Scout(Execution):
     async def run_map(self, node: Map, step: Step, scope: Scope, input: Branches) -> Any:
         if (step.path, step.fingerprint) != self._wanted:
             return await node.run_branches(step, scope, input)
-        context = contextvars.copy_context()
-        self.found.set_result(
-            Found(node, input, step.inherited, context, self.conversation, self.instructions)
-        )
+        found = Found(node, input, step.inherited, copy_context(), self.conversation, self.instructions)
+        self.found.set_result(found)
         raise Parked
 
 
@@ -181,11 +173,10 @@ class Share(Node):
 
     async def _find(self, path: str, fingerprint: str) -> Found:
         child = self._child
-        search = self._search = search_for(child.services, child.run.parent, path, fingerprint)
+        key = asyncio.get_running_loop(), id(child.services), child.run.parent, path, fingerprint
+        search = self._search = _searches.setdefault(key, Search())  # it lasts while some child keeps it
         for attempt in range(_TRIES):
-            await asyncio.sleep(
-                attempt
-            )  # after a change of code, the parent may have new steps to take first
+            await asyncio.sleep(attempt)  # after a change of code, the parent may have new steps to take
             child.check_halted()
             async with search.lock:
                 if search.found is None:

@@ -70,9 +70,8 @@ class TemporalDriver(Driver):
 
     async def serve(self, app: str, concurrency: int) -> None:
         await self.check(app)
-        self._servings.append(
-            serving := Serving(self, self.connection, await self.connection.client(), app, concurrency)
-        )
+        serving = Serving(self, self.connection, await self.connection.client(), app, concurrency)
+        self._servings.append(serving)
         await serving.run()
 
     async def close(self, grace: float = GRACE_SECONDS) -> None:

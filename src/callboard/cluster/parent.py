@@ -172,9 +172,10 @@ class Family:
                 if self._status(child_id) in ("running", "waiting"):
                     self._lender.note(child_id, attempt=self._attempt)
             elif "attempt" in self._parent.loans.get(child_id, ()):
-                raise CallboardError(
-                    f"Run {child_id}, which had some items of {self._step.path}, was deleted."
-                )
+                raise self._lost(child_id, "deleted")
+
+    def _lost(self, child_id: str, how: str) -> CallboardError:
+        return CallboardError(f"Run {child_id}, which had some items of {self._step.path}, was {how}.")
 
     async def _pause(self) -> None:
         self._parent.is_idle = True
@@ -211,28 +212,22 @@ class Family:
                 await self._store.post(child_id, {"halt": False})
                 await self._driver.make_due(child, budget)
             else:
-                child, first = self._new_child(child_id)
-                child.budget = budget
-                await self._store.create(child, first)
+                child = await self._create(child_id, budget)
             self._lender.note(child_id, attempt=self._attempt)
             self._driver.start(child)
         await self._look()
         await self._send_off()  # one of them may have used its loan up already
 
-    def _new_child(self, child_id: str) -> tuple[Run, Entry]:
-        parent, step, share, now = (
-            self._execution.run,
-            self._step,
-            self._shares[child_id],
-            self._execution.now(),
-        )
+    async def _create(self, child_id: str, budget: Budget) -> Run:
+        parent, step, now = self._execution.run, self._step, self._execution.now()
+        share = self._shares[child_id]
         # Its paths go on from the map's, so that a failure's origin reads the same in the parent.
         root = f"{step.path}/items:{share['start'] + 1}-{share['stop']}"
         input = {"path": step.path, "fingerprint": step.fingerprint, **share}
-        return (
-            Run(child_id, parent.app, parent.session, root, now, now, parent.user, parent=parent.id),
-            Entry(child_id, 1, "", "", "input", now, {"input": input}),
-        )
+        child = Run(child_id, parent.app, parent.session, root, now, now, parent.user, budget=budget)
+        child.parent = parent.id
+        await self._store.create(child, Entry(child_id, 1, "", "", "input", now, {"input": input}))
+        return child
 
     async def _park(self) -> None:
         """A child answers this request whenever it is next advanced."""
@@ -267,9 +262,7 @@ class Family:
         if isinstance(trouble, Stopped):
             raise trouble
         if trouble.status == "cancelled":
-            raise CallboardError(
-                f"Run {trouble.id}, which had some items of {self._step.path}, was cancelled."
-            )
+            raise self._lost(trouble.id, "cancelled")
         try:
             if late := self._lender.out_of_time():
                 raise late
@@ -341,10 +334,9 @@ class Lender:
                 share = free / (2 * among) if kind == "cost" else min(free, max(1, free // (2 * among)))
                 limits[kind] = ((used(child.usage, kind) or 0) if child else 0) + share
         self.note(child_id, limits=limits)
-        timed = [left for meter in self._meters if (left := self._seconds_left(meter)) is not None]
-        return Budget(
-            **limits, seconds=(child.seconds if child else 0) + max(0, min(timed)) if timed else None
-        )
+        timed = [left for left, _ in self._seconds_left()]
+        seconds = (child.seconds if child else 0) + max(0, min(timed)) if timed else None
+        return Budget(**limits, seconds=seconds)
 
     def note(self, child_id: str, **facts: Any) -> None:
         fresh = {"path": self._step.path, "limits": {}, "usage": dataclasses.asdict(Usage())}
@@ -357,8 +349,7 @@ class Lender:
         return any(self._free(kind) != 0 for kind in exhausted(child))
 
     def out_of_time(self) -> Stopped | None:
-        late = (m for m in self._meters if (left := self._seconds_left(m)) is not None and left <= 0)
-        return next((meter.out_of_time() for meter in late), None)
+        return next((meter.out_of_time() for left, meter in self._seconds_left() if left <= 0), None)
 
     def raise_if_spent(self, child: Run) -> None:
         """In the parent's own words, naming the budget that the user set."""
@@ -371,8 +362,9 @@ class Lender:
     def _free(self, kind: str) -> float | None:
         return min((free for meter in self._meters if (free := meter.free(kind)) is not None), default=None)
 
-    def _seconds_left(self, meter: Meter) -> float | None:
-        return meter.seconds_left(self._step.execution.now())
+    def _seconds_left(self) -> list[tuple[float, Meter]]:
+        now = self._step.execution.now()
+        return [(left, meter) for meter in self._meters if (left := meter.seconds_left(now)) is not None]
 
 
 def exhausted(child: Run) -> list[str]:

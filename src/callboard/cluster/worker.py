@@ -77,15 +77,10 @@ class Serving:
             # restarted, or this process was slow) goes on here, rather than have its steps cut off.
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait([task], timeout=_BEAT_SECONDS)
-            execution = self._driver.live.get(run_id)
-            if (
-                execution
-                and isinstance(parent := execution.spreader, Parent)
-                and parent.is_idle
-                and not task.done()
-            ):
-                return Rest("busy")  # it goes on too, but leaves the slot to its children
             if not task.done():
+                execution = self._driver.live.get(run_id)
+                if execution and isinstance(execution.spreader, Parent) and execution.spreader.is_idle:
+                    return Rest("busy")  # it goes on too, but leaves the slot to its children
                 activity.heartbeat()
         return Rest("busy") if task.cancelled() else task.result()
 

@@ -16,7 +16,7 @@ from callboard.journal.views import find_run
 from callboard.outline.parts import MANY, Outline, call_counts, outline_of, walk_all
 from callboard.policies.effects.changed_code import Steps
 from callboard.policies.effects.identity import function_of, mentions_key, seems_to_act
-from callboard.policies.effects.ledger import session_effects
+from callboard.policies.effects.ledger import session_effects, stands
 from callboard.policies.effects.relatives import family_of
 from callboard.tools.tool import ToolSource
 
@@ -52,12 +52,8 @@ async def repeats(services: Services, root: Node, run: Run, path: str, edit: dic
     replaced = f"{path}/" if "output" in edit else None
     for member in members:
         for record in await effects_of(store, member, also=lambda r: _reads_key(services, r)):
-            is_own_try = member is run and record.path in prefix.ended and prefix.keeps(record)
-            is_kept = (
-                record.path in prefix.finished
-                or is_own_try
-                or (record.run_id != member.id and prefix.keeps(record))
-            )
+            has_ended = record.run_id != member.id or (member is run and record.path in prefix.ended)
+            is_kept = record.path in prefix.finished or (has_ended and prefix.keeps(record))
             is_copy = is_inherited(record, member) and member.forked_from[-1] in ids
             is_skipped = replaced is not None and record.path.startswith(replaced)
             if _counts(record) and not (is_kept or is_copy or is_skipped):
@@ -82,7 +78,7 @@ def _reads_key(services: Services, record: EffectRecord) -> bool:
 
 
 def _counts(record: EffectRecord) -> bool:
-    return record.status not in ("declined", "undone") and not (record.unmade or "~undo" in record.path)
+    return stands(record) and "~undo" not in record.path
 
 
 def _repeat(record: EffectRecord, run_id: str | None) -> Repeat:
@@ -97,29 +93,23 @@ async def _beside(services: Services, members: list[Run], run: Run) -> list[Repe
         for record in reversed(await session_effects(services, run.app, session)):
             if record.guarded and _counts(record) and record.run_id not in ids:
                 other = await find_run(services.store, record.run_id)
-                is_later = other.created_at >= run.created_at
-                if not (other.forked_from or other.parent in ids) and (
-                    is_later or record.status == "waiting"
-                ):
+                is_unknown = other.created_at >= run.created_at or record.status == "waiting"
+                if is_unknown and not (other.forked_from or other.parent in ids):
                     found.append(_repeat(record, other.id))
     return found
 
 
 def _possible(services: Services, root: Node, prefix: Prefix) -> list[str]:
     """An unfinished run may yet call any function that acts, unless the code has no further call of it."""
-    most, ended = Counter[str](), prefix.finished
+    most = Counter[str]()
     _count_calls(root, 1, most, ())
-    made = Counter(
-        node_name(name) for _, name in {(e.path, e.name) for e in prefix.entries if e.path in ended}
-    )
-    acting: list[Node] = [
-        n for n in services.functions() if seems_to_act(n) and most.get(n.name, MANY) > made[n.name]
-    ]
+    made = Counter(map(node_name, prefix.finished))
+    acting: list[Node] = [function for function in services.functions() if seems_to_act(function)]
     # These stand for the functions inside them, which only running them would show.
     for node, _ in walk_all(root):
         if call_counts(node) is None if isinstance(node, Orchestration) else isinstance(node, ToolSource):
-            acting += [node] * (most.get(node.name, MANY) > made[node.name])
-    return list(dict.fromkeys(node.name for node in acting))
+            acting.append(node)
+    return list(dict.fromkeys(node.name for node in acting if most.get(node.name, MANY) > made[node.name]))
 
 
 def _count_calls(node: Node, times: int, most: Counter[str], above: tuple[Node, ...]) -> None:
@@ -129,9 +119,8 @@ def _count_calls(node: Node, times: int, most: Counter[str], above: tuple[Node, 
         counts = call_counts(node) if isinstance(node, Orchestration) else None
         each = 1 if Steps in node.policies and not _has_loop(outline) else MANY
         for part in outline.parts.values():
-            _count_calls(
-                part, min(MANY, times * (counts[part.name] if counts else each)), most, (*above, node)
-            )
+            within = counts[part.name] if counts else each
+            _count_calls(part, min(MANY, times * within), most, (*above, node))
 
 
 def _has_loop(outline: Outline) -> bool:

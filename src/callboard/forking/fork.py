@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import json
 import re
 import secrets
 from collections.abc import Awaitable, Callable
@@ -13,16 +14,15 @@ from callboard.base.errors import CallboardError, Conflict
 from callboard.base.values import digest, dumps, jsonable
 from callboard.core.execution import Services
 from callboard.core.node import Node
-from callboard.core.state import Writes
+from callboard.core.state import FORKED, RESERVED, VERSION, StateConflict, Writes, merged
 from callboard.drivers.base import POLL_SECONDS, is_dead, new_owner
 from callboard.forking.prefix import Prefix, prefix_of, with_data, without
-from callboard.forking.state import state_at
 from callboard.journal.effects import effects_of
 from callboard.journal.entries import Entry
 from callboard.journal.records import Changes, EffectRecord, Facts, Lease, Run, trunk_of
 from callboard.journal.store import Store
 from callboard.journal.views import find_run, seen_by
-from callboard.policies.effects.ledger import session_effects
+from callboard.policies.effects.ledger import place_of, session_effects
 from callboard.policies.effects.relatives import undone_since
 from callboard.policies.guardrails import screen_unstored
 from callboard.policies.unstored import screen_answer
@@ -92,7 +92,7 @@ async def branch_before(services: Services, root: Node, kept: Run, dropped: Run,
         conversation = await store.conversation(kept.app, kept.session)
         seen = conversation if dropped.history is None else seen_by(dropped, conversation)
         earlier = [entry for entry in seen if entry.run_id != dropped.id]
-        state = _with_speaker(await state_at(store, dropped, prefix), earlier)
+        state = await _state_at(store, dropped, prefix, earlier)
         last = (await _copy_history(store, lease, earlier, [], also=kept.id))[-1]
         last.learn(branched=True)
         await store.commit(lease, last, Changes(state=state))
@@ -113,10 +113,9 @@ async def _once(
             lease = await store.acquire(run.app, session, owner, _LEASE_SECONDS, is_dead)
             try:
                 found = [other async for other in each_run(store, run.app, session=session)]
-                if made := next(
-                    (other for other in found if other.facts.keys() & {"forked_at", "branched"}), None
-                ):
-                    return made
+                for other in found:
+                    if other.facts.keys() & {"forked_at", "branched"}:
+                        return other
                 if lease is not None and not found:
                     made = await make(lease)
                     if await store.run(run.id) is None:  # deleted meanwhile, so no copy may stay
@@ -144,21 +143,41 @@ async def _store(services: Services, lease: Lease, run: Run, record: dict[str, A
     forked.status, forked.due_at = "running", 0.0
     forked.facts = _facts(run, prefix)
     source = await _source(store, run, prefix.cut)
-    state = _with_speaker(await state_at(store, source, prefix), [*earlier, *prefix.entries])
+    state = await _state_at(store, source, prefix, [*earlier, *prefix.entries])
     files = [artifact.id for artifact in await store.artifacts(source.id, prefix.next)]
     files += _ARTIFACT_ID.findall(dumps([entry.data for entry in rest if entry.seq > prefix.cut]))
     forks = [*(fork for fork in first.data.get("forks", ()) if fork["seq"] <= prefix.cut), record]
     entries = [with_data(first, forked_from={"run_id": run.id, "path": record["path"]}, forks=forks), *rest]
-    effects = [one for one in known if (one.run_id, one.path, one.attempt) in inherited]
+    effects = [one for one in known if place_of(one) in inherited]
     await _copy(store, lease, run, forked, entries, files, effects, state)
     return forked
 
 
-def _with_speaker(state: Writes, entries: list[Entry]) -> Writes:
-    for entry in entries:
+async def _state_at(store: Store, run: Run, prefix: Prefix, said: list[Entry]) -> Writes:
+    """The session's state as it stood, found by taking later writes back. Format 1 kept no such history."""
+    state: Writes = dict(await store.state(run.app, run.session))
+    # Read second, so that it covers every write that the state shows.
+    latest = int(state.get(VERSION) or 0)
+    writes = [write for write in await store.overwrites(run.app, run.session) if write.version <= latest]
+    seen = [version for seq, version in run.facts.get("state_seen", []) if seq <= prefix.cut]
+    own = [write.version for write in writes if write.run_id == run.id and write.seq < prefix.cut]
+    then, in_flight, kept = max([0, *seen, *own]), prefix.in_flight, []
+    for write in writes:
+        if write.version > then:
+            after, (length, rest) = state.get(write.key), json.loads(write.patch)
+            state[write.key] = (after or "")[:length] + rest or None
+            if write.run_id == run.id and write.path in in_flight:
+                kept.append((write.key, state[write.key], after))
+    for key, before, after in reversed(kept):
+        try:
+            state[key] = merged(key, before, after, state[key])
+        except StateConflict:
+            state[key] = after
+    state = {key: text for key, text in state.items() if key in FORKED or not key.startswith(RESERVED)}
+    for entry in said:
         if entry.position is not None and entry.kind == "finished" and "to" in entry.data:
             state[SPEAKER] = dumps(entry.data["to"])
-    return state
+    return {key: text for key, text in state.items() if text}
 
 
 async def _inherited(store: Store, run: Run, prefix: Prefix) -> set[tuple[str, str, int]]:
@@ -173,7 +192,7 @@ async def _inherited(store: Store, run: Run, prefix: Prefix) -> set[tuple[str, s
                 f"The fork would go on as if {record.call} were done, but it has been undone. "
                 f"Fork at {record.path}, or earlier."
             )
-    return {(record.run_id, record.path, record.attempt) for record in kept}
+    return set(map(place_of, kept))
 
 
 def _facts(run: Run, prefix: Prefix) -> Facts:
@@ -210,9 +229,8 @@ async def _copy_history(
             copy.output = run.output if run.status == "done" and run.state is None else None
             files = [artifact.id for artifact in await store.artifacts(run_id)]
             effects = [record for record in known if record.run_id == run_id and record.tries]
-            await _copy(
-                store, lease, run, copy, [with_data(first[0], copy_of=run_id), *entries], files, effects, {}
-            )
+            entries = [with_data(first[0], copy_of=run_id), *entries]
+            await _copy(store, lease, run, copy, entries, files, effects, {})
             copies.append(copy)
     return copies
 

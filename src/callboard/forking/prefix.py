@@ -75,14 +75,7 @@ def editable(run: Run, span: Span) -> list[str]:
 
 
 async def prefix_of(
-    store: Store,
-    root: Node,
-    run: Run,
-    path: str,
-    edit: dict[str, Any],
-    *,
-    by: str | None = None,
-    now: float = 0.0,
+    store: Store, root: Node, run: Run, path: str, edit: dict[str, Any], by: str | None = None, now: float = 0
 ) -> Prefix:
     """`by` and `now` sign an edited answer."""
     entries = await store.entries(run.id)

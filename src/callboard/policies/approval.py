@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 from callboard.base.errors import Blocked, CallboardError, Rejected
@@ -43,6 +44,11 @@ class Caution:
     key: Any = None  # with one, the call is put to a person whatever its rule says, and again if this changes
 
 
+def clock_time(seconds: float) -> str:
+    """For a caution."""
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC"
+
+
 def approval_policy(
     option: ApprovalOption, names: list[str], arguments_of: Callable[[Any], dict[str, Any]], owner: str
 ) -> dict[type, Any]:
@@ -76,47 +82,40 @@ class AwaitApproval(Layer):
     async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
         if step.started is not None:  # a call that may have happened is past approving
             return await next(node, step, await _as_approved(node, step, input))
-        if need := await _need(node, step, input) or _binding(step) is not None:
+        if need := was_asked(step) or await _by_rule(node, step, input) or _binding(step) is not None:
             await step.inherited.cleared()
             input = await _Rounds(node, step, input, need).approved()
         return await next(node, step, input)
 
 
 async def _as_approved(node: Node, step: Step, input: Any) -> Any:
-    asked = {
-        e.data["id"]: e.data for e in step.entries if e.kind == "request" and e.data["kind"] == "approval"
-    }
-    answers = [e.data for e in step.entries if e.kind == "answer" and e.data["id"] in asked]
-    rounds = [(asked[a["id"]], a["value"]) for a in answers]
-    rounds = [pair for pair in rounds if pair[0].get("fingerprint") == step.fingerprint]
+    opened = (e.data for e in step.entries if e.kind == "request" and e.data["kind"] == "approval")
+    asked = {data["id"]: data for data in opened if data.get("fingerprint") == step.fingerprint}
+    answers = (e.data for e in step.entries if e.kind == "answer")
+    rounds = [(asked[data["id"]], data["value"]) for data in answers if data["id"] in asked]
     if not rounds:
         return input
     shown, answer = rounds[-1][0]["payload"]["arguments"], rounds[-1][1]
     if not any(isinstance(value, dict) for _, value in rounds):
         return as_shown(node, input, shown)
-    step.marks["edited"] = (
-        edited(shown, answer["edit"], node.parameters) if isinstance(answer, dict) else shown
-    )
-    input, _ = with_edit_applied(node, input, complete(node, input), step.marks["edited"])
-    return await vet_again(node, step, as_shown(node, input, step.marks["edited"]))
+    wanted = edited(shown, answer["edit"], node.parameters) if isinstance(answer, dict) else shown
+    step.marks["edited"] = wanted
+    input, _ = with_edit_applied(node, input, complete(node, input), wanted)
+    return await vet_again(node, step, as_shown(node, input, wanted))
 
 
 def _binding(step: Step) -> Any:
     return step.memo["caution"].key if "caution" in step.memo else None
 
 
+def was_asked(step: Step, kind: str = "approval") -> bool:
+    """Whether a request of this kind has been opened about a call."""
+    return step.kind != "ask" and any(e.kind == "request" and e.data["kind"] == kind for e in step.entries)
+
+
 async def will_wait(node: Node, step: Step, input: Any) -> bool:
-    return bool(await _need(node, step, input))
-
-
-def was_asked(step: Step) -> bool:
-    kinds = (entry.data["kind"] for entry in step.entries if entry.kind == "request")
-    return step.kind != "ask" and "approval" in kinds
-
-
-async def _need(node: Node, step: Step, input: Any) -> Need:
     """Whether the call needs approval. Once a person has been asked, a change of code cannot undo that."""
-    return was_asked(step) or await _by_rule(node, step, input)
+    return was_asked(step) or bool(await _by_rule(node, step, input))
 
 
 async def _by_rule(node: Node, step: Step, input: Any) -> Need:
@@ -153,7 +152,8 @@ class _Rounds:
                 return False
             self._input = await allowed_as_shown(node, step, self._input, shown)
             self._key, self._remark = ["changed", self._key], "This has changed since it was approved."
-            is_forks_edit = step.execution.run.facts.get("forked_at", 0) >= self._answered_at()
+            answered_at = next(entry.seq for entry in reversed(step.entries) if entry.kind == "answer")
+            is_forks_edit = step.execution.run.facts.get("forked_at", 0) >= answered_at
             caution = step.memo["caution"].text if "caution" in step.memo and not is_forks_edit else ""
             is_same = complete(node, self._input) == shown
             is_same = is_same and all(text in opened["title"] for text in (self._title(shown), caution))
@@ -166,10 +166,8 @@ class _Rounds:
             now = complete(node, with_generated(node, before, shown))
             is_as_written &= all(shown.get(name) == now[name] for name in now.keys() - changes.keys())
         self._input = await vet_again(node, step, self._input)  # a person may not do what the rules forbid
-        self._key, self._remark = (
-            ["edited", self._key],
-            "" if is_as_written else "Validation changed the edit.",
-        )
+        self._key = ["edited", self._key]
+        self._remark = "" if is_as_written else "Validation changed the edit."
         if self._has_begun():
             return True
         # Nor may an edit take a call past the person whom the rule names for such a call.
@@ -177,12 +175,14 @@ class _Rounds:
         is_covered = not isinstance(need, Assign) or _is_covered(terms_of(need), asked)
         return not (is_as_written and is_covered and _binding(step) in (None, binding))
 
-    def _title(self, arguments: Any) -> str:
+    def _title(self, shown: Any) -> str:
+        pairs = shown.items() if isinstance(shown, dict) else None
+        listed = dumps(shown) if pairs is None else ", ".join(f"{k}={dumps(v)}" for k, v in pairs)
+        title = f"Approve {self._node.name}({clip(listed, 200)})?"
+        if (approval := self._node.policy(Approval)) and approval.title:
+            title = approval.title(shown)
         worked_out = ", ".join(f"{name}={dumps(value)}" for name, value in computed(self._input))
-        return _title(self._node, arguments) + (worked_out and f" It comes to {worked_out}.")
-
-    def _answered_at(self) -> int:
-        return next(entry.seq for entry in reversed(self._step.entries) if entry.kind == "answer")
+        return title + (worked_out and f" It comes to {worked_out}.")
 
     def _round_key(self) -> Any:
         return self._key if (binding := _binding(self._step)) is None else [self._key, binding]
@@ -223,13 +223,13 @@ class _Rounds:
 
     def _asking(self, key: Any, problem: str | None) -> Asking:
         node, caution = self._node, self._step.memo.get("caution")
-        arguments, parameters = complete(node, self._input), parameters_of(node)
-        payload = {"tool": node.name, "arguments": arguments, **(caution.payload if caution else {})}
+        shown, parameters = complete(node, self._input), parameters_of(node)
+        payload = {"tool": node.name, "arguments": shown, **(caution.payload if caution else {})}
         editors = ", ".join(dict.fromkeys(edit["by"] or "an approver" for edit in self._edits))
         if self._edits:
             payload["edits"] = list(self._edits)
         parts = (caution and caution.text, editors and f"Edited by {editors}.", self._remark)
-        title = " ".join(filter(None, [*parts, self._title(arguments)]))
+        title = " ".join(filter(None, [*parts, self._title(shown)]))
         schema = with_edit(parameters) if parameters else {"type": "boolean"}
         title = title if problem is None else asked_again(title, problem)
         return Asking(self._step, "approval", title, schema, payload, key, arguments=canonical(self._input))
@@ -241,11 +241,3 @@ def _is_covered(wanted: Terms, asked: list[Data]) -> bool:
     names = wanted.get("assignees", [wanted["assignee"]])
     is_among = set(had) <= set(names) if had else any(data.get("assignee") in names for data in asked)
     return wanted.get("need", 1) == 1 and (names == [None] or is_among)
-
-
-def _title(node: Node, arguments: Any) -> str:
-    if (approval := node.policy(Approval)) and approval.title:
-        return approval.title(arguments)
-    pairs = arguments.items() if isinstance(arguments, dict) else None
-    shown = dumps(arguments) if pairs is None else ", ".join(f"{k}={dumps(v)}" for k, v in pairs)
-    return f"Approve {node.name}({clip(shown, 200)})?"

@@ -95,12 +95,10 @@ def _properties(schema: Any, root: Schema, shown: Schema, edit: Schema) -> dict[
     if len(members) <= 1:
         return members[0] if members else schema.get("properties")
     pairs = [*shown.items(), *edit.items()]
-    fitting = (
-        fields
-        for fields in filter(None, members)
-        if all(key in fields and fields[key].get("const", value) == value for key, value in pairs)
-    )
-    return next(fitting, None)
+    for fields in filter(None, members):
+        if all(key in fields and fields[key].get("const", value) == value for key, value in pairs):
+            return fields
+    return None
 
 
 def computed(value: Any) -> Iterator[tuple[str, Any]]:
@@ -141,16 +139,14 @@ def _whole(value: Any) -> Any:
 
 def _parts(value: Any) -> dict[str, tuple[str, FieldInfo]]:
     """Of a model or a dataclass, by the key that a call uses: each field's name and description."""
-    fields: dict[str, FieldInfo] = getattr(type(value), "__pydantic_fields__", {})
+    fields: dict[str, FieldInfo] = dict(getattr(type(value), "__pydantic_fields__", {}))
     if not fields and dataclasses.is_dataclass(value) and not isinstance(value, type):
         hints: dict[str, Any] = {}
         with contextlib.suppress(NameError):
             hints = typing.get_type_hints(type(value))
         for field in dataclasses.fields(value):
             factory = None if field.default_factory is dataclasses.MISSING else field.default_factory
-            fields = fields | {
-                field.name: FieldInfo(annotation=hints.get(field.name), default_factory=factory)
-            }
+            fields[field.name] = FieldInfo(annotation=hints.get(field.name), default_factory=factory)
     return {_key(name, field): (name, field) for name, field in fields.items()}
 
 
@@ -209,9 +205,8 @@ class _Restoring:
         for key, (name, field) in _parts(value).items():
             key = key if key in shown else name  # format 1 showed fields by their names
             if key in shown:
-                is_made = not (isinstance(value, BaseModel) and name in value.model_fields_set)
+                is_given = isinstance(value, BaseModel) and name in value.model_fields_set
+                is_generated = bool(field.default_factory) and not is_given
                 part = getattr(value, name, None), shown[key], again.get(key), field.annotation
-                object.__setattr__(
-                    restored, name, self._value(*part, is_made and bool(field.default_factory))
-                )
+                object.__setattr__(restored, name, self._value(*part, is_generated))
         return restored

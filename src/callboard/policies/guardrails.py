@@ -82,24 +82,13 @@ class Guardrail(Node):
                 return _verdict(await perform(self._check, inner, given))
             return _verdict(await self._check({}, value=input, ctx=Context(step)))
         except Exception as error:
-            return {
-                "verdict": "block",
-                "reason": f"the check failed ({failures.describe(error)})",
-                "failed": True,
-            }
-
-    async def judge_unstored(self, value: Any) -> dict[str, Any]:
-        assert isinstance(self._check, Callback)
-        try:
-            return _verdict(await self._check({}, value=value))
-        except Exception as error:
-            return {"verdict": "block", "reason": f"the check failed ({type(error).__name__})"}
+            reason = f"the check failed ({failures.describe(error)})"
+            return {"verdict": "block", "reason": reason, "failed": True}
 
     def refusal(self, place: Place, verdict: dict[str, Any]) -> Blocked:
         what = "tool call" if place == "tool" else place
-        return Blocked(
-            f"The guardrail {self.name} blocked the {what}: {verdict['reason'] or 'no reason given'}."
-        )
+        reason = verdict["reason"] or "no reason given"
+        return Blocked(f"The guardrail {self.name} blocked the {what}: {reason}.")
 
 
 def _verdict(given: Any) -> dict[str, Any]:
@@ -137,7 +126,11 @@ async def screen_unstored(guardrails: Iterable[Guardrail], value: Any) -> tuple[
     """The value as it may be stored, and the names of the guardrails that rewrote it."""
     rewriters = []
     for guardrail in guardrails:
-        verdict = await guardrail.judge_unstored(value)
+        assert isinstance(guardrail._check, Callback)
+        try:
+            verdict = _verdict(await guardrail._check({}, value=value))
+        except Exception as error:  # whose text may hold the value
+            verdict = {"verdict": "block", "reason": f"the check failed ({type(error).__name__})"}
         if verdict["verdict"] == "block":
             raise guardrail.refusal("input", verdict)
         if "value" in verdict:

@@ -3,7 +3,7 @@
 from callboard.core.node import Layer
 from callboard.policies import approval, budgets, guardrails, polls, remedies, rules
 from callboard.policies.conversation import calls, consent, hand_over, sign_in, talk
-from callboard.policies.effects import branches, changed_code, making, relatives, repeats, undo
+from callboard.policies.effects import changed_code, making, relatives, repeats, undo
 
 LAYERS: list[Layer] = [
     rules.InRun(),
@@ -26,7 +26,7 @@ LAYERS: list[Layer] = [
     changed_code.ChangedCode(),
     rules.AllowRule(),
     sign_in.SignIn(),
-    branches.LeftOpen(),
+    relatives.LeftOpen(),
     repeats.EqualCalls(),
     making.BusinessKey(),
     relatives.Relatives(),

@@ -20,6 +20,7 @@ from callboard.journal.records import Answer
 
 SEAT = "~vote:"
 _OF_ANSWER = [field.name for field in dataclasses.fields(Answer)]
+_SHOWN = ("by", "value", "reason", "at")  # of a vote, to those who have yet to give theirs
 
 
 async def poll(asking: Asking, terms: Terms) -> None:
@@ -44,14 +45,9 @@ class Poll:
         """Gives the assignee of the seat that decided it."""
         asking, step = self.asking, self.asking.step
         if not history(step, asking.kind, asking.key):
-            data: Data = {
-                "id": asking.id,
-                "kind": asking.kind,
-                "title": asking.title,
-                "payload": asking.payload,
-            }
+            data: Data = {"kind": asking.kind, "title": asking.title, "payload": asking.payload}
             data |= {} if asking.arguments is None else {"arguments": asking.arguments}
-            step.write("request", **(data | {"deadline": None, "terms": self.terms}))
+            step.write("request", **(Data(id=asking.id) | data | {"deadline": None, "terms": self.terms}))
             self._carry_over()
         ids = {data["id"] for data in history(step, asking.kind, asking.key)}
         if any(entry.kind == "answer" and entry.data["id"] in ids for entry in step.entries):
@@ -113,9 +109,8 @@ class Poll:
             if last.expired == "reject" or self.reject is None:
                 return True, last if last.expired == "reject" else None
             value = self.reject
-        is_behind = (lambda vote: vote.value != self.approve) if value == self.reject else None
-        reasons = [vote.reason for vote in filter(is_behind or (lambda vote: vote.value == value), given)]
-        reason = "; ".join(dict.fromkeys(filter(None, reasons))) or None
+        behind = (v for v in given if (v.value != self.approve if value == self.reject else v.value == value))
+        reason = "; ".join(dict.fromkeys(vote.reason for vote in behind if vote.reason)) or None
         return True, dataclasses.replace(last, value=value, reason=reason)
 
     def _assignee(self, seats: list[Step], index: int) -> str:
@@ -127,14 +122,8 @@ class Poll:
         if self.asking.kind == "approval" and self.terms["need"] > 1:
             schema = {"type": "boolean"}  # the others would not have seen an edit
         shown = [
-            {
-                "assignee": self._assignee(seats, i),
-                "by": v.by,
-                "value": v.value,
-                "reason": v.reason,
-                "at": v.at,
-            }
-            for i, v in cast
+            {"assignee": self._assignee(seats, index)} | {key: getattr(vote, key) for key in _SHOWN}
+            for index, vote in cast
         ]
         votes = {"need": self.terms["need"], "of": len(seats), "cast": shown}
         # A seat whose answer did not count is asked again.

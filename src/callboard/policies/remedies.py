@@ -116,9 +116,8 @@ class Incidents(Layer):
                 if remedies.first_for(incident, Fallback, AskPerson) is None:
                     return await _last_answer(node, step, checked, incident, problem)
                 # Going through the layers again settles a function that is itself in doubt.
-                is_in_doubt = (
-                    not node.repeatable and "effect" in step.memo and step.memo["effect"].status == "in_doubt"
-                )
+                effect = None if node.repeatable else step.memo.get("effect")
+                is_in_doubt = effect is not None and effect.status == "in_doubt"
                 if not (is_in_doubt or await must_try_again(step, problem)):
                     note.write("note", output=dataclasses.asdict(incident))
                     return None
@@ -201,8 +200,8 @@ async def _last_answer(node: Node, step: Step, input: Any, incident: Incident, p
 async def _fall_back(remedy: Fallback, node: Node, step: Step, input: Any) -> Any:
     other = as_node(remedy.node)
     taking_over = step.aside("fallback", other.kind)
-    guardrails = taking_over.inherited.guardrails + guardrails_of(node)
-    taking_over.inherited = dataclasses.replace(taking_over.inherited, guardrails=guardrails)
+    in_force = taking_over.inherited.guardrails + guardrails_of(node)
+    taking_over.inherited = dataclasses.replace(taking_over.inherited, guardrails=in_force)
     by_name = isinstance(node, FromFunction) and isinstance(other, FromFunction) and other.takes(input)
     given = other.bind((), input) if by_name else other.bind((node.unbind(input),), {})
     return await perform(other, taking_over, given)

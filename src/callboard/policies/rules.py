@@ -128,9 +128,8 @@ def allow_policy(
             )
         name = getattr(function, "__name__", "<lambda>")
         label = reason or (f"rule {len(checks) + 1}" if name == "<lambda>" else name)
-        checks.append(
-            Check(predicate_of(function, names, arguments_of, f"The allow rule of {owner}"), reason, label)
-        )
+        predicate = predicate_of(function, names, arguments_of, f"The allow rule of {owner}")
+        checks.append(Check(predicate, reason, label))
     return {Allow: Allow(tuple(checks))} if checks else {}
 
 
@@ -146,17 +145,17 @@ class AllowRule(Vetting):
         for check in node.policies[Allow].checks:
             step.marks["rule"] = check.label  # for as long as it may refuse
             verdict = await check.predicate(step, input)
-            if verdict and not isinstance(verdict, Block) and _is_ambiguous(verdict):
-                raise Blocked(
-                    f"This call to {node.name} was not made, because its allow rule gave "
-                    f"{_sort_of(verdict)}, which could mean yes or no. "
-                    "To refuse with a reason, return Block(reason). To allow, return True or bool(...)."
-                )
             if not verdict or isinstance(verdict, Block):
                 reason = (verdict.reason if isinstance(verdict, Block) else None) or check.reason
                 step.memo["reason"] = reason
+                refusal = f"This call to {node.name} is not permitted, so it was not made."
+                raise Blocked(f"{refusal} {reason or ''}".strip())
+            if _is_ambiguous(verdict):
+                sort = "text" if isinstance(verdict, str) else f"a {type(verdict).__name__}"
                 raise Blocked(
-                    f"This call to {node.name} is not permitted, so it was not made. {reason or ''}".strip()
+                    f"This call to {node.name} was not made, because its allow rule gave {sort}, "
+                    "which could mean yes or no. "
+                    "To refuse with a reason, return Block(reason). To allow, return True or bool(...)."
                 )
         del step.marks["rule"]
         return input
@@ -174,18 +173,11 @@ def _is_ambiguous(verdict: Any) -> bool:
     if isinstance(verdict, list):
         return any(item is False or isinstance(item, str | Block) for item in verdict)
     if isinstance(verdict, dict):
-        return any(verdict.get(key) is False for key in ("allowed", "allow", "ok")) or bool(
-            verdict.get("error")
-        )
+        says_no = any(verdict.get(key) is False for key in ("allowed", "allow", "ok"))
+        return says_no or bool(verdict.get("error"))
     is_unasked = callable(verdict) or isinstance(verdict, Iterator | Rule | Assign)
-    is_refusal = isinstance(verdict, str | bytes | tuple | BaseException) or not getattr(
-        verdict, "allowed", True
-    )
-    return is_unasked or is_refusal
-
-
-def _sort_of(verdict: Any) -> str:
-    return "text" if isinstance(verdict, str) else f"a {type(verdict).__name__}"
+    is_complaint = isinstance(verdict, str | bytes | tuple | BaseException)
+    return is_unasked or is_complaint or not getattr(verdict, "allowed", True)
 
 
 @dataclass(frozen=True)
@@ -205,8 +197,7 @@ class BlockedReply(Layer):
         try:
             return await next(node, step, input)
         except Blocked as refusal:
-            if text := await node.policies[IfBlocked].reply(
-                step, input, step.memo.get("reason") or str(refusal)
-            ):
+            reason = step.memo.get("reason") or str(refusal)
+            if text := await node.policies[IfBlocked].reply(step, input, reason):
                 step.marks["if_blocked"] = text
             raise

@@ -15,6 +15,7 @@ from callboard.journal.effects import effect_of, fold
 from callboard.journal.entries import Entry
 from callboard.journal.records import EffectRecord
 from callboard.policies.effects.identity import function_of, plain
+from callboard.policies.effects.ledger import place_of
 
 
 def calls(step: Step, name: str | None, arguments: dict[str, Any]) -> list[dict[str, Any]]:
@@ -22,19 +23,18 @@ def calls(step: Step, name: str | None, arguments: dict[str, Any]) -> list[dict[
     if not (name is None or isinstance(name := getattr(name, "name", getattr(name, "__name__", name)), str)):
         raise CallboardError(f"ctx.calls takes the name of a tool, not {name!r}.")
     execution, found = step.execution, []
-    wanted = {key: plain(value) for key, value in arguments.items()}
     for record in execution.memo.setdefault("calls", _Calls(execution)).finished(with_nodes=name is not None):
         if name in (None, record.tool):
-            node = function_of(record, execution.services.functions) if wanted else None
+            node = function_of(record, execution.services.functions) if arguments else None
             given = record.arguments if isinstance(record.arguments, dict) else {}
             given = (canonical(node.defaults) if node else {}) | given
-            if all(key in given and _is_equal(given[key], arguments[key], wanted[key]) for key in wanted):
+            if all(key in given and _is_equal(given[key], value) for key, value in arguments.items()):
                 found.append(dataclasses.asdict(effect_of(record)))
     return found
 
 
-def _is_equal(recorded: Any, value: Any, plainly: Any) -> bool:
-    return bool(plain(recorded) == plainly or recorded == canonical(value))
+def _is_equal(recorded: Any, value: Any) -> bool:
+    return bool(plain(recorded) == plain(value) or recorded == canonical(value))
 
 
 class _Calls:
@@ -45,26 +45,21 @@ class _Calls:
         self._others: list[list[Entry]] | None = None
         self._own: dict[int, Entry] = {}
         self._read = 0
-        self._settled: list[EffectRecord] = []
+        self._settled: dict[Any, EffectRecord] = {}
 
     def finished(self, with_nodes: bool) -> list[EffectRecord]:
         journal = self._execution.journal
         with self._lock, ThreadPoolExecutor(1) as thread:  # a rule is no coroutine, and cannot await
             unwritten = journal.unwritten
             thread.submit(lambda: asyncio.run(self._load())).result()
-            self._own |= {
-                entry.seq: entry for entry in (*unwritten, *journal.unwritten) if _is_of_call(entry)
-            }
+            self._keep([*unwritten, *journal.unwritten])
             runs = [*(self._others or ()), [self._own[seq] for seq in sorted(self._own)]]
-        settled = {(r.run_id, r.path, r.attempt): r for r in self._settled if r.is_settled}
-        records = []
+        records, types = [], ("tool", "node") if with_nodes else ("tool",)
         for entries in runs:
             helpers = {entry.path for entry in entries if "helper" in entry.data}
-            chosen = (
-                e for e in entries if e.path not in helpers and (with_nodes or e.data["type"] == "tool")
-            )
+            chosen = (e for e in entries if e.path not in helpers and e.data["type"] in types)
             for record in fold(chosen):
-                if known := settled.get((record.run_id, record.path, record.attempt)):
+                if known := self._settled.get(place_of(record)):
                     record.settle_as(known)
                 records += [record] * (record.status == "done" and "~undo" not in record.path)
         return sorted(records, key=lambda record: record.time)
@@ -81,10 +76,10 @@ class _Calls:
                 other = (is_copy and await store.run(other.forked_from[0])) or other
                 self._others.append(await store.function_entries(other, with_nodes=True))
         new = await store.entries(run.id, after=self._read)
-        self._own |= {entry.seq: entry for entry in new if _is_of_call(entry)}
+        self._keep(new)
         self._read = new[-1].seq if new else self._read
-        self._settled = await store.effects(run.app, session=run.session, statuses=["done", "undone"])
+        known = await store.effects(run.app, session=run.session, statuses=["done", "undone"])
+        self._settled = {place_of(record): record for record in known if record.is_settled}
 
-
-def _is_of_call(entry: Entry) -> bool:
-    return entry.data.get("type") in ("tool", "node")
+    def _keep(self, entries: list[Entry]) -> None:
+        self._own |= {entry.seq: entry for entry in entries if entry.data.get("type") in ("tool", "node")}

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from typing import Any
 
 from callboard.base.errors import Parked, Rejected
@@ -18,7 +17,7 @@ from callboard.journal.effects import is_under
 from callboard.journal.entries import Entry, Note
 from callboard.journal.records import Answer, Request, Run
 from callboard.journal.store import Store
-from callboard.policies.approval import will_wait
+from callboard.policies.approval import clock_time, will_wait
 from callboard.policies.arguments import as_shown, complete
 from callboard.policies.conversation import talk
 from callboard.policies.conversation.assent import is_no, is_yes
@@ -158,16 +157,15 @@ class _Questions:
             return seq > step.execution.run.facts.get("forked_at", 0)
         if step.by_model:
             step.marks["interrupted"] = True
-            raise Unconfirmed(
-                f"The user did not confirm {unmade} Deal with their reply. {told or ''}".strip()
-            )
+            advice = f"Deal with their reply. {told or ''}".strip()
+            raise Unconfirmed(f"The user did not confirm {unmade} {advice}")
         if is_no(text, title):
             raise Unconfirmed(f"The user declined {unmade}")
         return False
 
 
 def _as_repeat(question: str, earlier: dict[str, Any]) -> str:
-    when, result = f"{datetime.fromtimestamp(earlier['time'], UTC):%Y-%m-%d %H:%M} UTC", earlier["result"]
+    when, result = clock_time(earlier["time"]), earlier["result"]
     shown = "" if result is None else f" ({clip(as_text(result), 200)})"
     is_done, is_chinese = earlier["status"] == "done", re.search("[\u4e00-\u9fff]", question)
     if earlier["status"] == "waiting" and is_chinese:
@@ -226,9 +224,8 @@ async def said_after(store: Store, run: Run, question: Request) -> str | None:
 
 def _as_said(entry: Entry) -> str:
     data = entry.data
-    if data.get("role") != "assistant" or (
-        entry.kind != "note" and ("withheld" in data or data.get("inner"))
-    ):
+    is_hidden = entry.kind != "note" and ("withheld" in data or data.get("inner"))
+    if data.get("role") != "assistant" or is_hidden:
         return ""
     said = data.get("output", "")
     return str(said.get("text", "") if isinstance(said, dict) else said).strip()

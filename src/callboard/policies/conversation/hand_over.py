@@ -13,7 +13,7 @@ from callboard.core.node import Layer, Next, Node
 from callboard.core.requests import Asking, Assign, Expired, history, terms_of
 from callboard.core.state import RESERVED
 from callboard.core.step import Step
-from callboard.journal.entries import Note
+from callboard.journal.entries import Note, Terms
 from callboard.journal.records import Answer, Run
 from callboard.journal.store import Store
 from callboard.journal.views import user_messages
@@ -60,9 +60,8 @@ class HandOver(Node):
         staff = await _record(step, asking)
         terms = history(step, KIND, None)[-1]["terms"]
         if staff and terms["period"] is not None:  # the deadline was for their first message
-            asking.open(
-                "request", {"assignee": terms["assignee"], "period": None, "then": "reject"}, quiet=True
-            )
+            endless = Terms(assignee=terms["assignee"], period=None, then="reject")
+            asking.open("request", endless, quiet=True)
         try:
             answer = await asking.answer_in_time(self.assign)
         except Parked as parked:
@@ -73,9 +72,8 @@ class HandOver(Node):
         await _record(step, asking)
         await self._end(step, asking.id)
         if answer.expired:
-            return (
-                f"Nobody came before the deadline, so you have the conversation again. {answer.value}".strip()
-            )
+            nobody = "Nobody came before the deadline, so you have the conversation again."
+            return f"{nobody} {answer.value}".strip()
         note = f" Their note for you: {answer.value}" if answer.value else ""
         return f"{answer.by or 'A colleague'} has handed the conversation back to you.{note}"
 
@@ -178,9 +176,8 @@ async def wait_for_hand_back(step: Step) -> None:
         raise Parked([request_id])
     if request is not None and status == "open":
         held = Step(step.scope, f"{step.name}~held", "check", [])
-        Asking(
-            held, "event", "A person has the conversation.", {"not": {}}, {"held_by": request_id}, request_id
-        ).answer()
+        title, payload = "A person has the conversation.", {"held_by": request_id}
+        Asking(held, "event", title, {"not": {}}, payload, request_id).answer()
 
 
 async def release_held(store: Store, run: Run, now: float) -> list[Run]:

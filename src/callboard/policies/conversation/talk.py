@@ -33,11 +33,8 @@ def heard(answer: str | list[Any]) -> Note:
     if isinstance(answer, str):
         return {"role": "user", "output": answer}
     files = [part for part in answer if isinstance(part, dict) and "media_type" in part]
-    return {
-        "role": "user",
-        "output": "\n".join(part for part in answer if isinstance(part, str)),
-        "files": files,
-    }
+    text = "\n".join(part for part in answer if isinstance(part, str))
+    return {"role": "user", "output": text, "files": files}
 
 
 async def show(message: Step | None) -> None:

@@ -12,13 +12,7 @@ from callboard.core.step import Scope, Step
 from callboard.journal.effects import is_under
 from callboard.journal.records import EffectRecord
 from callboard.policies.effects.doubts import error_of, settle
-from callboard.policies.effects.identity import (
-    identity_of,
-    is_same_function,
-    may_act,
-    seems_to_act,
-    values_of,
-)
+from callboard.policies.effects.identity import identity_of, is_same_function, may_act, plain, seems_to_act
 from callboard.policies.effects.ledger import Ledger, key_of
 from callboard.policies.effects.making import take_result
 
@@ -50,12 +44,9 @@ class BeganWith(Layer):
 def check_missing(scope: Scope) -> None:
     assert scope.owner is not None
     facts = scope.execution.run.facts
-    known = {*facts.get("renamed", {}).get(scope.path, {}).values()}
-    missing = [
-        name
-        for name in scope.owner.memo.get("missing", ())
-        if name not in known and f"{scope.path}/{name}" not in facts.get("displaced", {})
-    ]
+    renamed, displaced = facts.get("renamed", {}).get(scope.path, {}).values(), facts.get("displaced", {})
+    lacked = scope.owner.memo.get("missing", ())
+    missing = [name for name in lacked if name not in renamed and f"{scope.path}/{name}" not in displaced]
     if missing:
         problem = f"{scope.path} began with these steps, which this code does not have: {', '.join(missing)}."
         name = "missing:" + digest(missing, length=8)
@@ -95,13 +86,12 @@ class ChangedCode(Layer):
         record = await _displaced_twin(node, step, input, passed_over)
         if record is None:
             return await next(node, step, input)
-        before = record.home
+        before, known = record.home, record
         record.home = [step.path, step.execution.run.seq + 1]  # so that no other call takes it
         try:
-            afresh = step.count("failed") > 0 and not record.may_retry  # the run has been resumed since
-            known = (
-                record if record.status == "done" else await settle(step, record, node.output_type, afresh)
-            )
+            if record.status != "done":
+                afresh = step.count("failed") > 0 and not record.may_retry  # the run has been resumed since
+                known = await settle(step, record, node.output_type, afresh)
         except BaseException:
             record.home = before
             raise
@@ -111,10 +101,8 @@ class ChangedCode(Layer):
         if known.status != "done":
             raise error_of(known)
         step.write("retry")  # for its fingerprint
-        step.marks |= {
-            "earlier": "It had been made already. This is its result.",
-            "moved_from": [record.path, record.attempt],
-        }
+        step.marks["earlier"] = "It had been made already. This is its result."
+        step.marks["moved_from"] = [record.path, record.attempt]
         if record.is_lent:
             step.marks["stands_in"] = True
         return await take_result(node, step, input, known)
@@ -150,10 +138,8 @@ async def _ask_about(scope: Scope, via: Step, step: Step, old: str, records: lis
     if via.path not in run.facts.get("inserted", ()):
         run.learn(inserted=[*run.facts.get("inserted", ()), via.path])
     name = "unreplayed:" + digest(via.name, old, length=8)
-    payload, assignee = (
-        {"step": via.path, "effects": paths[:20]},
-        next((r.assignee for r in records if r.assignee), None),
-    )
+    payload = {"step": via.path, "effects": paths[:20]}
+    assignee = next((record.assignee for record in records if record.assignee), None)
     if recovery.diverged_in(scope, name, problem, choices, payload, [old], assignee) != "same":
         return
     seq = scope.unvisited[name][-1].seq
@@ -173,9 +159,8 @@ async def _displaced_twin(
     displaced = execution.run.facts.get("displaced", {})
     if not (displaced or passed_over):
         return None
-    heirs: list[tuple[EffectRecord, str | None]] = [
-        (r, None) for r in passed_over if not r.home or r.home[0] != step.path
-    ]
+    heirs: list[tuple[EffectRecord, str | None]]
+    heirs = [(record, None) for record in passed_over if not record.home or record.home[0] != step.path]
     # Older code, put back for a while, may have gone on with a step after it was left behind.
     behind = {f"{scope.path}/{name}" for scope, _ in _ways_to(step) for name in scope.unvisited}
     for record in await _made(step):
@@ -194,11 +179,16 @@ async def _displaced_twin(
             record.is_lent = False
             return record
     moved = [(record, heir) for record, heir in heirs if heir and not heir.startswith("as ")]
-    alike = (record for record, _ in moved if values_of(record.arguments) == values_of(arguments))
+    alike = (record for record, _ in moved if _values(record.arguments) == _values(arguments))
     named = (record for record, heir in moved if heir == step.path and not step.by_model)
     if stand_in := next(alike, None) or next(named, None):
         stand_in.is_lent = True
     return stand_in
+
+
+def _values(input: Any) -> list[str]:
+    """What is left of a call when its function and parameters have all been renamed."""
+    return sorted(digest(plain(value)) for value in (input.values() if isinstance(input, dict) else [input]))
 
 
 async def _made(step: Step) -> list[EffectRecord]:

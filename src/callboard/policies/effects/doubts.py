@@ -12,15 +12,8 @@ from callboard.core.requests import Asking, history, terms_for
 from callboard.core.step import Step
 from callboard.journal import failures
 from callboard.journal.effects import IN_DOUBT, effects_of, is_under
-from callboard.journal.entries import Failure
 from callboard.journal.records import Answer, EffectRecord, Run
-from callboard.policies.effects.ledger import (
-    Ledger,
-    answer_alike,
-    as_row,
-    late_outcomes,
-    session_effects,
-)
+from callboard.policies.effects.ledger import Ledger, answer_alike, as_row, late_outcomes, session_effects
 
 _LATE_SECONDS = 2.0  # before a person is asked. A result that comes after that answers for them
 
@@ -81,19 +74,15 @@ def _asking(step: Step, record: EffectRecord, result_type: Any, key: Any) -> Ask
         result = {}
     schema: dict[str, Any] = {"$defs": result.pop("$defs")} if "$defs" in result else {}
     payload = {"tool": record.tool, "arguments": record.arguments, "idempotency_key": record.key}
-    choices = ["retry", "fail"]
+    choices, fate = ["retry", "fail"], "was interrupted, and may or may not have taken effect"
     advice = 'Answer "retry" to run it again, {"result": ...} if it did finish, or "fail".'
     if record.status == "done":
-        choices, payload["result"] = ["fail"], record.result
-        advice = 'Answer {"result": ...}, or "fail".'
-        title = f"{record.tool} succeeded, but its result could not be stored. {advice}"
+        choices, fate = ["fail"], "succeeded, but its result could not be stored"
+        payload["result"], advice = record.result, 'Answer {"result": ...}, or "fail".'
     elif record.error and IN_DOUBT not in record.error["text"] and not record.unmade:
-        payload["error"] = record.error["text"]
-        title = f"{record.tool} failed, and may or may not have taken effect. {advice}"
-    else:
-        title = f"{record.tool} was interrupted, and may or may not have taken effect. {advice}"
+        payload["error"], fate = record.error["text"], "failed, and may or may not have taken effect"
     schema["anyOf"] = [{"enum": choices}, {**recovery.RESULT, "properties": {"result": result}}]
-    return Asking(step, "unknown_outcome", title, schema, payload, key)
+    return Asking(step, "unknown_outcome", f"{record.tool} {fate}. {advice}", schema, payload, key)
 
 
 async def must_try_again(step: Step, problem: BaseException) -> bool:
@@ -109,15 +98,11 @@ async def must_try_again(step: Step, problem: BaseException) -> bool:
         return False
     passed = step.aside(f"doubts:{step.count('retry')}", "value")
     found = [] if passed.entries else await Ledger.of(step).find(run_id=run.id)
-    doubts = [
-        r
-        for r in found
-        if is_under(r.path, step.path) and (r.status == "in_doubt" or r.is_late or r.may_retry)
-    ]
+    inside = (record for record in found if is_under(record.path, step.path))
+    doubts = [r for r in inside if r.status == "in_doubt" or r.is_late or r.may_retry]
     if not doubts:
         return False
-    error: Failure = failures.record(problem, step.path)
-    is_mended = False
+    error, is_mended = failures.record(problem, step.path), False
     for record in sorted(doubts, key=lambda record: record.attempt):
         known = await settle(step.aside(f"doubt:{digest(record.path, record.attempt, length=8)}"), record)
         is_cause = IN_DOUBT in error["text"] and is_under(record.path, error["origin"])
@@ -135,11 +120,8 @@ async def settle_from_outside(services: Services, run: Run, path: str, answer: A
         raise CallboardError(
             f'Say "fail" if it did not happen, or {{"result": ...}} if it did, not {value!r}.'
         )
-    unsure = {
-        record.path: record
-        for record in await effects_of(store, run)
-        if record.status in ("failed", "in_doubt") and not (record.unmade or record.is_superseded)
-    }
+    raised = (r for r in await effects_of(store, run) if r.status in ("failed", "in_doubt"))
+    unsure = {record.path: record for record in raised if not (record.unmade or record.is_superseded)}
     if path not in unsure:
         known = f"Those that did are at: {', '.join(unsure)}." if unsure else "It has none."
         raise CallboardError(f"Run {run.id} has no effect at {path!r} that raised or is in doubt. {known}")

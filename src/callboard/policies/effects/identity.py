@@ -45,6 +45,9 @@ class Free:
     """`once=False`: equal calls are not held back."""
 
 
+_GUARDS = {Approval, Confirm, Once, Undo}
+
+
 def effect_policies(node: Function, once: OnceOption, undo: Callable[..., Any] | None) -> dict[type, Any]:
     """From a user's `once=` and `undo=`."""
     _made.setdefault(node.name, weakref.WeakValueDictionary())[next(_numbers)] = node
@@ -73,12 +76,7 @@ def effect_policies(node: Function, once: OnceOption, undo: Callable[..., Any] |
 
 
 def is_guarded(node: Node) -> bool:
-    policies = node.policies
-    return (
-        bool(policies)
-        and isinstance(node, Function)
-        and not policies.keys().isdisjoint((Approval, Confirm, Once, Undo))
-    )
+    return not _GUARDS.isdisjoint(node.policies) and isinstance(node, Function)
 
 
 def may_act(node: Function) -> bool:
@@ -111,16 +109,10 @@ def identity_of(node: Function, input: Any, *, recorded: bool = False) -> str:
     return digest({k: value for k, value in values.items() if k not in defaults or defaults[k] != value})
 
 
-def values_of(input: Any) -> list[str]:
-    """What is left of a call when its function and parameters have all been renamed."""
-    return sorted(digest(plain(value)) for value in (input.values() if isinstance(input, dict) else [input]))
-
-
 def business_key(node: Function, input: dict[str, Any]) -> str:
     names = node.policies[Once].names
-    values = (
-        identity_of(node, input) if names is None else [plain((node.defaults | input).get(n)) for n in names]
-    )
+    whole = node.defaults | input
+    values = identity_of(node, input) if names is None else [plain(whole.get(name)) for name in names]
     # An evaluation's attempts share a store, and none may use up another's keys.
     attempt = [given.session] if (given := stand_ins.get()) else []
     return digest(node.name, values, *attempt, length=32)
@@ -147,12 +139,8 @@ def plain(value: Any) -> Any:
     """Like `canonical`, but the same for equal values that are spelt differently."""
     if isinstance(value, BaseModel):
         fields = type(value).model_fields
-        given = ((name, item) for name, item in value if name in value.model_fields_set)
-        return {
-            k: plain(item)
-            for k, item in given
-            if k not in fields or _plain_default(fields[k]) != [plain(item)]
-        }
+        given = ((name, plain(item)) for name, item in value if name in value.model_fields_set)
+        return {k: item for k, item in given if k not in fields or _plain_default(fields[k]) != [item]}
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -184,7 +172,7 @@ def variant_of(node: Function, services: Services) -> str:
     known = services.memo.setdefault("variants", weakref.WeakKeyDictionary())
     if node not in known:
         own = _variant(node)
-        others = (*services.functions(), *tools_named(node.name)) if own else ()  # it walks the whole app
+        others = (*services.functions(), *_tools_named(node.name)) if own else ()  # it walks the whole app
         namesakes = (o for o in others if (o.name, function_name(o)) == (node.name, function_name(node)))
         known[node] = own if own and any(_variant(other) != own for other in namesakes) else ""
     return known[node]  # type: ignore[no-any-return]
@@ -199,9 +187,7 @@ def _variant(node: Function) -> str:
                 held.append(cell.cell_contents)
         held += [getattr(function, "__self__", None), *getattr(function, "args", ())]
         held += getattr(function, "keywords", {}).values()
-        held += [
-            value for one in held if not callable(one) for value in getattr(one, "__dict__", {}).values()
-        ]
+        held += [part for one in held if not callable(one) for part in getattr(one, "__dict__", {}).values()]
         texts = [value for value in held if isinstance(value, str)]
         _variants[node] = digest(texts, length=4) if texts else ""
     return _variants[node]
@@ -210,13 +196,11 @@ def _variant(node: Function) -> str:
 def is_same_function(node: Function, record: EffectRecord, functions: Functions) -> bool:
     """Under whatever name. `functions` gives those of the app as it is now."""
     own = function_name(node)
-    if record.tool == node.name:
+    if record.tool == node.name:  # it is, unless the app has a namesake that fits the record better
         if record.variant and record.variant != _variant(node):
             return not any(o.name == node.name and _variant(o) == record.variant for o in functions())
-        namesakes = () if record.function in ("", own) else functions()
-        return not any(
-            other.name == node.name and function_name(other) == record.function for other in namesakes
-        )
+        others = () if record.function in ("", own) else functions()
+        return not any(o.name == node.name and function_name(o) == record.function for o in others)
     if named := [other for other in functions() if other.name == record.tool]:
         return any(other._function == node._function for other in named)
     # Closures and methods of one name may each act on something else.
@@ -225,23 +209,27 @@ def is_same_function(node: Function, record: EffectRecord, functions: Functions)
         record.tool == own.rpartition(".")[2]
         or node.name == record.function.rpartition(".")[2]
         or (is_alone and own == record.function != "")
-        or any(other._function == node._function for other in tools_named(record.tool))
+        or any(other._function == node._function for other in _tools_named(record.tool))
     )
 
 
 def function_of(record: EffectRecord, functions: Functions) -> Function | None:
     """The function that made an effect, if the code still has it. A `@node` can hide one from `functions`."""
     named = [other for other in functions() if other.name == record.tool]
-    named = named or (tools_named(record.tool) if record.undoable else [])
-    if record.variant and (
-        found := [o for o in (*named, *tools_named(record.tool)) if _variant(o) == record.variant]
-    ):
-        return found[0]
+    named = named or (_tools_named(record.tool) if record.undoable else [])
+    for other in (*named, *_tools_named(record.tool)) if record.variant else ():
+        if _variant(other) == record.variant:
+            return other
     if named:
         return next((other for other in named if function_name(other) == record.function), named[0])
     return next((other for other in functions() if is_same_function(other, record, functions)), None)
 
 
-def tools_named(name: str) -> list[Function]:
+def keyed_tool(name: str) -> Function | None:
+    """One that has `once=`, even if a `@node` hides it."""
+    return next((node for node in _tools_named(name) if Once in node.policies), None)
+
+
+def _tools_named(name: str) -> list[Function]:
     """Newest first."""
     return [node for ref in reversed(_made[name].valuerefs()) if (node := ref())] if name in _made else []

@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import functools
-import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
@@ -14,11 +13,12 @@ from callboard.base.threads import background_loop
 from callboard.base.values import copy_of, digest, picture
 from callboard.core.execution import Execution, Services
 from callboard.core.function import Function
+from callboard.core.node import log
 from callboard.core.step import Step
 from callboard.journal import failures
 from callboard.journal.effects import absorb, effects_of, fold, status_of
 from callboard.journal.entries import Entry
-from callboard.journal.records import Answer, EffectRecord, Run
+from callboard.journal.records import Answer, EffectRecord, Request, Run
 from callboard.journal.store import Store
 from callboard.policies.effects.identity import (
     Free,
@@ -28,15 +28,15 @@ from callboard.policies.effects.identity import (
     identity_of,
     is_guarded,
     is_same_function,
+    keyed_tool,
     mentions_key,
     recorded_keys,
-    tools_named,
     variant_of,
 )
 
-log = logging.getLogger("callboard")
 _LATEST = 50  # of one call's records. Only a model that was stopped for making no progress has had more
 _OLD_AT_ONCE = 100
+_TELLING = ("request", "settled", "finished")  # entries that change a record, though its status may stay
 _KEEP_TRYING_SECONDS = 3600.0
 _late: dict[Future[None], tuple[Store, str]] = {}  # outcomes yet to be recorded, with their stores and runs
 
@@ -66,7 +66,8 @@ class Ledger:
             records = [EffectRecord(self._run.id, step.path, node.name, self._run.seq, scope=step.scope.path)]
         record = records[-1]
         record.tool, record.function = node.name, function_name(node)
-        record.identity, record.variant = identity_of(node, input), variant_of(node, self._execution.services)
+        record.identity = identity_of(node, input)
+        record.variant = variant_of(node, self._execution.services)
         if (proposed := step.memo.setdefault("proposed", record.identity)) != record.identity:
             record.proposed = proposed
         record.key, record.withheld = step.idempotency_key, step.inherited.holds_text
@@ -81,18 +82,15 @@ class Ledger:
         before = record.status, record.attempt
         absorb(record, entry)
         if "follows" in entry.data and (earlier := step.memo.pop("supersedes", None)):
-            self.put(
-                dataclasses.replace(earlier, status="failed", is_settled=True, is_superseded=True, claims=[])
-            )
-        if before != (record.status, record.attempt) or entry.kind in ("request", "settled", "finished"):
-            is_open = record.status in ("running", "in_doubt") or (
-                record.status == "failed" and record.is_effect
-            )
-            was_doubted = record.tries > 1 or step.count("settled") or "key" in step.intent
-            is_needed = record.is_effect and (record.guarded or was_doubted)
-            if record.tries or record.guarded:
-                row = dataclasses.replace(record, guarded=False) if is_free else record
-                self.put(row, keep=is_open or (bool(is_needed) and not is_free))
+            earlier = dataclasses.replace(earlier, status="failed", claims=[])
+            earlier.is_settled = earlier.is_superseded = True
+            self.put(earlier)
+        is_news = before != (record.status, record.attempt) or entry.kind in _TELLING
+        if is_news and (record.tries or record.guarded):
+            was_doubted = record.tries > 1 or step.count("settled") > 0 or "key" in step.intent
+            is_needed = record.status == "failed" or (not is_free and (record.guarded or was_doubted))
+            keep = record.status in ("running", "in_doubt") or (record.is_effect and is_needed)
+            self.put(dataclasses.replace(record, guarded=False) if is_free else record, keep)
 
     def put(self, record: EffectRecord, keep: bool = True) -> None:
         """One of this session's, in the next commit."""
@@ -106,9 +104,9 @@ class Ledger:
 
     def takes_retry(self, record: EffectRecord, step: Step) -> bool:
         """One verdict wakes every step that waits on it, and only the first may make the call."""
-        first = self._retrying.setdefault((record.run_id, record.path, record.attempt), step)
+        first = self._retrying.setdefault(place_of(record), step)
         if first.path == step.path or (first.outcome is not None and first.started is None):
-            self._retrying[record.run_id, record.path, record.attempt] = step
+            self._retrying[place_of(record)] = step
             return True
         return False
 
@@ -121,36 +119,33 @@ class Ledger:
         """The session's other calls of this function with these arguments, latest first."""
         if record.identity in self._written:
             await self._execution.journal.committed()
-        services, run = self._execution.services, self._run
-        filters: dict[str, Any] = {
-            "session": run.session,
-            "identities": [record.identity, ""],
-            "limit": _LATEST,
-        }
+        services, store, run = self._execution.services, self._store, self._run
+        identities = [record.identity, ""]
         while True:
-            found = await self._store.effects(run.app, **filters)
+            found = await store.effects(run.app, session=run.session, identities=identities, limit=_LATEST)
             if not (old := [other for other in found if not other.path]):
-                return [
-                    await self._unless_taken(other) if other.is_late else other
-                    for other in found
-                    if (other.run_id, other.path) != (record.run_id, record.path)
-                    and not other.is_superseded
-                    and is_same_function(node, other, services.functions)
-                ]
+                break
             await _index(services, old)
+        return [
+            await self._unless_taken(other) if other.is_late else other
+            for other in found
+            if (other.run_id, other.path) != (record.run_id, record.path)
+            and not other.is_superseded
+            and is_same_function(node, other, services.functions)
+        ]
 
     async def _unless_taken(self, late: EffectRecord) -> EffectRecord:
         """A result may be recorded as late although its own step has had it after all."""
         run = await self._store.run(late.run_id)
         for own in fold(await self._store.function_entries(run)) if run else ():
-            if (own.path, own.attempt, own.status) == (late.path, late.attempt, "done"):
+            if place_of(own) == place_of(late) and own.status == "done":
                 late.is_late = False
         return late
 
     async def stored(self, record: EffectRecord) -> EffectRecord:
         """The record with all that has been learnt of it outside its own step."""
         found = await self.find(run_id=record.run_id)
-        return next((r for r in found if (r.path, r.attempt) == (record.path, record.attempt)), record)
+        return next((r for r in found if place_of(r) == place_of(record)), record)
 
     async def past(self) -> list[EffectRecord]:
         """The run's effects, as they stood when this was first asked."""
@@ -164,7 +159,7 @@ class Ledger:
         """The claims that others hold."""
         services = self._execution.services
         if "indexed" not in services.memo:  # any run from format 1 may have used a key
-            for status in ("waiting", "done"):
+            for status in ("done", "waiting"):
                 while old := await self.find(identities=[""], statuses=[status], limit=_OLD_AT_ONCE):
                     await _index(services, old)
             services.memo["indexed"] = True
@@ -219,18 +214,31 @@ async def session_effects(services: Services, app: str, session: str) -> list[Ef
 
 async def late_outcomes(store: Store, seconds: float, run_id: str | None = None) -> None:
     """Give the threads that were left behind in this process a moment, to finish and be recorded."""
-    waiting = [
-        late for late, (at, of) in list(_late.items()) if of == run_id or (run_id is None and at is store)
-    ]
+    waiting = [late for late, (at, of) in list(_late.items()) if (of == run_id if run_id else at is store)]
     if waiting:
         await asyncio.wait(map(asyncio.wrap_future, waiting), timeout=seconds)
 
 
+async def questions_about(store: Store, run: Run, record: EffectRecord) -> list[Request]:
+    """The session's open requests that ask what became of an effect."""
+    requests = await store.inbox(app=run.app, session=run.session)
+    return [r for r in requests if r.kind == "unknown_outcome" and r.payload["idempotency_key"] == record.key]
+
+
 async def answer_alike(store: Store, run: Run, record: EffectRecord, answer: Answer) -> None:
     """Wake whoever else asks about an effect. They go by its record, and not by this answer."""
-    for request in await store.inbox(app=run.app, session=run.session):
-        if request.kind == "unknown_outcome" and request.payload["idempotency_key"] == record.key:
-            await store.answer(request.id, answer)
+    for request in await questions_about(store, run, record):
+        await store.answer(request.id, answer)
+
+
+def place_of(record: EffectRecord) -> tuple[str, str, int]:
+    """It tells one try from every other."""
+    return record.run_id, record.path, record.attempt
+
+
+def stands(record: EffectRecord) -> bool:
+    """Whether it has happened, may have, or may yet."""
+    return record.status not in ("declined", "undone") and not record.unmade
 
 
 def key_of(record: EffectRecord) -> str:
@@ -286,7 +294,7 @@ async def _index(services: Services, placeholders: list[EffectRecord]) -> None:
 async def _effects_of_old(services: Services, run: Run) -> list[EffectRecord]:
     records = []
     for record in fold(await services.store.function_entries(run)):
-        node = function_of(record, services.functions) or next(iter(tools_named(record.tool)), None)
+        node = function_of(record, services.functions) or keyed_tool(record.tool)
         record.key, record.identity = key_of(record), digest(record.arguments)
         if node is not None:
             record.identity = identity_of(node, record.arguments, recorded=True)

@@ -1,7 +1,6 @@
 """The layers that make an effect, hold its business key, and record what became of it."""
 
 import asyncio
-import copy
 from typing import Any
 
 from pydantic import PydanticUserError, ValidationError
@@ -155,7 +154,7 @@ def _declare(node: Function, step: Step, input: Any) -> None:
         intent["function"] = function
     if variant := variant_of(node, step.execution.services):
         intent["variant"] = variant
-    if step.entries and any("key" in entry.data for entry in step.entries):
+    if any("key" in entry.data for entry in step.entries):
         intent["key"] = step.idempotency_key
     if "guarded" not in step.marks and mentions_key(node):
         intent["keyed"] = True
@@ -188,10 +187,8 @@ async def _what_became(node: Function, step: Step, input: Any) -> EffectRecord |
     record = Ledger.of(step).track(node, step, input)
     if taken_over := await _successor(node, step, record):
         return taken_over
-    verdicts = (e for e in step.entries if e.kind == "settled" and e.seq > record.attempt)
-    known = await settle(
-        step, record, node.output_type, afresh=any(e.data["effect"] == "failed" for e in verdicts)
-    )
+    verdicts = [e.data["effect"] for e in step.entries if e.kind == "settled" and e.seq > record.attempt]
+    known = await settle(step, record, node.output_type, afresh="failed" in verdicts)
     if known.status == "done":
         step.write("settled", effect="done", output=known.result)
         return known
@@ -222,7 +219,7 @@ async def _successor(node: Function, step: Step, record: EffectRecord) -> Effect
 async def take_result(node: Function, step: Step, input: Any, record: EffectRecord) -> Any:
     """As the step's own output, although the function has not been called here."""
     if record.is_late:
-        known = copy.copy(await Ledger.of(step).stored(record))
+        known = await Ledger.of(step).stored(record)
         known.is_late = record.is_late = False
         Ledger.of(step).put(known)
     try:

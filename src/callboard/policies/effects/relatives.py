@@ -10,8 +10,12 @@ from callboard.journal.effects import effects_of, is_inherited
 from callboard.journal.records import EffectRecord, Run
 from callboard.journal.store import Store
 from callboard.policies.approval import Approval
-from callboard.policies.effects.identity import identity_of
-from callboard.policies.effects.repeats import repeat_caution
+from callboard.policies.conversation.consent import KIND, Confirm
+from callboard.policies.effects.identity import Once, business_key, identity_of
+from callboard.policies.effects.ledger import Ledger, stands
+from callboard.policies.effects.repeats import is_branch, repeat_caution
+
+GAVE_WAY = "The user went on in another branch."
 
 
 async def family_of(store: Store, run: Run) -> list[Run]:
@@ -71,12 +75,35 @@ class Relatives(Layer):
             for other in await family_of(store, run)
             if other.id != run.id
             for record in await effects_of(store, other)
-            if record.tool == node.name
-            and identity == identity_of(node, record.arguments, recorded=True)
-            and record.status not in ("declined", "undone")
-            and not (record.unmade or is_inherited(record, other))
+            if record.tool == node.name and stands(record) and not is_inherited(record, other)
+            if identity == identity_of(node, record.arguments, recorded=True)
         ]
         if equal:  # one that was made says more than one that may be
             shown = min(equal, key=lambda record: record.status == "waiting")
             step.memo["caution"] = repeat_caution(shown, is_binding=False)
+        return await next(node, step, input)
+
+
+class LeftOpen(Layer):
+    """A confirmation that the user left open in one branch of their chats gives way to the same in another.
+
+    Otherwise the call would be pending for good, since a chat client may never show that branch again.
+    """
+
+    def covers(self, node: Node, step: Step) -> bool:
+        is_new = node.kind == "tool" and not step.entries
+        return is_new and Confirm in node.policies and is_branch(step.execution.run)
+
+    async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
+        assert isinstance(node, Function)
+        store, run = step.execution.store, step.execution.run
+        for other in await Ledger.of(step).find(session=run.session, statuses=["waiting"], guarded_after=0):
+            if other.status == "waiting" and other.tool == node.name and isinstance(other.arguments, dict):
+                is_rival = other.identity == identity_of(node, input) or (
+                    Once in node.policies and business_key(node, other.arguments) == business_key(node, input)
+                )
+                rival = await store.run(other.run_id) if is_rival else None
+                is_elsewhere = rival is not None and rival.session != run.session
+                if is_elsewhere and {r.kind for r in await store.open_requests(other.run_id)} == {KIND}:
+                    await store.cancel(other.run_id, {"reason": GAVE_WAY})
         return await next(node, step, input)

@@ -1,7 +1,6 @@
 """A call that is equal to an earlier effect of its session: it is held back, answered, or put to a person."""
 
 import asyncio
-from datetime import UTC, datetime
 from typing import Any
 
 from callboard.base.errors import Blocked, Rejected
@@ -10,17 +9,19 @@ from callboard.core.function import Function
 from callboard.core.node import Next, Node
 from callboard.core.step import Step
 from callboard.journal import failures
-from callboard.journal.entries import node_name
+from callboard.journal.entries import Entry, node_name
 from callboard.journal.records import LOANS, EffectRecord, Run, trunk_of
-from callboard.policies.approval import Caution, was_asked
+from callboard.journal.views import user_messages
+from callboard.policies.approval import Caution, clock_time, was_asked
 from callboard.policies.conversation.consent import Confirm, Unconfirmed, was_put_to_user
 from callboard.policies.effects.doubts import error_of, settle
 from callboard.policies.effects.identity import Free, identity_of, is_guarded, is_same_function, may_act
-from callboard.policies.effects.ledger import Ledger
+from callboard.policies.effects.ledger import Ledger, place_of, questions_about
 from callboard.policies.effects.making import take_result
 from callboard.policies.rules import Vetting
 
 _MOST_AKIN = 20
+_PENDING = "An equal call is pending: it waits for a person. Do not repeat it."
 _UNDER_WAY = "An equal call is under way, and has no result yet. Do not repeat it."
 _INSIST = "Only if it is really wanted a second time, call it again, and a person will be asked."
 
@@ -38,7 +39,7 @@ class EqualCalls(Vetting):
     def covers(self, node: Node, step: Step) -> bool:
         # A model that calls a node again is retrying whatever lies inside it.
         run = step.execution.run
-        may_retry = step.by_model or step.inherited.request or "doubts" in run.facts or _is_branch(run)
+        may_retry = step.by_model or step.inherited.request or "doubts" in run.facts or is_branch(run)
         if not may_retry or not isinstance(node, Function):
             return False
         return may_act(node) and Free not in node.policies and step.started is None
@@ -85,11 +86,10 @@ class _Check:
 
     async def for_code(self) -> EffectRecord | None:
         equal = await self._ledger.equal_to(self._node, self._record)
-        if _is_branch(self._run):
+        if is_branch(self._run):
             await self._mind_other_branches(equal)
-        last = next(
-            (r for r in equal if r.tries and (r.run_id == self._run.id or self._step.inherited.request)), None
-        )
+        tried = (r for r in equal if r.tries and (r.run_id == self._run.id or self._step.inherited.request))
+        last = next(tried, None)
         if last is None or not (last.status == "in_doubt" or last.is_late or last.unmade):
             return None
         if last.status == "in_doubt" and not self._node.repeatable:
@@ -114,7 +114,7 @@ class _Check:
         step, node = self._step, self._node
         step.memo.pop("caution", None)
         equal = await self._settled()
-        if self._run.parent or LOANS in self._run.meters or _is_branch(self._run):
+        if self._run.parent or LOANS in self._run.meters or is_branch(self._run):
             self._race(equal)
         made = [r for r in equal if r.status in ("done", "failed", "in_doubt", "running") and not r.unmade]
         newest = next((r for r in equal if r.tries), None)
@@ -130,24 +130,21 @@ class _Check:
         last = made[0]
         is_guarded_call = is_guarded(node) or last.guarded
         if last.status == "done":
-            is_awaited = last.is_late or any(e.data.get("kind") == "unknown_outcome" for e in step.entries)
-            if not (is_guarded_call or is_awaited):
-                return None
+            already = f"An equal call was already made, at {clock_time(last.time)}."
+            if not is_guarded_call:  # it may be a read, unless its result is what this call has waited for
+                is_awaited = last.is_late or was_asked(step, "unknown_outcome")
+                return self._echo(last, f"{already} This is its result.") if is_awaited else None
             is_wanted = self._insists(last) or (Confirm in node.policies and self._has_user_spoken(last))
-            if not is_guarded_call or not (is_wanted or await self._has_another_finished(last)):
-                advice = f" {_INSIST}" if is_guarded_call else ""
-                return self._echo(
-                    last, f"An equal call was already made, at {_clock(last)}.{advice} This is its result."
-                )
+            if not (is_wanted or await self._has_another_finished(last)):
+                return self._echo(last, f"{already} {_INSIST} This is its result.")
         else:
             self._take_key(last)
             if node.repeatable or not is_guarded_call:
                 return None
             if not (self._insists(last) or self._has_user_spoken(last)):
                 self._echo(last, "")
-                raise _not_made(
-                    step, f"An equal call has failed, and may have taken effect: {_fate(last)} {_INSIST}"
-                )
+                failed = f"An equal call has failed, and may have taken effect: {_fate(last)}"
+                raise _not_made(step, f"{failed} {_INSIST}")
         step.memo["caution"] = repeat_caution(last, is_binding=True)
         return None
 
@@ -175,14 +172,13 @@ class _Check:
                 equal = [r for r in equal if r.guarded or not self._is_beside(r)]
             for other in equal:
                 if other.status == "waiting" and not (was_asked(step) or was_put_to_user(step)):
-                    raise _not_made(
-                        step, "An equal call is pending: it waits for a person. Do not repeat it."
-                    )
+                    raise _not_made(step, _PENDING)
                 if await self._is_running(other):
                     raise _not_made(step, _UNDER_WAY)
             if (doubt := None if node.repeatable else await self._doubt(equal)) is None:
                 return equal
-            if await self._is_asked_elsewhere(doubt):
+            store = step.execution.store
+            if not was_asked(step, "unknown_outcome") and await questions_about(store, self._run, doubt):
                 raise _not_made(
                     step,
                     f"{doubt.call} may or may not have taken effect, and a person has been asked to find "
@@ -213,41 +209,28 @@ class _Check:
         run = await self._step.execution.store.run(other.run_id)
         return run is not None and run.lease_name != self._run.lease_name
 
-    async def _is_asked_elsewhere(self, doubt: EffectRecord) -> bool:
-        step, run = self._step, self._run
-        if any(entry.data.get("kind") == "unknown_outcome" for entry in step.entries):
-            return False
-        requests = await step.execution.store.inbox(app=run.app, session=run.session)
-        return any(
-            r.kind == "unknown_outcome" and r.payload["idempotency_key"] == doubt.key for r in requests
-        )
-
     def _show_rejection(self, equal: list[EffectRecord]) -> None:
         for other in equal:
-            error = other.error and failures.rebuild(other.error)
-            if other.error and isinstance(error, Rejected) and not isinstance(error, Unconfirmed):
-                text = f"An equal call was rejected at {_clock(other)}: {clip(other.error['text'], 300)}"
+            error, why = (failures.rebuild(other.error), other.error["text"]) if other.error else (None, "")
+            if isinstance(error, Rejected) and not isinstance(error, Unconfirmed):
+                text = f"An equal call was rejected at {clock_time(other.time)}: {clip(why, 300)}"
                 self._step.memo["caution"] = _caution("rejected", text, other, is_binding=False)
                 return
 
     def _echo(self, last: EffectRecord, words: str) -> EffectRecord:
         marks = self._step.marks
-        marks["earlier"], marks["repeats"] = words, [last.run_id, last.path, last.attempt]
         if self._is_beside(last):
             marks["earlier"] = "The same call is made once in a turn. This is its result."
-            del marks["repeats"]
             if last.reply is not None:
                 marks["reply"] = last.reply
+        else:
+            marks["earlier"], marks["repeats"] = words, list(place_of(last))
         return last
 
     def _insists(self, last: EffectRecord) -> bool:
         """The model has been told, in an earlier turn. So has an approver who is editing the call."""
-        told = [last.run_id, last.path, last.attempt]
-        earlier = (e for e in self._step.caller.entries if e.data.get("repeats") == told)
-        is_told = any(
-            not (e.run_id == self._run.id and _is_same_turn(e.path, self._step.path)) for e in earlier
-        )
-        return self._is_edit or is_told
+        told = (e for e in self._step.caller.entries if e.data.get("repeats") == list(place_of(last)))
+        return self._is_edit or not all(map(self._is_beside, told))
 
     async def _has_another_finished(self, last: EffectRecord) -> bool:
         """Such as one that switches off what this one switches on."""
@@ -259,10 +242,10 @@ class _Check:
     def _has_user_spoken(self, last: EffectRecord) -> bool:
         if last.run_id != self._run.id:
             return True
-        own = (e for e in self._step.execution.conversation if e.run_id == last.run_id and e.seq > last.seq)
-        return any(entry.data.get("role") == "user" and not entry.data.get("synthetic") for entry in own)
+        since = [e for e in self._step.execution.conversation if e.run_id == last.run_id and e.seq > last.seq]
+        return bool(user_messages(since))
 
-    def _is_beside(self, other: EffectRecord) -> bool:
+    def _is_beside(self, other: EffectRecord | Entry) -> bool:
         return other.run_id == self._run.id and _is_same_turn(other.path, self._step.path)
 
     def _take_key(self, earlier: EffectRecord) -> None:
@@ -274,14 +257,13 @@ class _Check:
         """Child runs, and branches, work at once, so the store has to choose between their equal calls."""
         if is_guarded(self._node):
             after: list[Any] = [[r.run_id, r.path] for r in equal if r.tries][:1]
-            if _is_branch(self._run):  # a trunk outlasts the deletion of its sessions, and so would its claim
+            if is_branch(self._run):  # a trunk outlasts the deletion of its sessions, and so would its claim
                 after.append(self._step.execution.now() // 60)
-            self._step.memo["race"] = [
-                digest(trunk_of(self._run.session), self._node.name, self._record.identity, after, length=32)
-            ]
+            call = trunk_of(self._run.session), self._node.name, self._record.identity
+            self._step.memo["race"] = [digest(*call, after, length=32)]
 
 
-def _is_branch(run: Run) -> bool:
+def is_branch(run: Run) -> bool:
     return trunk_of(run.session) != run.session
 
 
@@ -291,7 +273,7 @@ def _not_made(step: Step, why: str) -> Blocked:
 
 
 def repeat_caution(earlier: EffectRecord, is_binding: bool) -> Caution:
-    text = f"This is a repeat: {earlier.call} was called at {_clock(earlier)}, and {_fate(earlier)}"
+    text = f"This is a repeat: {earlier.call} was called at {clock_time(earlier.time)}, and {_fate(earlier)}"
     if earlier.status == "waiting":
         text = f"This may become a repeat: {earlier.call} also waits for a person in another run."
     return _caution("repeat", text, earlier, is_binding)
@@ -300,15 +282,11 @@ def repeat_caution(earlier: EffectRecord, is_binding: bool) -> Caution:
 def _caution(name: str, text: str, earlier: EffectRecord, is_binding: bool) -> Caution:
     facts = {key: getattr(earlier, key) for key in ("run_id", "path", "time", "status", "result")}
     payload = {name: facts | {"error": earlier.error and earlier.error["text"]}}
-    return Caution(text, payload, [earlier.run_id, earlier.path, earlier.attempt] if is_binding else None)
+    return Caution(text, payload, list(place_of(earlier)) if is_binding else None)
 
 
 def _is_same_turn(one: str, other: str) -> bool:
     return one.rpartition("/")[0] == other.rpartition("/")[0]
-
-
-def _clock(record: EffectRecord) -> str:
-    return f"{datetime.fromtimestamp(record.time, UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def _fate(record: EffectRecord) -> str:

@@ -69,18 +69,13 @@ async def _undo(scope: Scope, record: EffectRecord, node: Function | None, undo:
     name = f"{record.path.removeprefix(f'{record.scope}/')}~undo"
     # Beside the effect, whose scope may have finished long ago.
     await execution.journal.committed()
-    entries = [
-        e for e in await execution.store.entries(execution.run.id, record.scope) if e.name.startswith(name)
-    ]
-    beside = Scope(execution, record.scope, entries, Inherited())
-    if any(
-        e.name == name and e.data.get("undoes", [0, record.attempt])[1] != record.attempt for e in entries
-    ):
+    recorded = await execution.store.entries(execution.run.id, record.scope)
+    beside = Scope(execution, record.scope, [e for e in recorded if e.name.startswith(name)], Inherited())
+    if any(e.data["undoes"][1] != record.attempt for e in recorded if e.name == name and "undoes" in e.data):
         name = f"{name}:{record.attempt}"  # changed code made two effects at this path
     if record.status != "done":
-        record = await settle(
-            beside.step(f"{name}:doubt", "check"), record, node.output_type if node else Any
-        )
+        result_type = node.output_type if node else Any
+        record = await settle(beside.step(f"{name}:doubt", "check"), record, result_type)
         if record.status != "done":
             return
     if node is None or undo is None:
@@ -114,9 +109,7 @@ async def _tell_forks(execution: Execution, key: str) -> None:
 async def _is_carried_out(undo: Function, step: Step, node: Function, record: EffectRecord) -> bool:
     """One that fails waits for a person, and so do all the older ones."""
     signature, values = undo._signature, {"result": record.result, **node.defaults, **record.arguments}
-    given = {
-        name: value for name, value in values.items() if name in signature.names or signature.takes_extra
-    }
+    given = {key: value for key, value in values.items() if key in signature.names or signature.takes_extra}
     try:
         input = undo.bind((), given)
     except CallboardError as error:
@@ -127,15 +120,14 @@ async def _is_carried_out(undo: Function, step: Step, node: Function, record: Ef
     while True:
         try:
             await perform(asks if step.count("failed") else undo, step, input)
-        except Exception as error:
-            if isinstance(error, Unrecorded):  # it has finished, and nothing needs its result
-                return True
+            return True
+        except Unrecorded:  # it has finished, and nothing needs its result
+            return True
+        except Exception:
             if step.outcome is None or recovery.was_refused(step, even_as_failed=True):
                 return False
             step.write("retry")
             step.write("started")
-        else:
-            return True
 
 
 def _ask_to_leave(step: Step, problem: str) -> None:

@@ -14,7 +14,7 @@ from callboard.forking.fork import branch_before, fork
 from callboard.intake import Message
 from callboard.journal.records import Run, trunk_of
 from callboard.policies.conversation import consent
-from callboard.policies.effects.branches import GAVE_WAY
+from callboard.policies.effects.relatives import GAVE_WAY
 from callboard.stores.paging import each_run
 from callboard.web.access import Caller
 from callboard.web.doors import turns
