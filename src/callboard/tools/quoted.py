@@ -1,7 +1,6 @@
 """Arguments that a model must quote, not invent."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
@@ -9,9 +8,12 @@ from typing import Any
 from pydantic_core import CoreSchema, core_schema
 
 from callboard.base.errors import CallboardError
+from callboard.base.text import loosely
 from callboard.base.values import as_text
 
 Question = str | Callable[..., Any]
+# Phones and word processors put these in place of what was typed, and models write them back plainly.
+_AS_TYPED = str.maketrans("‘’“”\u2010", "''\"\"-", "\u00ad\u200b\u200e\u200f\u202a\u202c\u202d\ufeff")
 
 
 class Quoted:
@@ -57,20 +59,17 @@ class Sources:
 
     @cached_property
     def _texts(self) -> list[tuple[str, str]]:
-        return [(_fold(_flat(source)), _fold(_flat(asked))) for source, asked in self._read()]
+        return [(_folded(source), _folded(asked)) for source, asked in self._read()]
 
     def check(self, value: Any, marker: Quoted) -> None:
-        if isinstance(value, list | dict):
-            for item in value.values() if isinstance(value, dict) else value:
-                self.check(item, marker)
-        elif value is not None and not self._contains(value):
-            self.question = self.question or marker.ask
-            raise ValueError(
-                f"{as_text(value)!r} does not appear in {self._what}. Do not guess it: ask the user for it"
-            )
+        for item in _leaves(value):
+            if not self._contains(item):
+                self.question = self.question or marker.ask
+                fix = "Do not guess it: ask the user for it"
+                raise ValueError(f"{as_text(item)!r} does not appear in {self._what}. {fix}")
 
     def _contains(self, value: Any) -> bool:
-        wanted = _fold(as_text(value)).strip()
+        wanted = loosely(as_text(value))
         body = re.escape(wanted)
         if isinstance(value, int | float) and "e" not in wanted:
             whole, _, fraction = wanted.partition(".")
@@ -88,30 +87,30 @@ class Sources:
         )
 
 
-def texts_in(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from texts_in(item)
-    elif isinstance(value, str) and value.strip():
+def _leaves(value: Any, with_keys: bool = False) -> Iterator[Any]:
+    """All that a JSON value holds, but for null."""
+    if isinstance(value, dict):
+        value = [*value, *value.values()] if with_keys else [*value.values()]
+    if isinstance(value, list):
+        for item in value:
+            yield from _leaves(item, with_keys)
+    elif value is not None:
         yield value
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    return (leaf for leaf in _leaves(value) if isinstance(leaf, str) and leaf.strip())
 
 
 def choices_in(schema: Any) -> Iterator[str]:
     """The texts that a JSON schema itself offers."""
-    for key, part in (
-        schema.items() if isinstance(schema, dict) else enumerate(schema) if isinstance(schema, list) else ()
-    ):
-        is_offer = key in ("enum", "const", "default") and not isinstance(part, dict)
-        yield from texts_in(part) if is_offer else choices_in(part)
+    if isinstance(schema, dict | list):
+        for key, part in schema.items() if isinstance(schema, dict) else enumerate(schema):
+            is_offer = key in ("enum", "const", "default") and not isinstance(part, dict)
+            yield from texts_in(part) if is_offer else choices_in(part)
 
 
-def _flat(value: Any) -> str:
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    return (
-        "\n".join(map(_flat, value)) if isinstance(value, list) else "" if value is None else as_text(value)
-    )
-
-
-def _fold(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()
+def _folded(value: Any) -> str:
+    """As it stands, and again as it was typed if that differs."""
+    text = loosely("\n".join(map(as_text, _leaves(value, with_keys=True))))
+    return "\n".join(dict.fromkeys([text, text.translate(_AS_TYPED)]))

@@ -172,10 +172,8 @@ class _SchemaTool(Tool):
         if self.policies.keys().isdisjoint((Allow, Approval, Confirm)):
             return copy.deepcopy(arguments)
         # A default that a rule or a person is shown must be the one that the function gets.
-        defaults = {name: value for name, value in self.defaults.items() if value is not None}
-        parsed = Arguments(
-            copy.deepcopy(arguments | {k: v for k, v in defaults.items() if k not in arguments})
-        )
+        missing = {k: v for k, v in self.defaults.items() if v is not None and k not in arguments}
+        parsed = Arguments(copy.deepcopy(arguments | missing))
         parsed.given = arguments
         return parsed
 

@@ -26,15 +26,12 @@ class Template:
     """
 
     def __init__(self, wording: Wording, names: Iterable[str], owner: str) -> None:
-        if not isinstance(wording, str) and not callable(wording):
-            raise CallboardError(f"The reply of {owner} must be a format string or a function.")
-        _fields(wording if isinstance(wording, str) else "", f"The reply of {owner}")
-        self._owner = owner
-        self._wording = (
-            wording
-            if isinstance(wording, str)
-            else Callback(wording, names, "result", f"The reply of {owner}")
-        )
+        self._what = what = f"The reply of {owner}"
+        if isinstance(wording, str):
+            _fields(wording, what)
+        elif not callable(wording):
+            raise CallboardError(f"{what} must be a format string or a function.")
+        self._wording = wording if isinstance(wording, str) else Callback(wording, names, "result", what)
 
     async def render(self, result: Any, arguments: Mapping[str, Any], context: Context[Any]) -> str | None:
         """None leaves the wording to the model."""
@@ -46,7 +43,7 @@ class Template:
             text = await self._wording(arguments, result=result, ctx=context)
         except Exception as error:
             # The work is done, and a broken template must not make it look as if it had failed.
-            log.warning("The reply of %s failed (%r), so the model words it.", self._owner, error)
+            log.warning("%s failed (%r), so the model words it.", self._what, error)
             return None
         return None if text is None else str(text)
 
