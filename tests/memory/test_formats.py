@@ -1,7 +1,9 @@
 """Word, PowerPoint, Excel and CSV files in a folder of documents, and what is left out of it."""
 
 import io
+import json
 import os
+import unicodedata
 import zipfile
 
 import docx
@@ -18,6 +20,7 @@ from pptx.enum.chart import XL_CHART_TYPE
 from callboard import Agent, CallboardError
 from callboard.memory import Documents
 from callboard.memory.chunks import chunks
+from callboard.memory.formats import read_document
 from callboard.testing import ScriptedModel, call
 from callboard.toolbox import file_tools
 from tests.helpers import calls_then_reports
@@ -191,3 +194,58 @@ def test_no_cell_is_lost_or_parted_from_its_column(lengths, size):
     pieces = list(chunks(f"| Key | Note |\n|---|---|\n{rows}", size))
     assert all(len(piece) <= size and "Key" in piece for piece in pieces)
     assert "".join(pieces).count("字") == sum(lengths)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "passages"),
+    [
+        ("a.html", "<p>10<sup>3</sup> units on the 1<sup>st</sup></p>", ["10^3 units on the 1st"]),
+        (
+            "a.html",
+            "<header>10</header><footer>20</footer><select><option>3<option>4",
+            ["10\n\n20\n\n3\n\n4"],
+        ),
+        ("a.html", "<h1>Terms</h1><p># of days: 3</p>", ["Terms\n\\# of days: 3"]),
+        ("a.txt", "\x1b[32mRefunds\x1b[0m take days", ["Refunds take days"]),
+        ("a.csv", 'sep=;\nid;n\n="007";1\n', ["| id | n |\n| --- | --- |\n| 007 | 1 |"]),
+        ("a.csv", "```csv\nid,n\n7,1\n```\n", ["| id | n |\n| --- | --- |\n| 7 | 1 |"]),
+        (
+            "a.csv",
+            "# By Ann\nid,n\n7,1\n8,2\n",
+            ["\\# By Ann\n\n| id | n |\n| --- | --- |\n| 7 | 1 |\n| 8 | 2 |"],
+        ),
+    ],
+)
+def test_markup_changes_no_figure_and_no_heading(name, content, passages):
+    assert list(chunks(read_document(content.encode(), name).parts[0], 800)) == passages
+
+
+def test_a_percentage_reads_as_the_sheet_shows_it(folder, read):
+    formats = {"0%_)": 0.2, "0.0%;[Red]-0.0%": 0.2, "0\\%": 20, '0"%"': 20, "0_%": 20}
+    book = sheet_of([["Rate", "Note"], *([value, "x"] for value in formats.values())])
+    for row, code in enumerate(formats, 2):
+        book.active.cell(row, 1).number_format = code
+    book.save(folder / "a.xlsx")
+    assert read("a.xlsx")["text"].endswith("| 20% | x |\n" * 4 + "| 20 | x |")
+
+
+def test_what_was_typed_into_a_pdf_form_is_read(folder, read):
+    form = pypdf.PdfWriter(io.BytesIO(pdf("Claim")))
+    name, text = pypdf.generic.NameObject, pypdf.generic.TextStringObject
+    for field, value in [("金额", "1399.50"), ("Empty", "")]:
+        widget = {"/Subtype": name("/Widget"), "/T": text(field), "/V": text(value)}
+        form.add_annotation(0, pypdf.generic.DictionaryObject({name(k): v for k, v in widget.items()}))
+    form.write(folder / "a.pdf")
+    assert read("a.pdf")["text"] == "Claim\n金额: 1399.50"
+
+
+def test_the_xml_of_office_2003_is_named_and_not_run_together(folder, read):
+    cells = "<Cell><Data>1</Data></Cell><Cell><Data>20</Data></Cell>"
+    (folder / "a.xls").write_text(f'<?xml version="1.0"?><Workbook><Row>{cells}</Row></Workbook>', "utf-8")
+    with pytest.raises(CallboardError, match=r"Office 2003's XML.*xlsx"):
+        read("a.xls")
+
+
+def test_a_macs_file_name_is_found_and_escaped_json_is_spelt_out(folder, read):
+    (folder / unicodedata.normalize("NFD", "café.json")).write_text(json.dumps({"city": "杭州"}), "utf-8")
+    assert read("café.json")["text"] == '{"city": "杭州"}'

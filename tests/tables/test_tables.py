@@ -52,6 +52,8 @@ def workbook(*rows):
         CLEAN.replace("id,text", " ID , Text ,,").replace("\n123", "\n,\n\n123"),
         CLEAN.replace("\n123", "\nid,text\n123"),
         "\n".join(json.dumps({"id": id, "text": text}) for id, text in ROWS),
+        CLEAN.replace("007", '="007"').replace("123456789012345678", '"=""123456789012345678"""'),
+        json.dumps({"id": "007", "text": ROWS[0][1]}) + json.dumps({"ID": ROWS[1][0], "Text": ROWS[1][1]}),
         json.dumps([{"id": id, "text": text} for id, text in ROWS], indent=2),
         workbook(["Reviews"], [], ["Id", "TEXT"], ROWS[0], [], ROWS[1]),
     ],
@@ -71,8 +73,10 @@ def test_files_as_people_save_them_read_like_a_clean_one(read, content):
         ("id,text\n1,très bon café\n2,informações\n".encode("cp1252"), ["très bon café", "informações"]),
         ("id,text\n1," + "x" * 200_000, ["x" * 200_000]),
         ('{"id": 1}\n{"text": [1]}\n{"text": NaN}', ["", [1], None]),
+        ("| id | text |\n|:---|---|\n| 1 | a |\n| - | - |\n", ["a", "-"]),
+        ('{"text": "a", "Text": "b"}', ["a"]),
     ],
-    ids=range(6),
+    ids=range(8),
 )
 def test_awkward_cells_are_kept(read, content, texts):
     assert [row["text"] for row in read(content)] == texts
@@ -89,6 +93,10 @@ def test_awkward_cells_are_kept(read, content, texts):
         ('{"text": "a"}\n\n{"text": \n', "not valid JSON in line 3"),
         (CLEAN.encode() + b"3,\xe5\xa5", "not UTF-8 text at line 5"),
         (CLEAN.encode() + b"3,\xff\n", "not UTF-8 text at line 5"),
+        ('[{"text": "a"},\n{"text": "b"},', "breaks off after line 2"),
+        ('{"text": "a",}', "no trailing commas"),
+        ('{"id": {"0": 1, "1": 2}, "text": {"0": "a", "1": "b"}}', "column by column.*records"),
+        ("<html><table><tr><td>text</td></tr></table>", "holds HTML or XML.*xlsx"),
         (bytes(range(256)), "is not text"),
         (b"\xd0\xcf\x11\xe0", "damaged.*password"),
         (b"PK\x03\x04 cut off", "damaged"),
@@ -230,3 +238,10 @@ def test_a_write_that_fails_leaves_the_old_file_alone(tmp_path):
 def test_what_is_written_reads_back_the_same(tmp_path, texts, suffix):
     write_table(tmp_path / f"out.{suffix}", ["id", "text"], [["01", text] for text in texts])
     assert [row.cells for row in read_table(tmp_path / f"out.{suffix}", "text")] == [("01", t) for t in texts]
+
+
+@pytest.mark.parametrize("stray", ["\x1a", "\0" * 512, "9,a\x01b\n", "9,\x1b[32mOK\x1b[0m\n"], ids=range(4))
+@pytest.mark.parametrize("text", ["A fine kettle", "Très bon café, vraiment"])
+def test_a_few_control_characters_do_not_make_a_file_binary(read, text, stray):
+    table = read(("id,text\n" + f'1,"{text}"\n' * 20 + stray).encode("cp1252"))
+    assert table.rows[0]["text"] == text

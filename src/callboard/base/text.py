@@ -9,6 +9,7 @@ _SEVEN_BIT = ("utf-7", "hz", "iso2022_jp_2", "iso2022_jp_2004", "iso2022_jp_ext"
 # What Windows and browsers mean by these names has more characters than Python's codec has.
 _SUPERSETS = {"gb2312": "gb18030", "gbk": "gb18030", "shift_jis": "cp932", "euc_kr": "cp949"}
 _PLAIN_STRETCH = re.compile(rb"(?<=[\t-~]{4})[\t-~]+(?=[\t-~]{4})")
+_CONTROLS = bytes([*range(9), *range(14, 27), *range(28, 32)])  # Japanese mail needs the escape
 _DECLARATION = re.compile(rb"(?i)<meta[^<>]{0,200}charset[^<>]{0,200}>")
 
 
@@ -42,6 +43,9 @@ def decode(data: bytes, encoding: str | None = None, errors: str = "strict") -> 
 
 def _telling_part(data: bytes) -> bytes:
     """Long stretches of English would outvote a few Chinese words, and one stray byte a file of UTF-8."""
+    unpadded = data.rstrip(b"\0\x1a").replace(b"\x1b[", b"[")  # and without a terminal's colours
+    if len(clean := unpadded.translate(None, _CONTROLS)) >= 0.99 * len(unpadded):
+        data = clean  # among the little that is kept, a few would look like binary data
     part = _PLAIN_STRETCH.sub(lambda found: b"".join(_DECLARATION.findall(found[0])) or b" ", data)
     whole = part.decode(errors="ignore")
     foreign, stray = len(whole) - len(whole.encode("ascii", "ignore")), len(part) - len(whole.encode())

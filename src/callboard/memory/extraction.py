@@ -1,38 +1,28 @@
-"""The text of PDF, Word and PowerPoint files.
-
-It is extracted in a process of its own, since a small file can take hours or gigabytes to parse.
-"""
+"""The text of PDF, Word and PowerPoint files, to be extracted in an `isolated` process."""
 
 import contextlib
 import io
-import json
 import logging
-import subprocess
 import sys
 import unicodedata
 from collections.abc import Iterator
 from html import escape
 from typing import Any
 
-_MEMORY = 2 << 30
+MEMORY = 2 << 30
 _TITLES = "p[style-name='Title'] => h1:fresh"
 
 
-def extract(kind: str, data: bytes, seconds: float) -> list[str | None]:
-    """The pages of a "PDF" as text, with None for a picture; or a "Word" or "PowerPoint" file's as HTML.
-
-    Raises ValueError, saying why, for a file that cannot be read.
-    """
-    command = [sys.executable, "-P", __file__, kind, str(seconds)]
+def extract(kind: str, data: bytes) -> list[str | None]:
+    """The pages of a "PDF" as text, with None for a picture; or a "Word" or "PowerPoint" file's as HTML."""
+    logging.disable()
+    read = {"PDF": _pdf, "Word": _word, "PowerPoint": _slides}[kind]
     try:
-        done = subprocess.run(command, input=data, capture_output=True, timeout=seconds)
-    except subprocess.TimeoutExpired:
-        raise ValueError(f"extracting its text took more than {seconds:.3g} s") from None
-    if done.returncode:
-        why = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise ValueError(why or "extracting its text failed")
-    pages: list[str | None] = json.loads(done.stdout)
-    return pages
+        return list(read(io.BytesIO(data)))
+    except MemoryError:
+        sys.exit(f"extracting its text took more than {MEMORY >> 30} GB")
+    except Exception as error:
+        sys.exit(f"it is a damaged {kind} file ({ascii(error)[:200]})")
 
 
 def _pdf(file: io.BytesIO) -> Iterator[str | None]:
@@ -40,9 +30,20 @@ def _pdf(file: io.BytesIO) -> Iterator[str | None]:
 
     try:
         for page in pypdf.PdfReader(file).pages:
-            yield _plain(page.extract_text()) or (None if page.images else "")
+            text = _plain("\n".join([page.extract_text(), *dict.fromkeys(_filled_in(page))]))
+            yield text or (None if page.images else "")
     except pypdf.errors.FileNotDecryptedError:
         sys.exit("it is a PDF that needs a password")
+
+
+def _filled_in(page: Any) -> Iterator[str]:
+    """What was typed into a form is no part of the page's own text."""
+    with contextlib.suppress(AttributeError, TypeError):  # annotations are often malformed
+        for annotation in page.annotations or ():
+            field = annotation.get_object()
+            name, value = field.get_inherited("/TU") or field.get_inherited("/T"), field.get_inherited("/V")
+            if field.get("/Subtype") == "/Widget" and isinstance(value, str) and value:
+                yield f"{name or ''}: {value.removeprefix('/')}"
 
 
 def _plain(text: str) -> str:
@@ -105,23 +106,3 @@ def _table(rows: Any) -> str:
         return f"<td rowspan={height} colspan={width}>{escape(text)}</td>"
 
     return f"<table>{''.join('<tr>' + ''.join(cell(*each) for each in row) for row in rows)}</table>"
-
-
-def _main(kind: str, seconds: str) -> None:
-    with contextlib.suppress(ImportError, ValueError, OSError):  # not every system has these limits
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CPU, (int(float(seconds)) + 2,) * 2)  # should the parent die
-        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY, _MEMORY))
-    logging.disable()
-    read = {"PDF": _pdf, "Word": _word, "PowerPoint": _slides}[kind]
-    try:
-        json.dump(list(read(io.BytesIO(sys.stdin.buffer.read()))), sys.stdout)
-    except MemoryError:
-        sys.exit(f"extracting its text took more than {_MEMORY >> 30} GB")
-    except Exception as error:
-        sys.exit(f"it is a damaged {kind} file ({ascii(error)[:200]})")
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])

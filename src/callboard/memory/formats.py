@@ -8,9 +8,10 @@ from zipfile import BadZipFile, ZipFile
 from callboard.base.options import require
 from callboard.base.text import NotText, decode
 from callboard.base.values import clip
-from callboard.memory.extraction import extract
+from callboard.memory.extraction import MEMORY, extract
+from callboard.tables.isolated import Failed, isolated
 from callboard.tables.prose import delimited_as_text, workbook_as_text
-from callboard.tables.reading import OLD_OFFICE, ZIP
+from callboard.tables.reading import MARKUP, OLD_OFFICE, ZIP
 from callboard.tables.table import Unreadable
 
 _HTML = (".html", ".htm")
@@ -19,8 +20,9 @@ _WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 _OFFICE = (".docx", ".docm", ".doc", ".pptx", ".pptm", ".ppt")
 SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".pdf", *_HTML, *_DELIMITED, *_WORKBOOKS, *_OFFICE)
 _CONTROLS = re.compile("[\x00-\x08\x0e-\x1a]")
+_COLOURS = re.compile(r"\x1b\[[\d;]*m")  # of a terminal
+_OFFICE_XML = re.compile(r"<\?mso-application|<(\w+:)?(Workbook|wordDocument)\b")
 _PDF = re.compile(rb"(\xef\xbb\xbf)?\s*%PDF-")
-_MARKUP = re.compile(r"\s*<(!doctype|html|head|meta|table|\?xml)", re.IGNORECASE)
 _MOST_CHARACTERS = 50_000_000
 
 
@@ -37,15 +39,17 @@ def read_document(
 ) -> Document:
     """Raises ValueError, saying why, for a file that gives no text. `charset` is what its sender declares."""
     name = name.lower()
-    if _PDF.match(data[:1024]) or (name.endswith(".pdf") and b"%PDF-" in data[:1024]):
-        return _pdf(data, seconds)
     try:
-        if data.startswith((ZIP, OLD_OFFICE)):
+        if _PDF.match(data[:1024]) or (name.endswith(".pdf") and b"%PDF-" in data[:1024]):
+            document = _pdf(data, seconds)
+        elif data.startswith((ZIP, OLD_OFFICE)):
             document = _office(data, name, seconds)
         else:
             document = _text(data, name, is_html or name.endswith(_HTML), charset, seconds)
-    except Unreadable as error:
+    except (Unreadable, NotText) as error:
         raise ValueError(f"it {error}".removesuffix(".")) from None
+    except Failed as error:
+        raise ValueError(str(error).rpartition("\n")[2] or "extracting its text failed") from None
     if sum(map(len, document.parts)) > _MOST_CHARACTERS:
         raise ValueError(f"it holds more than {_MOST_CHARACTERS:,} characters. Split it")
     return document
@@ -53,7 +57,7 @@ def read_document(
 
 def _pdf(data: bytes, seconds: float) -> Document:
     require("toolbox", "pypdf", "cryptography")
-    pages = extract("PDF", data, seconds)
+    pages = isolated(extract, "PDF", data, memory=MEMORY, seconds=seconds)
     if not any(pages):
         raise ValueError("it is a PDF without text, perhaps a scan. Put it through OCR first")
     pictures = clip(", ".join(str(number) for number, page in enumerate(pages, 1) if page is None), 200)
@@ -73,8 +77,8 @@ def _office(data: bytes, name: str, seconds: float) -> Document:
     if "word" in folders or "ppt" in folders:
         kind, library = ("Word", "mammoth") if "word" in folders else ("PowerPoint", "pptx")
         require("toolbox", library)
-        pages = [_markdown(page or "", seconds) for page in extract(kind, data, seconds)]
-        document = Document(pages, kind == "PowerPoint")
+        pages = isolated(extract, kind, data, memory=MEMORY, seconds=seconds)
+        document = Document([_markdown(page or "", seconds) for page in pages], kind == "PowerPoint")
     elif "xl" in folders or b"opendocument.spreadsheet" in data[:200] or name.endswith(_WORKBOOKS):
         text, hidden = workbook_as_text(data)
         document = Document([text], left_out=f"these sheets are hidden: {', '.join(hidden)}" * bool(hidden))
@@ -86,15 +90,14 @@ def _office(data: bytes, name: str, seconds: float) -> Document:
 
 
 def _text(data: bytes, name: str, is_html: bool, charset: str | None, seconds: float) -> Document:
-    try:
-        text, _ = decode(data, charset, "replace")
-    except NotText as error:
-        raise ValueError(f"it {error}") from None
+    text = _COLOURS.sub("", decode(data, charset, "replace")[0])
     if len(_CONTROLS.findall(text.rstrip("\0"))) > len(text) / 100 + 1:
         raise ValueError("it is not text")
     text = _CONTROLS.sub("", text.replace("\r\n", "\n").replace("\r", "\n"))
+    if name.endswith((*_WORKBOOKS, *_OFFICE)) and _OFFICE_XML.search(text[:1000]):
+        raise ValueError("it is in Office 2003's XML format. Open it, and save it as xlsx or docx")
     # Many systems export a web page or a TSV file, and name it .xls or .doc.
-    if is_html or (name.endswith((*_WORKBOOKS, *_OFFICE)) and _MARKUP.match(text)):
+    if is_html or (name.endswith((*_WORKBOOKS, *_OFFICE)) and MARKUP.match(text)):
         return Document([_markdown(text, seconds)])
     if name.endswith((*_DELIMITED, *_WORKBOOKS)):
         return Document([delimited_as_text(text)], saved=text)

@@ -14,9 +14,17 @@ _DEEPEST = 100  # markdownify recurses
 _HIDDEN = frozenset({"script", "style", "template", "svg", "nav"})
 # Addresses and emphasis would only crowd a passage, and split the words that search looks for.
 _PLAIN = ["a", "img", "video", "b", "strong", "i", "em"]
+# markdownify would join these to their neighbours, and so make 1020 of 10 and 20.
+_BLOCKS = frozenset(
+    {"address", "aside", "button", "center", "details", "fieldset", "figure", "footer", "form", "header"}
+    | {"legend", "main", "option", "summary", "textarea", "title"}
+)
+_EXPONENT = frozenset("0123456789+-−")
+_LIKE_HEADING = re.compile(r"^(\s*)(?=#+\s)")
 # HTML lets these go unclosed, and Python's parser would then put each inside the one before.
 _ENDS = {
     "p": {"p"},
+    "option": {"option"},
     "li": {"p", "li"},
     **{name: {"p", "dt", "dd"} for name in ("dt", "dd")},
     **{name: {"p", "td", "th"} for name in ("td", "th")},
@@ -117,6 +125,13 @@ class _Converter(MarkdownConverter):
             return ""
         text: str = super().process_element(node, parent_tags)  # type: ignore[misc]
         self._deadline.check()
-        if node.name is None and {"td", "th"} & set(parent_tags or ()):
+        inside = set(parent_tags or ())
+        if node.name is None and inside & {"td", "th"}:
             return text.replace("|", "\\|")
-        return f"\n\n{text}\n\n" if node.name == "title" else text
+        if node.name is None and "_noformat" not in inside:
+            return _LIKE_HEADING.sub(r"\1\\", text)
+        if node.name == "sup" and text[:1] in _EXPONENT:
+            return f"^{text}"  # or else ten cubed would be 103
+        if node.name in _BLOCKS:
+            return f" {text} " if "_inline" in inside else f"\n\n{text}\n\n"
+        return text

@@ -7,6 +7,7 @@ request, so with 100 requests in flight one shared client takes 40% more CPU.
 import asyncio
 import atexit
 import ipaddress
+import os
 import ssl
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator
@@ -96,7 +97,7 @@ def transport_for(url: str) -> _Client:
     import httpx2
 
     address = urlsplit(url)
-    verify = _tls_context(address.scheme)
+    verify = tls_context(address.scheme)
     try:
         return httpx2.AsyncHTTPTransport(verify=verify, proxy=_proxy_for(address))
     except (OSError, ValueError, httpx2.InvalidURL) as error:  # its text may hold the proxy's password
@@ -112,10 +113,9 @@ def _proxy_for(address: SplitResult) -> str | None:
     proxy = (proxies.get(address.scheme) or proxies.get("all") or "").strip()
     if not proxy or is_loopback(host) or proxy_bypass(address.netloc.rpartition("@")[2]):
         return None
+    origins = [f"{address.scheme}://{each}" for each in (host, address.netloc)]
     for exempt in proxies.get("no", "").lower().replace(",", " ").split():
-        if fnmatch(host, exempt) or exempt in (
-            f"{address.scheme}://{each}" for each in (host, address.netloc)
-        ):
+        if fnmatch(host, exempt) or exempt in origins:
             return None
         with suppress(ValueError):
             if ipaddress.ip_address(host) in ipaddress.ip_network(exempt, strict=False):
@@ -132,9 +132,14 @@ def is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback or address.is_unspecified
 
 
-@cache
-def _tls_context(scheme: str) -> ssl.SSLContext:
+def tls_context(scheme: str) -> ssl.SSLContext:
     """The system's certificates, or those that SSL_CERT_FILE or SSL_CERT_DIR names."""
+    return _tls_context(scheme, os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
+
+
+@cache
+def _tls_context(scheme: str, *_settings: str | None) -> ssl.SSLContext:
+    """httpx2 reads the settings itself."""
     import httpx2
 
     if scheme == "http":  # loading certificates is slow, so this one trusts nobody

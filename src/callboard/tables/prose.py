@@ -4,13 +4,16 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from callboard.tables.reading import DELIMITERS, delimited_lines
+from callboard.tables.reading import DELIMITERS, delimited_lines, unwrapped
 from callboard.tables.table import EXACT_DIGITS, SEARCHED_ROWS, Line, Typed, check_size, filled, top_of
 
+_LITERAL = re.compile(r'"[^"]*"|\\.')  # text in a number format, where a % does not multiply
 _FIGURE = re.compile(r"\W{0,2}\d[\d\W]*")
 
 
 def delimited_as_text(text: str) -> str:
+    text = unwrapped(text)
+
     def regularity(delimiter: str) -> tuple[int, int]:
         widths = Counter(len(cells) for _, cells in top_of(delimited_lines(text, delimiter)))
         return max(((rows, width) for width, rows in widths.items() if width > 1), default=(0, 0))
@@ -43,7 +46,8 @@ def _markdown(lines: Iterable[Line]) -> Iterator[str]:
         while start and _groups_columns(block[start - 1]):
             start -= 1
         for cells in block[: start if width > 1 else None]:  # titles
-            yield " ".join(filter(None, dict.fromkeys(cells)))
+            title = " ".join(filter(None, dict.fromkeys(cells)))
+            yield f"\\{title}" if title.startswith("#") else title  # it is no heading
         if width > 1:
             used = sorted({place for cells in block[start:] for place, cell in enumerate(cells) if cell})
             check_size(columns=len(used), cells=len(used) * len(block))
@@ -78,6 +82,9 @@ def _is_figure(cell: str) -> bool:
 
 
 def _shown(cell: str) -> str:
-    if isinstance(cell, Typed) and type(cell.value) in (int, float) and cell.number_format.endswith("%"):
-        return f"{cell.value * 100:.{EXACT_DIGITS - 2}g}%"
+    if isinstance(cell, Typed) and type(cell.value) in (int, float):
+        shown = re.sub(r"_.", "", cell.number_format)  # room for a sign is not the sign
+        if "%" in shown:
+            scale = 100 if "%" in _LITERAL.sub("", shown) else 1
+            return f"{cell.value * scale:.{EXACT_DIGITS - 2}g}%"
     return " ".join(cell.split()).replace("|", "\\|")

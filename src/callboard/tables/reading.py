@@ -23,6 +23,7 @@ from callboard.tables.table import (
     check_size,
     filled,
     find_header,
+    folded,
     is_blank,
     no_column,
     no_header,
@@ -35,6 +36,10 @@ from callboard.tables.table import (
 MOST_BYTES = 256_000_000
 ZIP, OLD_OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"  # how the two containers of Office files begin
 _FENCE = re.compile(r"```\w*(?=[\r\n])")
+_SEPARATOR_LINE = re.compile(r'\A"?sep=."?[,;]*(?=[\r\n])')  # for Excel
+_RULE = re.compile(r"\|?\s*:?---[-|:\s]*")  # under the header of a Markdown table
+_KEPT_AS_TEXT = re.compile(r'\A="([^"]*)"\Z')  # how exports keep Excel from dropping leading zeros
+MARKUP = re.compile(r"\s*<(!doctype|html|head|meta|table|\?xml)", re.IGNORECASE)
 _NOT_ASCII = re.compile(r"[^\x00-\x7f][^\r\n]{0,19}")
 _ROUNDED_NUMBER = re.compile(r"\d(\.\d+)?[eE]\+(1[1-9]|2\d)")
 
@@ -93,6 +98,8 @@ def _parse(
         raise Unreadable("is not a workbook, so it has no sheets to choose from.")
     text = _text_of(data, encoding, notes)
     del data
+    if MARKUP.match(text):
+        raise Unreadable("holds HTML or XML. Open it in a spreadsheet, and save it as xlsx.")
     is_json = suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', text)
     return (_read_jsonl if is_json else _read_delimited)(text, wanted, notes)
 
@@ -111,10 +118,15 @@ def _text_of(data: bytes, given: str | None, notes: list[str]) -> str:
             f"It is not UTF-8, and was read as {encoding}, which gives {sample[0]!r} in line {line}. "
             "If that is garbled, give its encoding."
         )
+    return unwrapped(text)
+
+
+def unwrapped(text: str) -> str:
+    """Without what programs put round a table. The rows keep their numbers."""
     text = text.rstrip("\0\x1a")  # what old programs pad or end a file with
-    if fence := _FENCE.match(text):  # copied from a chat; the rows keep their numbers
-        return text[fence.end() :].rstrip().removesuffix("```")
-    return text
+    if fence := _FENCE.match(text):  # copied from a chat
+        text = text[fence.end() :].rstrip().removesuffix("```")
+    return _SEPARATOR_LINE.sub("", text)
 
 
 def _check_column(table: Table, name: str) -> None:
@@ -192,10 +204,11 @@ def _lines(text: str, header_at: int, options: dict[str, Any]) -> Iterator[Line]
     for number in range(1, header_at):
         yield number, [next(source).strip(DELIMITERS + '"\r\n')]
     reader = csv.reader(source, **options)
-    start = header_at
+    start, has_formulas = header_at, '="' in text
     try:
         for cells in reader:
-            yield start, cells
+            if not (options["delimiter"] == "|" and _RULE.fullmatch("|".join(cells))):
+                yield start, [_KEPT_AS_TEXT.sub(r"\1", cell) for cell in cells] if has_formulas else cells
             start = header_at + reader.line_num
     except csv.Error:
         raise Unreadable(
@@ -210,8 +223,11 @@ def _lines(text: str, header_at: int, options: dict[str, Any]) -> Iterator[Line]
 def _read_jsonl(text: str, wanted: Sequence[str], notes: list[str], most_rows: int = MOST_ROWS) -> Table:
     table = Table([], notes=notes)
     keys: dict[str, None] = {}
+    spellings: dict[str, str] = {}
     for number, fields in _objects(text):
-        keys.update(dict.fromkeys(fields))
+        if not keys.keys() >= fields.keys():
+            fields = _respelt(fields, spellings)
+            keys.update(dict.fromkeys(fields))
         check_size(
             rows=len(table) + 1, columns=len(keys), cells=len(keys) * (len(table) + 1), most_rows=most_rows
         )
@@ -219,9 +235,21 @@ def _read_jsonl(text: str, wanted: Sequence[str], notes: list[str], most_rows: i
     table.columns += keys
     if not table.rows:
         raise Unreadable("is empty.")
+    if len(table) == 1 and all(map(_is_whole_column, table.rows[0].cells)):
+        raise Unreadable('holds its table column by column. From pandas, save it with orient="records".')
     if not all(places_of(name, table.columns) for name in wanted):
         raise no_column(table.columns, wanted)
     return table
+
+
+def _respelt(fields: dict[str, Any], spellings: dict[str, str]) -> dict[str, Any]:
+    """A key takes the spelling that it first had, unless one object has it in two."""
+    respelt = {spellings.setdefault(folded(key), key): value for key, value in fields.items()}
+    return respelt if len(respelt) == len(fields) else fields
+
+
+def _is_whole_column(cell: Any) -> bool:
+    return isinstance(cell, dict) and len(cell) > 1 and all(map(str.isdigit, cell))
 
 
 def _objects(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -237,8 +265,11 @@ def _objects(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
             raise Unreadable(f"{TOO_DEEP} in line {number}. Flatten or remove it.") from None
         except ValueError as error:
             cause = getattr(error, "msg", "a number is too long").removesuffix(" at")
-            raise Unreadable(f"is not valid JSON in line {number} ({cause}). Mend or remove it.") from None
+            fix = "Mend or remove it. JSON has double quotes, no comments and no trailing commas."
+            raise Unreadable(f"is not valid JSON in line {number} ({cause}). {fix}") from None
         if not isinstance(value, dict):
             raise Unreadable(f'has no object in line {number}. Write each row like {{"text": "…"}}.')
         if value:
             yield number, value
+    if re.match(r"\s*\[", text) and "]" not in text[end:]:
+        raise Unreadable(f"breaks off after line {number}, before its list is closed. Save it again.")

@@ -9,7 +9,8 @@ from typing import Any
 from zipfile import ZipFile
 
 from callboard.base.values import one_line
-from callboard.tables.calamine import Failed, Place, Sheet, sheets_of
+from callboard.tables.calamine import Place, Sheet, sheets_of
+from callboard.tables.isolated import Failed, isolated
 from callboard.tables.table import (
     EXACT_DIGITS,
     MOST_CELLS,
@@ -53,9 +54,8 @@ def explained() -> Iterator[None]:
     except Unreadable:
         raise
     except Exception as error:  # a damaged file fails in zipfile, in XML or anywhere in calamine
-        known = (
-            cause for words, cause in _CAUSES.items() if isinstance(error, Failed) and words in str(error)
-        )
+        last_words = str(error) if isinstance(error, Failed) else ""
+        known = (cause for words, cause in _CAUSES.items() if words in last_words)
         said = one_line(str(error).rpartition("\n")[2], 200)
         damaged = f"is damaged, or is not a workbook ({said}). Save it as xlsx again, without a password."
         raise Unreadable(next(known, damaged)) from error
@@ -65,8 +65,10 @@ class Workbook:
     def __init__(self, data: bytes, chosen: str | None = None) -> None:
         self._data = data
         self._archive = ZipFile(io.BytesIO(data)) if data.startswith(b"PK") else None
+        if self._archive and {"word/document.xml", "ppt/presentation.xml"} & set(self._archive.namelist()):
+            raise Unreadable("is a Word or PowerPoint file. Copy its table into a spreadsheet.")
         size = _unpacked_size(self._archive, len(data)) if self._archive else len(data)
-        found = sheets_of(data, chosen, _MEMORY + _MEMORY_PER_BYTE * size)
+        found = isolated(sheets_of, data, chosen, memory=_MEMORY + _MEMORY_PER_BYTE * size)
         self.sheets = {name: sheet for name, sheet in found.items() if sheet}
         self.notes: list[str] = []
         self._characters = 0

@@ -27,28 +27,22 @@ def check_writable(path: Path) -> None:
     """Find out before the work what would go wrong after it."""
     if path.suffix.lower() not in _FORMATS:
         raise CallboardError(f"Cannot tell the format of {path}. End its name with {', '.join(_FORMATS)}.")
-    with _draft(path):
+    with _explained(path), _draft(path.resolve()):
         if path.exists():
             path.open("r+b").close()
 
 
 def write_table(path: Path, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> list[str]:
     """Write in the format that the name ends with, and return notes for the user."""
-    suffix, notes = path.suffix.lower(), []
-    with _draft(path) as draft:
-        with draft.open("wb") as file:
-            if suffix == ".xlsx":
-                notes = _write_xlsx(file, columns, rows)
-            elif suffix == ".jsonl":
-                _write_jsonl(file, columns, rows)
-            else:
-                _write_delimited(file, "\t" if suffix == ".tsv" else ",", chain([columns], rows))
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path.resolve())
-    return notes
+    suffix = path.suffix.lower()
+    with _explained(path), replacing(path.resolve()) as file:
+        if suffix == ".xlsx":
+            return _write_xlsx(file, columns, rows)
+        if suffix == ".jsonl":
+            _write_jsonl(file, columns, rows)
+        else:
+            _write_delimited(file, "\t" if suffix == ".tsv" else ",", chain([columns], rows))
+    return []
 
 
 def unused_name(name: str, columns: Iterable[str]) -> str:
@@ -58,20 +52,36 @@ def unused_name(name: str, columns: Iterable[str]) -> str:
 
 
 @contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A crash leaves the old file or the new one, never half of one."""
+    with _draft(path) as draft:
+        with draft.open("wb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+
+
+@contextlib.contextmanager
 def _draft(path: Path) -> Iterator[Path]:
-    draft = path.resolve().with_name(f".callboard-{secrets.token_hex(4)}.tmp")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".callboard-{secrets.token_hex(8)}.tmp")
+    draft.touch(exist_ok=False)
     try:
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        draft.touch()
         yield draft
-    except OSError as error:
-        advice = (
-            " If another program has it open, close it there." if isinstance(error, PermissionError) else ""
-        )
-        raise CallboardError(f"Cannot write {path}: {error.strerror or error}.{advice}") from None
     finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        advice = " If another program has it open, close it there." * isinstance(error, PermissionError)
+        raise CallboardError(f"Cannot write {path}: {error.strerror or error}.{advice}") from None
 
 
 def _write_delimited(file: IO[bytes], delimiter: str, rows: Iterable[Sequence[Any]]) -> None:

@@ -2,11 +2,9 @@
 
 import asyncio
 import contextlib
-import os
 import zlib
 from collections.abc import AsyncIterator
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from callboard.base.errors import CallboardError
 
@@ -14,19 +12,6 @@ if TYPE_CHECKING:
     import httpx2
 
 HEADERS = {"User-Agent": "Callboard", "Accept-Encoding": "gzip"}
-
-
-def certificates() -> Any:
-    """The system's, or those that SSL_CERT_FILE or SSL_CERT_DIR names."""
-    return _certificates(os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR"))
-
-
-@cache
-def _certificates(*_settings: str | None) -> Any:
-    """Loading them takes longer than most requests. httpx2 reads the settings itself."""
-    import httpx2
-
-    return httpx2.create_ssl_context()
 
 
 @contextlib.asynccontextmanager

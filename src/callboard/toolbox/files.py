@@ -2,8 +2,7 @@
 
 import contextlib
 import os
-import secrets
-import shutil
+import unicodedata
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from pathlib import Path, PureWindowsPath
@@ -12,15 +11,10 @@ from typing import Any
 from callboard.base.errors import CallboardError
 from callboard.base.options import check_count
 from callboard.core.context import Context
-from callboard.memory.documents import (
-    DESCRIPTION,
-    MAX_BYTES,
-    Documents,
-    existing_folder,
-    spelled,
-)
+from callboard.memory.documents import DESCRIPTION, MAX_BYTES, Documents, existing_folder, spelled
 from callboard.models.embeddings import EmbedderSpec, load_embedder
 from callboard.policies.approval import ApprovalOption
+from callboard.tables.writing import replacing
 from callboard.toolbox.pages import PAGE_SIZE, check_page_size, page_of, pages_of
 from callboard.tools.tool import Tool
 
@@ -73,15 +67,14 @@ def file_tools(
         root, data = root_for(ctx), text.encode(errors="replace")
         if os.path.isdir(file := _inside(root, path)):
             raise CallboardError(f"{path!r} is a folder. Give the path of a file.")
-        with _explained(path, "written"):
-            _replace(file, data)
+        with _explained(path, "written"), replacing(file) as opened:
+            opened.write(data)
         return {"path": _name(root, file), "size": len(data)}
 
     tools = [Tool(f, name=prefix + f.__name__, repeatable=True) for f in (list_files, read_file)]
     if write:
-        tools.append(
-            Tool(write_file, name=f"{prefix}write_file", approval=approval, repeatable=True, once=False)
-        )
+        name = f"{prefix}write_file"
+        tools.append(Tool(write_file, name=name, approval=approval, repeatable=True, once=False))
     return tools
 
 
@@ -139,6 +132,7 @@ def _inside(root: Path, path: str) -> Path:
 
 def _other_spellings(root: Path, path: str) -> Iterator[Path]:
     yield root / path.replace("\\", "/")
+    yield root / unicodedata.normalize("NFD", path)  # as in an archive made on a Mac
     with contextlib.suppress(UnicodeError):
         yield root / os.fsdecode(path.encode("gb18030"))  # the reverse of `spelled`
 
@@ -154,22 +148,6 @@ def _files_under(root: Path, start: Path) -> Iterator[dict[str, Any]]:
             with contextlib.suppress(CallboardError, OSError):
                 if (real := _inside(root, str(file.relative_to(root)))).is_file():
                     yield {"path": _name(root, file), "size": real.stat().st_size}
-
-
-def _replace(file: Path, data: bytes) -> None:
-    """A crash leaves the old file or the new one, never half of one."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    draft = file.with_name(f".{secrets.token_hex(8)}.tmp")
-    try:
-        with draft.open("xb") as opened:
-            if file.exists():
-                shutil.copymode(file, draft)
-            opened.write(data)
-            opened.flush()
-            os.fsync(opened.fileno())
-        draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,9 @@
 """Any document as numbered pages of text, so that a model reads only as much as it needs."""
 
+import contextlib
 import hashlib
+import json
+import re
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -8,6 +11,7 @@ from urllib.parse import urlsplit
 from callboard.base.errors import CallboardError
 from callboard.base.options import check_count, is_url
 from callboard.base.threads import in_thread
+from callboard.base.values import dumps
 from callboard.core import artifacts
 from callboard.core.context import Context
 from callboard.memory.chunks import cut
@@ -34,7 +38,7 @@ def pages_of(
 ) -> Document:
     """A PDF or a presentation keeps its own pages, so that a citation can be looked up. Other text is cut."""
     key = hashlib.sha256(data).digest(), source, size, is_html, charset
-    if (document := _kept.pop(key, None)) is None:
+    if (document := _kept.get(key)) is None:
         name = urlsplit(source).path if is_url(source) else source
         try:
             document = read_document(data, name, is_html=is_html, charset=charset, seconds=seconds)
@@ -42,10 +46,8 @@ def pages_of(
             raise CallboardError(f"{source} cannot be read: {error}.") from None
         if not document.has_pages:  # a CSV file that fits one page stays as it is, and so can be written back
             text = document.saved if 0 < len(document.saved) <= size else document.parts[0]
-            document = Document(cut(text, size), True, document.left_out)
-    _kept[key] = document
-    for old in list(_kept)[:-_KEPT]:
-        _kept.pop(old, None)
+            document = Document(cut(unescaped(text), size), True, document.left_out)
+    keep_latest(_kept, key, document)
     return document
 
 
@@ -55,6 +57,22 @@ def page_of(source: str, document: Document, number: int) -> dict[str, Any]:
         raise CallboardError(f"{source} has no page {number}. Its pages go from 1 to {len(pages)}.")
     left_out = {"left_out": document.left_out} if document.left_out else {}
     return {"source": source, "page": number, "pages": len(pages), "text": pages[number - 1], **left_out}
+
+
+def keep_latest(kept: dict[Any, Any], key: Any, value: Any) -> None:
+    kept.pop(key, None)
+    kept[key] = value
+    for old in list(kept)[:-_KEPT]:
+        kept.pop(old, None)
+
+
+def unescaped(text: str) -> str:
+    """Many programs write Chinese in JSON as escape codes, which models read badly and pay more for."""
+    if "\\u" in text:
+        with contextlib.suppress(ValueError, RecursionError):
+            json.loads(text)
+            return re.sub(r'"(?:[^"\\]|\\.)*"', lambda found: dumps(json.loads(found[0])), text)
+    return text
 
 
 def artifact_reader(*, name: str = "read_artifact", page_size: int = PAGE_SIZE) -> Tool:

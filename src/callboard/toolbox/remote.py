@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import re
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -31,6 +32,7 @@ _TIMEOUT_SECONDS = 60
 _STAY_UP_SECONDS = 60.0
 _LONGEST_PAUSE = 300.0
 _LATEST_RUNS = 10
+_ADVICE: dict[int | None, str] = {401: " Check its token.", 403: " Check its token.", 404: " Check its URL."}
 Report = dict[str, Any]  # where a remote task stands: its `task`, `state`, `text`, `output` and `message`
 
 
@@ -47,9 +49,7 @@ def remote_agent(
         description: What it is for. Our model chooses by this.
     """
     require("a2a", "a2a")
-    if token is not None and not (
-        isinstance(token, str) and token.isascii() and token.isprintable() and token
-    ):
+    if token is not None and not (isinstance(token, str) and re.fullmatch("[ -~]+", token)):
         raise CallboardError("A remote agent's token must be ASCII text on one line.")
     remote = _Remote(check_url(url, "A remote agent's URL"), token, name)
     return Orchestration(remote.delegate, name, description or f"Pass a request to the agent {name}.")
@@ -110,10 +110,8 @@ class _Remote:
             # Unless it says that it only asks, the answer may be taken for consent.
             kind = Ask if report["waits_for"] == "question" else _Confirm
             title = report["text"] or f"{self.name} needs more information."
-            answer = await Call[Any](
-                ctx, kind(title, Any, for_user=True), {"tool": self.name, "arguments": {}}
-            )
-            text = as_text(answer)
+            about = {"tool": self.name, "arguments": {}}
+            text = as_text(await Call[Any](ctx, kind(title, Any, for_user=True), about))
 
     @contextlib.asynccontextmanager
     async def _client(self) -> AsyncIterator[tuple[Any, Any]]:
@@ -129,20 +127,16 @@ class _Remote:
             try:
                 card = await A2ACardResolver(http, self._url).get_agent_card()
                 for offered in card.supported_interfaces:  # a card cannot send the token elsewhere
-                    offered.url = (
-                        urlsplit(offered.url)._replace(scheme=own.scheme, netloc=own.netloc).geturl()
-                    )
+                    place = urlsplit(offered.url)._replace(scheme=own.scheme, netloc=own.netloc)
+                    offered.url = place.geturl()
                 bindings = ["JSONRPC", "HTTP+JSON"]
                 config = ClientConfig(False, True, httpx_client=http, supported_protocol_bindings=bindings)
                 yield ClientFactory(config).create(card), card
             except (A2AClientError, InternalError) as error:
                 status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
                 why = f"HTTP {status}" if status else type(error.__cause__ or error).__name__
-                advice = {401: " Check its token.", 403: " Check its token.", 404: " Check its URL."}.get(
-                    status or 0
-                )
                 kind = CallboardError if status in (400, 413) else _Outage
-                raise kind(f"{self.name} did not answer ({why}).{advice or ''}") from None
+                raise kind(f"{self.name} did not answer ({why}).{_ADVICE.get(status, '')}") from None
             except (A2AError, ValueError) as error:
                 raise CallboardError(f"{self.name} refused: {clip(str(error), 500)}") from None
 
@@ -253,12 +247,8 @@ class _Wait(Node):
                 log.warning("%s It will be asked again.", outage)
                 break
             waited = time.monotonic() - began
-            if (
-                report["state"] != "working"
-                or self._is_long
-                or report["waits_for"]
-                or waited > _STAY_UP_SECONDS
-            ):
+            takes_long = self._is_long or report["waits_for"] or waited > _STAY_UP_SECONDS
+            if report["state"] != "working" or takes_long:
                 break
             await asyncio.sleep(min(0.05 + waited / 5, 2))
         if report["state"] != "working" or not self._is_long:
@@ -274,9 +264,8 @@ class _Confirm(Ask):
         if step.started is None:
             step.start()
         for number in itertools.count():
-            answer = Asking(
-                step, consent.KIND, self.title, {"type": "string"}, input, [number], True
-            ).answer()
+            asking = Asking(step, consent.KIND, self.title, {"type": "string"}, input, [number], True)
+            answer = asking.answer()
             if answer.expired:
                 raise consent.Unconfirmed("A colleague took the conversation over before the user answered.")
             is_overtaken = (answer.reason or "").startswith(consent.OVERTAKEN)

@@ -15,16 +15,17 @@ from callboard.base.options import check_count, check_seconds
 from callboard.base.threads import in_thread
 from callboard.base.values import clip
 from callboard.memory.formats import Document
+from callboard.models.connections import tls_context
 from callboard.policies.approval import ApprovalOption
 from callboard.toolbox import download
-from callboard.toolbox.pages import PAGE_SIZE, check_page_size, page_of, pages_of
+from callboard.toolbox.pages import PAGE_SIZE, check_page_size, keep_latest, page_of, pages_of
 from callboard.tools.tool import Tool
 
 if TYPE_CHECKING:
     import httpx2
 
 _REDIRECTS = 5
-_KEPT, _KEPT_SECONDS = 8, 600
+_KEPT_SECONDS = 600
 
 Address = IPv4Address | IPv6Address
 _NAT64 = IPv6Network("64:ff9b::/96")
@@ -65,10 +66,8 @@ def url_reader(
                 cut = partial(pages_of, source, body, page_size, charset=_charset(response))
                 is_html = "html" in response.headers.get("content-type", "").lower()
                 pages = await in_thread(partial(cut, is_html=is_html, seconds=timeout))
-            kept.pop(url, None)
-            found = kept[url] = began, source, pages
-            for old in list(kept)[:-_KEPT]:
-                kept.pop(old, None)
+            found = began, source, pages
+            keep_latest(kept, url, found)
         return page_of(found[1], found[2], page)
 
     return Tool(read_url, name=name, approval=approval, repeatable=True, once=False)
@@ -110,16 +109,12 @@ async def _get(url: "httpx2.URL", addresses: list[str]) -> AsyncIterator["httpx2
     import httpx2
 
     headers = {**download.HEADERS, "Host": url.netloc.decode()}
-    async with httpx2.AsyncHTTPTransport(verify=download.certificates()) as transport:
+    async with httpx2.AsyncHTTPTransport(verify=tls_context(url.scheme)) as transport:
         for address in addresses:
             is_last = address == addresses[-1]
-            extensions = {
-                "sni_hostname": url.raw_host.decode(),
-                "timeout": {"connect": None if is_last else 5},
-            }
-            request = httpx2.Request(
-                "GET", url.copy_with(host=address), headers=headers, extensions=extensions
-            )
+            timeout = {"connect": None if is_last else 5}
+            extras = {"sni_hostname": url.raw_host.decode(), "timeout": timeout}
+            request = httpx2.Request("GET", url.copy_with(host=address), headers=headers, extensions=extras)
             try:
                 response = await transport.handle_async_request(request)
                 break
@@ -136,9 +131,9 @@ async def _get(url: "httpx2.URL", addresses: list[str]) -> AsyncIterator["httpx2
 def is_public(address: Address) -> bool:
     if isinstance(address, IPv4Address):
         return address.is_global and not address.is_multicast and not any(address in n for n in _ALSO_PRIVATE)
-    inner = (
-        IPv4Address(address.packed[-4:]) if address in _NAT64 else address.ipv4_mapped or address.sixtofour
-    )
+    if address in _NAT64:
+        return is_public(IPv4Address(address.packed[-4:]))
+    inner = address.ipv4_mapped or address.sixtofour
     return is_public(inner) if inner else address.is_global and address in _GLOBAL_UNICAST
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from callboard.base.values import dumps
+from callboard.base.text import loosely
+from callboard.base.values import as_text
 from callboard.models.constrained import split_examples, typed
 from callboard.models.messages import Prompt, ToolCall
 
@@ -46,10 +47,10 @@ def find_guesses(prompt: Prompt, call: ToolCall, strictly: bool = False) -> list
     tool = next((tool for tool in prompt.tools if tool.name == call.name), None)
     if tool is None or tool.name.rstrip("_") == "finish_task":
         return []
-    instruction = _ILLUSTRATION.sub("", _fold(split_examples(prompt)[0]))
+    instruction = _ILLUSTRATION.sub("", loosely(split_examples(prompt)[0]))
     known = (m for m in prompt.messages if m.role == "tool" or (m.role == "user" and not typed([m])))
-    facts = "\n".join([instruction, *(_fold(message.text) for message in known)])
-    said = list(map(_fold, typed(prompt.messages)))
+    facts = "\n".join([instruction, *(loosely(message.text) for message in known)])
+    said = list(map(loosely, typed(prompt.messages)))
     everything = "\n".join([facts, *said])
     # A result holds so many small numbers that one of them would pass for any count.
     counts = "\n".join([instruction, *said])
@@ -58,7 +59,7 @@ def find_guesses(prompt: Prompt, call: ToolCall, strictly: bool = False) -> list
     for argument, whole in call.arguments.items():
         is_required = argument in tool.parameters.get("required", ())
         for name, value in _leaves(argument, whole):
-            text = _fold(value if isinstance(value, str) else dumps(value)).strip()
+            text = loosely(as_text(value))
             if value is None or isinstance(value, bool) or value in offered or not (text or is_required):
                 continue
             is_held = _holds(counts if len(text) < 2 else everything, text)
@@ -136,7 +137,3 @@ def _snake(name: str) -> str:
 
 def _offered(schema: Any) -> Iterator[Any]:
     return (value for name, value in _leaves("", schema) if name in ("enum", "const", "default"))
-
-
-def _fold(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold()

@@ -113,12 +113,6 @@ class _Owner:
         if not self.opened.done():
             self.opened.set_result(client_or_error)
 
-    async def client(self) -> Any:
-        found = await asyncio.shield(self.opened)
-        if isinstance(found, Exception):
-            raise found
-        return found
-
 
 class Connection:
     """Opened on first use, and again whenever it turns out to be dead. Usable from any loop or thread."""
@@ -151,7 +145,8 @@ class Connection:
             was_open = owner.opened.done()
             try:
                 async with asyncio.timeout(self._seconds):
-                    client = await owner.client()
+                    if isinstance(client := await asyncio.shield(owner.opened), Exception):
+                        raise client
                     return client, await _tools_of(client)
             except Exception as error:
                 problem, denial = self._target.explain(error), self._target.denial()

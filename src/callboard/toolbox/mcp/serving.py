@@ -9,8 +9,6 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from pydantic import ValidationError
-
 from callboard.agents.toolset import wire_name
 from callboard.base.errors import CallboardError
 from callboard.base.options import require
@@ -25,6 +23,8 @@ from callboard.runner import Runner, host_of
 
 _MOST_READ_AHEAD = 16 * 2**20  # the SDK refuses far less than this by its size
 _PROXY_HEADERS = (b"forwarded", b"x-forwarded-for", b"x-forwarded-host", b"x-real-ip")
+_OF_A_REQUEST = ("id", "kind", "title", "payload", "schema")
+_UNFINISHED = ("failed", "stopped", "cancelled")
 _TEXT = {"type": "string"}
 _SESSION = {**_TEXT, "description": "From an earlier result, to go on with that conversation."}
 
@@ -90,8 +90,7 @@ class _Offer:
         try:
             input = self._root.unbind(self._root.parse(arguments, None))
         except ValueError as error:
-            problem = explain(error) if isinstance(error, ValidationError) else error
-            raise CallboardError(f"Wrong arguments for {self.name}: {problem}.") from None
+            raise CallboardError(f"Wrong arguments for {self.name}: {explain(error)}.") from None
         return await self._send(input, session)
 
     async def _send(self, input: Any, session: str | None, reply_to: str | None = None) -> Result:
@@ -114,13 +113,10 @@ class _Offer:
         raise CallboardError(f"Run {run_id} has no question for the user. {self._get} says where it stands.")
 
     async def _report(self, result: Result) -> dict[str, Any]:
-        requests = [
-            {key: getattr(request, key) for key in ("id", "kind", "title", "payload", "schema")}
-            for request in result.requests
-        ]
+        requests = [{key: getattr(each, key) for key in _OF_A_REQUEST} for each in result.requests]
         report = {"status": result.status, "output": result.output}
         # A client's model that hears only of a failure would try again.
-        unfinished = result.effects if result.status in ("failed", "stopped", "cancelled") else []
+        unfinished = result.effects if result.status in _UNFINISHED else []
         effects = [{"tool": e.tool, "arguments": e.arguments, "status": e.status} for e in unfinished]
         extras = {
             "note": self._note(result),
@@ -181,12 +177,9 @@ def _server(offer: _Offer) -> Any:
     from mcp.server import Server
 
     async def list_tools(*_: Any) -> types.ListToolsResult:
-        return types.ListToolsResult(
-            tools=[
-                types.Tool(name=name, description=description, input_schema=schema)
-                for name, (description, schema, _) in offer.tools.items()
-            ]
-        )
+        offered = offer.tools.items()
+        tools = [types.Tool(name=name, description=text, input_schema=of) for name, (text, of, _) in offered]
+        return types.ListToolsResult(tools=tools)
 
     async def call_tool(_: Any, call: types.CallToolRequestParams) -> types.CallToolResult:
         try:
@@ -196,7 +189,7 @@ def _server(offer: _Offer) -> Any:
         return types.CallToolResult(
             content=[types.TextContent(text=dumps(report))],
             structured_content=report,
-            is_error=report["status"] in ("failed", "stopped", "cancelled"),
+            is_error=report["status"] in _UNFINISHED,
         )
 
     return Server(offer.name, on_list_tools=list_tools, on_call_tool=call_tool)
@@ -215,11 +208,13 @@ def _counting(app: Any) -> Any:
     """Refuse a body with too many values before the SDK parses it, and whatever a proxy has passed on."""
     from starlette.responses import JSONResponse
 
-    async def counted(scope: Any, receive: Any, send: Any) -> None:
+    def refusal(why: str, status: int) -> Any:
+        return JSONResponse({"jsonrpc": "2.0", "id": None, "error": {"code": -32600, "message": why}}, status)
+
+    async def counted(scope: Any, receive: Any, send: Any) -> Any:
         if any(name in _PROXY_HEADERS for name, _ in scope.get("headers", ())):
             why = "MCP takes no token, so it serves only this machine. Serve others with `callboard web`."
-            refusal = {"jsonrpc": "2.0", "id": None, "error": {"code": -32600, "message": why}}
-            return await JSONResponse(refusal, 403)(scope, receive, send)
+            return await refusal(why, 403)(scope, receive, send)
         messages, size, more = deque[Any](), 0, scope["type"] == "http"
         while more and size <= _MOST_READ_AHEAD:
             messages.append(message := await receive())
@@ -229,10 +224,8 @@ def _counting(app: Any) -> Any:
             return messages.popleft() if messages else await receive()
 
         if spells_too_many(b"".join(message.get("body", b"") for message in messages)):
-            error = {"code": -32600, "message": f"The body {TOO_WIDE}."}
-            await JSONResponse({"jsonrpc": "2.0", "id": None, "error": error}, 413)(scope, receive, send)
-        else:
-            await app(scope, replay, send)
+            return await refusal(f"The body {TOO_WIDE}.", 413)(scope, receive, send)
+        return await app(scope, replay, send)
 
     return counted
 

@@ -1,9 +1,7 @@
 """An MCP server's tools as an agent's."""
 
 import base64
-import contextlib
 import dataclasses
-import json
 import logging
 import mimetypes
 import os
@@ -21,6 +19,7 @@ from callboard.base.values import as_text, dumps
 from callboard.core.context import Context
 from callboard.core.node import Node
 from callboard.toolbox.mcp.connection import Connection, Target
+from callboard.toolbox.pages import unescaped
 from callboard.tools.tool import Tool, ToolSource
 
 log = logging.getLogger("callboard")
@@ -182,7 +181,7 @@ async def _value_of(result: Any, name: str, ctx: Context) -> Any:
     for block in result.content:
         part = getattr(block, "resource", block)
         if (text := getattr(part, "text", None)) is not None:
-            texts.append(_unescaped(text))
+            texts.append(unescaped(text))
         elif data := getattr(part, "data", None) or getattr(part, "blob", None):
             stem = re.sub(r"\W", "_", name)
             file = f"{stem}-{len(files) + 1}{mimetypes.guess_extension(part.mime_type or '') or ''}"
@@ -195,16 +194,7 @@ async def _value_of(result: Any, name: str, ctx: Context) -> Any:
     if result.is_error:
         raise CallboardError("\n".join(texts) or as_text(value or f"{name} failed, and gave no reason."))
     if isinstance(value, dict) and list(value) == ["result"]:  # how SDKs wrap what is not an object
-        value = _unescaped(value["result"]) if isinstance(value["result"], str) else value["result"]
+        value = unescaped(value["result"]) if isinstance(value["result"], str) else value["result"]
     elif value is None:
         value = "\n".join(texts)
     return {"result": value, "artifacts": files} if files else value
-
-
-def _unescaped(text: str) -> str:
-    """Many servers send JSON with Chinese as escape codes, which models read badly and pay more for."""
-    if "\\u" in text:
-        with contextlib.suppress(ValueError, RecursionError):
-            json.loads(text)
-            return re.sub(r'"(?:[^"\\]|\\.)*"', lambda found: dumps(json.loads(found[0])), text)
-    return text

@@ -17,7 +17,7 @@ from callboard.core.context import Context
 from callboard.memory.index import valid_text
 from callboard.policies.approval import ApprovalOption
 from callboard.toolbox.sandbox import bubblewrap, restricted
-from callboard.toolbox.sandbox.job import Job, Limits
+from callboard.toolbox.sandbox.job import Job
 from callboard.tools.tool import Tool
 
 log = logging.getLogger("callboard")
@@ -53,10 +53,8 @@ def python_sandbox(
         memory_mb: The most address space that it may use. pandas with matplotlib needs about 400.
         output_size: How many characters of what it prints come back.
     """
-    limits = Limits(
-        check_seconds(timeout, "The timeout of python_sandbox"),
-        check_count(memory_mb, "the memory_mb of python_sandbox", least=64) << 20,
-    )
+    check_seconds(timeout, "The timeout of python_sandbox")
+    check_count(memory_mb, "the memory_mb of python_sandbox", least=64)
     check_count(output_size, "the output_size of python_sandbox", least=100)
     obstacle = bubblewrap.obstacle()
 
@@ -66,7 +64,8 @@ def python_sandbox(
             files: Ids of artifacts, which the code can then open by their names.
         """
         fenced = _FENCED.fullmatch(code)
-        job = Job(valid_text(fenced[1] if fenced else code), await _inputs(ctx, files), limits)
+        code = valid_text(fenced[1] if fenced else code)
+        job = Job(code, await _inputs(ctx, files), timeout, memory_mb << 20)
         async with _turns.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(os.cpu_count() or 1)):
             outcome = await (restricted.run(job, obstacle) if obstacle else bubblewrap.run(job))
         saved = [await ctx.save_artifact(file, content) for file, content in outcome.files.items()]

@@ -151,7 +151,7 @@ async def _attend(process: asyncio.subprocess.Process, job: Job, news: int) -> O
     assert process.stdin and process.stdout and process.stderr
     printed, report, error, is_ready = bytearray(), bytearray(), None, False
     try:
-        async with asyncio.timeout(job.limits.seconds), asyncio.TaskGroup() as group:
+        async with asyncio.timeout(job.seconds), asyncio.TaskGroup() as group:
             # Until it is set up, the sandbox would survive bubblewrap's death, so it gets no code.
             is_ready = bool(await process.stdout.read(1))
             process.stdin.write(_order(job))
@@ -162,7 +162,7 @@ async def _attend(process: asyncio.subprocess.Process, job: Job, news: int) -> O
             await process.wait()
             watching.cancel()
     except* TimeoutError:
-        error = job.limits.too_slow
+        error = job.too_slow
     except* _Stop as stops:
         error = str(stops.exceptions[0])
     finally:
@@ -185,7 +185,7 @@ async def _attend(process: asyncio.subprocess.Process, job: Job, news: int) -> O
 
 def _order(job: Job) -> bytes:
     files = {name: base64.b64encode(content).decode() for name, content in job.files.items()}
-    limits = {"memory": job.limits.memory, "max_files": MAX_FILES, "max_bytes": MAX_FILE_BYTES}
+    limits = {"memory": job.memory, "max_files": MAX_FILES, "max_bytes": MAX_FILE_BYTES}
     return json.dumps({"code": job.code, "files": files, **limits}).encode()
 
 

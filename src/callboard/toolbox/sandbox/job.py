@@ -9,20 +9,15 @@ TOO_MUCH_OUTPUT = f"Stopped: it printed more than {MAX_PRINTED >> 20} MB."
 
 
 @dataclass(frozen=True)
-class Limits:
+class Job:
+    code: str
+    files: dict[str, bytes]
     seconds: float
     memory: int
 
     @property
     def too_slow(self) -> str:
         return f"Stopped: it ran for more than {self.seconds:g} s."
-
-
-@dataclass(frozen=True)
-class Job:
-    code: str
-    files: dict[str, bytes]
-    limits: Limits
 
 
 @dataclass(frozen=True)

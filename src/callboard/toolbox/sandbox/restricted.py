@@ -32,7 +32,7 @@ async def run(job: Job, obstacle: str) -> Outcome:
     if len(printed) > MAX_PRINTED:
         ending = TOO_MUCH_OUTPUT
     elif isinstance(ending, TimeoutError):
-        ending = job.limits.too_slow
+        ending = job.too_slow
     elif isinstance(ending, BaseException):
         raise ending
     return Outcome(printed.decode(errors="replace"), ending)
@@ -43,13 +43,13 @@ async def _interpret(job: Job, folder: str, on_print: Callable[[str, str], None]
     import pydantic_monty as monty
 
     # Its own limit on time does not count sleep, but it holds even if this process dies.
-    limits = monty.ResourceLimits(max_memory=job.limits.memory, max_feed_duration_secs=job.limits.seconds + 1)
+    limits = monty.ResourceLimits(max_memory=job.memory, max_feed_duration_secs=job.seconds + 1)
     try:
         with monty.MountDir(host_path=folder, virtual_path="/work", mode="read-only") as mount:
             async with (
                 monty.AsyncMonty(max_processes=1) as pool,
                 pool.checkout(limits=limits) as session,
-                asyncio.timeout(job.limits.seconds),
+                asyncio.timeout(job.seconds),
             ):
                 value = await session.feed_run(job.code, print_callback=on_print, mount=mount, cwd="/work")
     except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
