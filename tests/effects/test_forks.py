@@ -216,3 +216,12 @@ async def test_an_edited_output_is_not_shown_as_a_payment(runner_for, bank):
     original = await runner.answer((await runner.run("A1")).requests[0].id, False)
     await runner.fork(original.run_id, "w/pay", output="pretend")
     assert "repeat" not in (await runner.fork(original.run_id, "w/choose")).requests[0].payload
+
+
+async def test_a_fork_of_a_forks_later_message_knows_the_calls_of_that_fork(runner_for):
+    seen = tool(lambda ctx: [one.result for one in ctx.calls("choose")], name="seen", repeatable=True)
+    script = [call("choose", order="A1"), "Chosen.", "Chosen.", call("seen"), "Seen.", call("seen")]
+    runner = runner_for(desk([choose, seen], *script))
+    fork = await runner.fork((await runner.run("Choose")).run_id, "desk/turn:1/choose", input={"order": "B2"})
+    later = await runner.run("Which?", session=fork.session)
+    assert (await runner.fork(later.run_id, "desk")).output == '["B2"]'

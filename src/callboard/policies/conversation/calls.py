@@ -72,8 +72,10 @@ class _Calls:
             self._others = []
             for other in reversed(others):
                 # What a fork copies of an earlier run is only its conversation.
-                is_copy = other.forked_from and "forked_at" not in other.facts
-                other = (is_copy and await store.run(other.forked_from[0])) or other
+                while other.forked_from and "forked_at" not in other.facts:
+                    if (source := await store.run(other.forked_from[-1])) is None:
+                        break
+                    other = source
                 self._others.append(await store.function_entries(other, with_nodes=True))
         new = await store.entries(run.id, after=self._read)
         self._keep(new)
