@@ -141,7 +141,7 @@ async def test_the_agent_knows_what_staff_did_although_the_run_was_cancelled(sho
     assert ("assistant", "(support, a colleague:) I have refunded you.") in shop.seen
 
 
-async def test_a_message_that_was_waiting_its_turn_reaches_the_person(shop):
+async def with_a_message_behind(shop):
     is_sent = asyncio.Event()
 
     async def fetch(prompt):
@@ -157,6 +157,17 @@ async def test_a_message_that_was_waiting_its_turn_reaches_the_person(shop):
         return (await runner.get(late)).status == "waiting"
 
     await eventually(is_held)
+    return runner, first, late
+
+
+async def test_the_agent_answers_a_message_that_a_cancelled_hand_over_had_taken(shop):
+    runner, first, late = await with_a_message_behind(shop)
+    await runner.cancel(first)
+    assert (await runner.get(late)).output == "Welcome back." and shop.seen[-1] == ("user", "It is order A1")
+
+
+async def test_a_message_that_was_waiting_its_turn_reaches_the_person(shop):
+    runner, first, late = await with_a_message_behind(shop)
     await runner.say("s", "I see A1.", by="Li")
     async with serving(runner) as send:
         history = (await send("boss", "history?session=s")).json()["items"]

@@ -24,7 +24,7 @@ class Facts(TypedDict, total=False):
     by: str  # the member of staff who wrote its input
     redacts: list[str]  # what its app redacts before storing; "*" where only the app's code can tell
     handed_back: int  # how many messages the user had sent when a hand-over ended
-    passed_on: bool  # its input became a message of a hand-over that began while it waited its turn
+    passed_on: str  # the hand-over, begun while it waited its turn, of which its input became a message
     guarded: bool  # it has proposed a guarded effect
     doubts: bool  # one of its effects has been in doubt
     renamed: dict[str, dict[str, str]]  # by scope: for each new name of a step, its name in the journal

@@ -23,7 +23,7 @@ class Transcript:
         self._store = store
         self._root = run.root
         self._is_staff = is_staff
-        self._is_passed_on = "passed_on" in run.facts  # the hand-over shows its message
+        self._is_passed_on = bool(run.facts.get("passed_on"))  # the hand-over shows its message
         self._speakers: dict[str, str] = {}
         self._questions: set[str] = set()
         self._last_said: str | None = None

@@ -145,24 +145,28 @@ class PassOn(Layer):
 
     def covers(self, node: Node, step: Step) -> bool:
         execution = step.execution
-        may_be_late = HANDED_OVER in execution.state or "passed_on" in execution.run.facts
+        may_be_late = HANDED_OVER in execution.state or bool(execution.run.facts.get("passed_on"))
         return may_be_late and step.is_root and not step.entries and execution.run.parent is None
 
     async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
         store, run = step.execution.store, step.execution.run
         [first] = await store.entries(run.id, "", limit=1)
-        if "passed_on" not in run.facts and isinstance(text := first.data["input"], str):
+        if not run.facts.get("passed_on") and isinstance(text := first.data["input"], str):
             request_id = json.loads(step.execution.state[HANDED_OVER])
             request, _ = await store.request(request_id) or (None, "")
             body = {"for": request_id, "text": text, "by": first.data.get("by")}
-            key = dumps({"passed_on": run.id})  # so that a crash here does not send it twice
+            key = dumps({"passed_on": run.id, "for": request_id})  # so that a crash does not send it twice
             if request and (await store.post(request.run_id, body, key) or await store.keyed(run.app, key)):
-                run.learn(passed_on=True)
-        if "passed_on" not in run.facts:
+                run.learn(passed_on=request_id)
+        if not run.facts.get("passed_on"):
             return await next(node, step, input)
         await wait_for_hand_back(step)
-        # The person has dealt with it. Only a root that owes an output of some type has to run.
-        return "" if node.output_type in (str, Any) else await next(node, step, input)
+        _, status = await store.request(run.facts["passed_on"]) or (None, "withdrawn")
+        if status == "withdrawn":  # it was cancelled, perhaps before anyone had read the message
+            run.learn(passed_on="")
+        elif node.output_type in (str, Any):  # any other root owes an output, and has to run
+            return ""
+        return await next(node, step, input)
 
 
 async def wait_for_hand_back(step: Step) -> None:
