@@ -2,6 +2,7 @@
 
 from callboard.sop.stats import stats_of
 from tests.helpers import stored
+from tests.sop.test_failed_cases import claim, paid, test_nobody_is_asked_to_approve_what_has_been_paid  # noqa: F401
 from tests.sop.test_office import (  # noqa: F401
     CLAIM,
     clock,

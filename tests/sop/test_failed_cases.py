@@ -91,6 +91,8 @@ async def test_events_that_race_for_a_failed_case_all_count(runner_for, claim):
 async def test_an_event_goes_past_a_payment_that_raised_only_once_that_is_settled(runner_for, claim, paid):
     runner = runner_for(claim)
     result = await approve(runner, await runner.run(CLAIM | {"order": "X1"}))
+    remarked = await runner.send(result.run_id, "remark")
+    assert (remarked.status, remarked.reason, remarked.requests) == ("failed", result.reason, [])
     (request,) = (await runner.send(result.run_id, "withdraw")).requests
     assert (request.kind, paid) == ("unknown_outcome", ["X1"])
     assert ((await runner.answer(request.id, {"result": None})).state, paid) == ("GONE", [])
@@ -102,3 +104,39 @@ async def test_a_case_that_nobody_could_decide_is_mended_by_an_event(runner_for,
     assert result.status == "failed"
     result = await runner.send(result.run_id, "amend", {"boss": "wu"})
     assert [request.assignee for request in result.requests] == ["wu", "finance"]
+
+
+async def test_a_case_can_still_be_resumed_after_an_event_that_left_it_failed(runner_for, claim, paid):
+    runner = runner_for(claim)
+    case = (await approve(runner, await runner.run(CLAIM | {"order": "X1"}))).run_id
+    await runner.send(case, "remark")
+    (request,) = (await runner.resume(case)).requests
+    assert ((await runner.answer(request.id, {"result": None})).state, paid) == ("PAID", ["X1"])
+
+
+@tool(repeatable=True)
+def divide(n: int) -> dict:
+    return {"share": 1 / n}
+
+
+INNER = SOP("inner", initial="A", states={"A": {"next": {"do": divide, "to": "B"}}, "B": END})
+FAILING = {
+    "action": {"next": {"do": divide, "to": "END"}},
+    "inner case": {"next": {"do": INNER, "to": "END"}},
+    "guard": {"next": [{"when": "1 / n", "to": "END"}, "GONE"]},
+    "timer": {"after": {"1h": {"do": divide, "to": "END"}}},
+    "reminder": {"every": {"1h": {"do": divide}}, "next": {"when": "share", "to": "END"}},
+}
+
+
+@pytest.mark.parametrize("what", FAILING)
+async def test_whatever_failed_a_case_an_event_mends_or_ends_it(runner_for, clock, what):
+    events = {"withdraw": "GONE", "amend": {"fields": ["n"]}, "remark": {}}
+    sop = SOP("s", initial="A", states={"A": FAILING[what], "END": END, "GONE": END}, events=events)
+    runner = runner_for(sop, clock=clock)
+    for event, fields, state in [("amend", {"n": 2}, "END"), ("withdraw", {}, "GONE")]:
+        case = (await runner.run({"n": 0})).run_id
+        clock.advance(hours=1)
+        await runner.run_due()
+        assert (await runner.send(case, "remark")).status == "failed"
+        assert (await runner_for(sop, clock=clock).send(case, event, fields)).state == state

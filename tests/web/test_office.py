@@ -85,6 +85,15 @@ async def test_a_request_is_passed_on_by_whoever_has_it_and_a_voter_counts_once(
     assert (left["can_answer"], [vote["by"] for vote in left["votes"]["cast"]]) == (False, ["fay"])
 
 
+async def test_a_requester_can_withdraw_a_case_that_has_failed(api):
+    case, ann = await api.runner.run({"manager": "", "amount": 5}, user="ann"), api.as_("ann")
+    seen = (await ann.send("GET", f"cases/{case.run_id}")).json()
+    assert (seen["run"]["status"], list(seen["events"])) == ("failed", ["withdraw"])
+    assert (await ann.send("POST", f"runs/{case.run_id}/events", json={"event": "remark"})).status_code == 403
+    reply = await ann.send("POST", f"runs/{case.run_id}/events", json={"event": "withdraw"})
+    assert reply.json()["state"] == "OFF"
+
+
 async def test_a_cancelled_case_is_in_no_state(api):
     await opened(api)
     await api.runner.cancel((await opened(api)).run_id)

@@ -33,9 +33,8 @@ def flowchart(root: Node) -> str:
             return own_id
         ids, inner = {ITSELF: own_id}, indent + "  " * is_framed
         for key, part in outline.parts.items():
-            ids[key] = add(
-                part, outline.names.get(key, ""), outline.notes.get(key, ""), (*above, node), inner
-            )
+            own_name, own_note = outline.names.get(key, ""), outline.notes.get(key, "")
+            ids[key] = add(part, own_name, own_note, (*above, node), inner)
         for source, target, text in outline.arrows:
             for junction in (end for end in (source, target) if end not in ids):
                 ids[junction] = next(new_ids)

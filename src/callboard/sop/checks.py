@@ -41,7 +41,7 @@ def in_order(definition: Json) -> list[str]:
     """The states, those nearest to the start first."""
     order = [definition["initial"]]
     for name in order:
-        ways = (arrow.way for arrow in arrows(definition["states"][name]) if "corrected" not in arrow.trigger)
+        ways = (a.way for a in arrows(definition["states"][name]) if not a.trigger.startswith("corrected "))
         order += [to for to in dict.fromkeys(way.get("to", name) for way in ways) if to not in order]
     return order + [name for name in definition["states"] if name not in order]
 

@@ -200,6 +200,7 @@ class Engine:
         if sent and not await store.keyed(run.app, sent["key"]):
             if self.at.doing is not None:
                 self.at = self._set_aside()
+                self._execution.fault_path = ""  # unless it is withdrawn, it stays failed
             self._open_gate()
             await self._begin(await self._close_gate(Answer(**sent["answer"]), sent["key"]))
 

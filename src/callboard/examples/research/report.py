@@ -10,7 +10,7 @@ from callboard import Agent, Context, node
 from callboard.patterns import Brief
 
 from .evidence import Quote, backing, sentences
-from .workers import Analysis, Findings, analyses_in, findings_in, unread
+from .workers import Analysis, Findings, parts_in, unread
 
 _WHOLE = re.compile(r"[.!?。！？]\W{0,2}$")
 _ENOUGH = 0.51  # most of a sentence's words must be in the notes that it cites
@@ -62,7 +62,8 @@ class Citations:
 
 @node
 async def writer(brief: Brief, ctx: Context) -> str:
-    findings, analyses = findings_in(brief.results), analyses_in(brief.results)
+    findings = [Findings(**part) for part in parts_in(brief.results, "question")]
+    analyses = [Analysis(**part) for part in parts_in(brief.results, "measure")]
     parts: list[Findings | Analysis] = [*findings, *analyses]
     notes = list(dict.fromkeys(quote for part in parts for quote in part.quotes))
     if not notes:
@@ -138,9 +139,7 @@ def _checked(text: str, numbers: list[int], notes: list[Quote], owners: dict[Quo
             cited = others
     best = max([cited, *([note] for note in notes)], key=fit)
     if fit(best) < _ENOUGH:  # it may join two sentences of one document
-        pairs = [
-            [one, other] for one, other in itertools.combinations(notes, 2) if one.source == other.source
-        ]
+        pairs = [[a, b] for a, b in itertools.combinations(notes, 2) if a.source == b.source]
         best = max(pairs, key=fit, default=[])
     return best if fit(best) >= _ENOUGH else []
 
@@ -149,14 +148,11 @@ def _competitors(analyses: list[Analysis], citations: Citations) -> list[str]:
     blocks = []
     for measure in dict.fromkeys(one.measure for one in analyses if one.name):
         rows = [f"| Competitor | {_plain(measure)} | What the documents say |", "|---|---|---|"]
-        for one in analyses:
-            if one.name and one.measure == measure:
-                known = one.value is not None
-                figure = f"{one.value:,.12g} {citations.of(one.quotes[:1])}" if known else "not found"
-                says = " ".join(
-                    f"{_plain(quote.text)} {citations.of([quote])}" for quote in one.quotes[known:]
-                )
-                rows.append(f"| {_plain(one.name)} | {figure} | {says or one.problem} |")
+        for one in (one for one in analyses if one.name and one.measure == measure):
+            known = one.value is not None
+            figure = f"{one.value:,.12g} {citations.of(one.quotes[:1])}" if known else "not found"
+            says = " ".join(f"{_plain(quote.text)} {citations.of([quote])}" for quote in one.quotes[known:])
+            rows.append(f"| {_plain(one.name)} | {figure} | {says or one.problem} |")
         blocks.append("\n".join(rows))
     for one in analyses:
         if not one.name:

@@ -155,24 +155,14 @@ def _about(name: str, passage: dict[str, Any]) -> list[Quote]:
     return [quote for quote in quotes_in(passage) if is_subject or name.casefold() in quote.text.casefold()]
 
 
-def _parts_with(key: str, results: dict[str, Any]) -> list[dict[str, Any]]:
-    """A task's result is JSON, and a list if the task ran once for each item."""
-    parts = (
-        part for result in results.values() for part in (result if isinstance(result, list) else [result])
-    )
+def parts_in(results: dict[str, Any], key: str) -> list[dict[str, Any]]:
+    """Those with this key. A task's result is JSON, and a list if the task ran once for each item."""
+    parts = (part for one in results.values() for part in (one if isinstance(one, list) else [one]))
     return [part for part in parts if isinstance(part, dict) and key in part]
 
 
-def findings_in(results: dict[str, Any]) -> list[Findings]:
-    return [Findings(**part) for part in _parts_with("question", results)]
-
-
-def analyses_in(results: dict[str, Any]) -> list[Analysis]:
-    return [Analysis(**part) for part in _parts_with("measure", results)]
-
-
 async def _chart(brief: Brief, ctx: Context) -> Analysis:
-    known = [one for one in analyses_in(brief.results) if one.value is not None]
+    known = [Analysis(**one) for one in parts_in(brief.results, "measure") if one.get("value") is not None]
     known = [one for one in known if one.measure == known[0].measure]
     if not known:
         return Analysis(problem="There is no chart, because no figures were found.")

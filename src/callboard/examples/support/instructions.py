@@ -79,7 +79,5 @@ def front_desk() -> str:
 def refunds() -> str:
     """A function, so that it follows the shop's own categories."""
     with open_shop() as shop:
-        categories = [
-            f"{policy.category} ({policy.name_zh}: {policy.examples})" for policy in shop.policies()
-        ]
+        categories = [f"{one.category} ({one.name_zh}: {one.examples})" for one in shop.policies()]
     return REFUNDS.replace("CATEGORIES", "; ".join(categories))

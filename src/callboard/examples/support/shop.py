@@ -79,9 +79,8 @@ class Shop:
         if (order := self.order(number)) is None:
             return None
         policy = next((each for each in self.policies() if each.category == order.category), None)
-        return Assessment(
-            order, policy, "already_refunded" if self.is_refunded(order) else _judge(order, policy)
-        )
+        verdict = "already_refunded" if self.is_refunded(order) else _judge(order, policy)
+        return Assessment(order, policy, verdict)
 
     def refund(self, number: str, key: str) -> Assessment | None:
         """Pay if the rules allow it. The same key gets the same answer again, and no second payment."""

@@ -103,11 +103,6 @@ def with_price(order_id: str) -> str:
     return f"{order.order_id} ({order.item}, {order.currency}{order.amount:.2f})" if order else order_id
 
 
-def _assess(order_id: str) -> Assessment | None:
-    with open_shop() as shop:
-        return shop.assess(order_id.split()[0])
-
-
 @tool(signs_in=True, repeatable=True, once=False)
 def check_digits(order_id: str, digits: str, ctx: Context) -> str | None:
     """Whose order it is, if these are the last four digits of its phone number."""
@@ -125,6 +120,11 @@ async def identify(order_id: Annotated[Number, Quoted(ask=ask_which_order)], ctx
         if await ctx.call(check_digits, order_id, digits[0]):
             break
     return "Now call refund_now."
+
+
+def _assess(order_id: str) -> Assessment | None:
+    with open_shop() as shop:
+        return shop.assess(order_id.split()[0])
 
 
 def qualifies(order_id: str) -> bool:

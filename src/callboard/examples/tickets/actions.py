@@ -33,9 +33,7 @@ def send_survey(
     ctx: Context, email: str = "", note: str = "", responded: bool = False, notes_apart: bool = False
 ) -> str:
     """A field stays until it is set again, so only `resolved` sets `note`, which is for the customer."""
-    is_unsure = (
-        bool(note) and responded and not notes_apart
-    )  # under an earlier flow, it may be the staff's own
+    is_unsure = bool(note) and responded and not notes_apart  # under an earlier flow, it may be the staff's
     text = "Your ticket is resolved. Please confirm it and rate us from 1 to 5, or it closes in 72 hours."
     sent = send_mail(ctx, email, "How did we do?", text if is_unsure else f"{note}\n\n{text}".strip())
     return sent + " The note was left out, since it may be a staff note." * is_unsure
