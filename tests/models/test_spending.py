@@ -6,9 +6,11 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from callboard import Agent, Budget, Runner
-from callboard.memory import Summary, Window
-from callboard.models import load_model
+from callboard.memory import Documents, Summary, Window
+from callboard.models import load_embedder, load_model
+from callboard.routing import ExampleRouter
 from callboard.telemetry import Telemetry
+from callboard.testing import ScriptedModel, call
 from callboard.trace import trace
 from tests.helpers import stored
 from tests.models.server import CUT, STALL, ModelServer, Response, chat, delta, sse
@@ -135,3 +137,40 @@ async def test_spans_have_every_count_and_reach_a_local_collector_past_a_proxy(s
     )
     names = ("cache_read.input_tokens", "cache_creation.input_tokens", "reasoning.output_tokens")
     assert refused["input_tokens"] == 500 and [answered[name] for name in names] == [300, 100, 4]
+
+
+def embeddings(body):
+    data = [{"embedding": [len(text), 1]} for text in body["input"]]
+    return Response({"data": data, "usage": {"prompt_tokens": 1000, "total_tokens": 1000}})
+
+
+@pytest.mark.parametrize(("prices", "cost"), [(PRICES, 2), (None, 0)])
+async def test_embeddings_count_in_the_run_that_asks_for_them(server, prices, cost):
+    server.script(embeddings)
+    embedder = load_embedder("vllm:m", base_url=server.url, prices=prices)
+    router = ExampleRouter({"refund": ["Money back"], "parcel": ["Where is it?"]}, embedder)
+
+    async def choose(text: str):
+        return (await router.choose(text)).label
+
+    async with Runner(choose, store="memory", budget=Budget(cost=5)) as runner:
+        result = await runner.run("Money back")
+        await router.choose("Outside any run")
+        usage = (await runner.get(result.run_id)).usage
+        assert (result.status, usage.input_tokens, usage.cost, usage.model_calls) == ("done", 2000, cost, 0)
+        assert await traced_tokens(runner, result) == 2000
+
+
+async def test_a_budget_stops_the_embedding_of_a_folder_and_a_resume_finishes_it(server, tmp_path):
+    server.script(embeddings)
+    (tmp_path / "a.md").write_text(
+        "".join(f"# Part {n}\nRefunds take {n} days.\n" for n in range(200)), "utf-8"
+    )
+    documents = Documents(tmp_path, embedder=load_embedder("vllm:m", base_url=server.url))
+    model = ScriptedModel([call("search_documents", query="refund"), "Five days."])
+    agent = Agent("a", model=model, memory=documents)
+    async with Runner(agent, store="memory", budget=Budget(tokens=1500)) as runner:
+        stopped = await runner.run("How long?")
+        assert (stopped.status, len(server.requests)) == ("stopped", 2)
+        done = await runner.resume(stopped.run_id, budget=Budget(tokens=100_000))
+        assert done.output == "Five days." and len(server.requests) == 6 == done.usage.input_tokens // 1000

@@ -19,7 +19,7 @@ from callboard.journal.entries import Data, Entry
 from callboard.models import File, Message, Model, ModelError, Prompt, Reply, ToolSpec
 from callboard.models.losses import Losses, watching
 from callboard.models.mending import mended
-from callboard.policies.budgets import in_time
+from callboard.policies.budgets import check_amounts, in_time
 from callboard.tools import attachments
 
 _LEFT_OUT = Message("user", "(Earlier messages are left out.)")
@@ -118,7 +118,7 @@ class ModelCalls:
         try:
             streams = execution.sink and not inherited.is_helper
             prompt = await with_attachments(call.prompt, call.model, execution)
-            with watching(Losses(bill.add_loss, bill.check)):
+            with watching(Losses(bill.add_loss, lambda: check_amounts(step))):
                 reply: Reply = await (
                     given.complete(step, call.model, prompt)
                     if (given := stand_ins.get())
@@ -179,12 +179,6 @@ class _Bill:
     def add_loss(self, usage: Usage) -> None:
         self.add(usage)
         self._lost.write("note", output=nonzero(usage))  # the outcome may be minutes away
-
-    def check(self) -> None:
-        """Another attempt needs tokens and money, but is not another call."""
-        for meter in self._step.inherited.meters:
-            amounts = dataclasses.replace(meter.budget, model_calls=None)
-            dataclasses.replace(meter, budget=amounts).check_model_call()
 
     def _mark(self, usage: Usage) -> None:
         self._usage += usage

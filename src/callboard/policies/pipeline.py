@@ -33,6 +33,7 @@ LAYERS: list[Layer] = [
     consent.AwaitConsent(),
     approval.AwaitApproval(),
     budgets.TimeLimit(),
+    budgets.Extras(),
     talk.UserExchange(),
     making.Acting(),
 ]
