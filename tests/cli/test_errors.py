@@ -102,6 +102,14 @@ def test_an_app_that_fails_to_load(cli, source, words):
     refused(cli("run", "broken.py", "-m", "hi"), words)
 
 
+def test_a_reader_that_leaves_does_not_hang_the_run(cli):
+    process = cli.start("run", "app.py", "-m", "order")
+    process.stdout.close()
+    assert process.wait(60) == 0
+    process.stdin.close(), process.stderr.close()
+    assert [run["status"] for run in cli("runs", "--json").json] == ["waiting"]
+
+
 def test_names_that_lead_nowhere(cli):
     refused(cli("run", "suport"), "bundled example (")
     refused(cli("show", "run_x"), "There is no store at")

@@ -13,13 +13,12 @@ from callboard.cli.terminal import complain, prepare_streams
 _COMMANDS = {
     "running": ("run", "resume", "instruct"),
     "inbox": ("inbox", "answer", "reassign", "settle", "say", "hand-back"),
-    "inspecting": ("runs", "show", "artifacts", "cancel"),
+    "stored": ("runs", "show", "artifacts", "cancel", "prune", "delete", "copy"),
     "cases": ("send", "cases", "migrate"),
     "batch": ("batch",),
     "evaluating": ("eval", "compare", "record"),
     "serving": ("web", "worker", "mcp"),
     "project": ("check", "graph", "new"),
-    "upkeep": ("prune", "delete", "copy"),
 }
 _MODULES = {name: module for module, names in _COMMANDS.items() for name in names}
 

@@ -20,8 +20,8 @@ import click
 from callboard.base.errors import CallboardError
 from callboard.base.threads import wait_for
 from callboard.base.values import as_text, count, digest, dumps, jsonable, one_line
-from callboard.cli.desk import Desk, desk_options
-from callboard.cli.display import describe_request
+from callboard.cli.desk import Desk, desk_command
+from callboard.cli.display import describe_requests
 from callboard.cli.terminal import command_line, complain, print_json, say, showing
 from callboard.journal import failures
 from callboard.journal.budget import Usage
@@ -29,7 +29,6 @@ from callboard.journal.effects import effects_of
 from callboard.journal.records import Request
 from callboard.journal.views import Result, find_run
 from callboard.models import AuthenticationError, ModelError, QuotaError, RateLimitError, UnavailableError
-from callboard.runner import host_of
 from callboard.stores.sql.removal import BATCH_ROW, REMOVED
 from callboard.tables import read_table
 from callboard.tables.table import ABSENT, Row, Table, is_blank
@@ -56,30 +55,26 @@ class Outcome:
         return json.loads(self.output_json) if self.cell is None else self.cell
 
 
-_NOT_RUN = Outcome("not_run", "Not run yet. Run the same command again.")
+_UNFINISHED = _WAITING, _NOT_YET = "Waiting: ", "Not run yet. Run the same command again."
+_NOT_RUN = Outcome("not_run", _NOT_YET)
 _PRUNED = Outcome("failed", "Its run has been pruned.")  # until the output file says how it ended
-_WAITING = "Waiting: "
 _SKIPPED = Outcome("skipped", "Skipped: the input is empty.")
 
 
 class Batch:
     def __init__(
-        self,
-        desk: Desk,
-        name: Any,
-        rows: Sequence[Row],
-        columns: Sequence[str],
-        concurrency: int,
-        redo_failed: bool,
+        self, desk: Desk, out: Path, table: Table, columns: Sequence[str], concurrency: int, redo_failed: bool
     ) -> None:
-        self.rows = rows
+        self.rows = rows = table.rows
+        self.out, self.added = out, [unused_name(name, table.columns) for name in ("result", "error")]
         self.outcomes = [_NOT_RUN] * len(rows)
         self.counts = dict.fromkeys(get_args(Standing), 0) | {"not_run": len(rows)}
         self.usage = Usage()  # of every row, whichever command ran it
         self.done_earlier = 0
         self.left = 0  # rows that this command has yet to run
         self.halted: str | None = None  # why no more rows are started
-        self._desk, self._name, self._columns = desk, name, columns
+        app = os.path.realpath(desk.app) if os.path.exists(desk.app) else desk.app
+        self._desk, self._name, self._columns = desk, [app, os.path.realpath(out)], columns
         self._concurrency, self._redo_failed = concurrency, redo_failed
         self._keys: dict[int, str] = {}  # of the rows that are left
         self._failures_in_a_row = 0
@@ -97,40 +92,40 @@ class Batch:
             await self._follow(index, f"{BATCH_ROW}{content}:{seen[content]}")
 
         await self._for_each(range(len(self.rows)), look_up_row, _LOOKUPS_AT_ONCE)
-
-    def take_over(self, out: Path, added: list[str]) -> None:
-        """A row whose run was pruned is not run again. It keeps its cells in the output file."""
         if _PRUNED in self.outcomes:
-            written: dict[Any, list[Row]] = {}
-            table = read_table(out, *self._columns, *added) if out.exists() else Table([])
-            for row in reversed(table.rows):
-                written.setdefault(self._as_written(row), []).append(row)
-            for index, row in enumerate(self.rows):
-                equals = written.get(self._as_written(row))
-                earlier = equals.pop() if equals else None
-                if self.outcomes[index] is _PRUNED and earlier is not None:
-                    cells = dict(zip(table.columns, earlier.cells, strict=False))
-                    self._keep(index, cells.get(added[0]), earlier[added[1]])
-        if lost := [
-            row.number for row, each in zip(self.rows, self.outcomes, strict=True) if each is _PRUNED
-        ]:
+            self._take_over()
+        self.done_earlier, self.left = self.counts["done"], len(self._keys)
+
+    def _take_over(self) -> None:
+        """A row whose run was pruned is not run again. It keeps its cells in the output file."""
+        out, (result, error), lost = self.out, self.added, []
+        table = read_table(out, *self._columns, *self.added) if out.exists() else Table([])
+        written: dict[Any, list[Row]] = {}
+        for row in reversed(table.rows):
+            written.setdefault(self._as_written(row), []).append(row)
+        for index, row in enumerate(self.rows):
+            equals = written.get(self._as_written(row))
+            earlier = equals.pop() if equals else None
+            if self.outcomes[index] is not _PRUNED:
+                continue
+            problem = earlier and earlier[error]
+            if earlier is None or (problem or "").startswith(_UNFINISHED):  # it has ended since
+                lost.append(row.number)
+                continue
+            cell = dict(zip(table.columns, earlier.cells, strict=False)).get(result)
+            self._set(index, Outcome("failed", problem) if problem else Outcome("done", cell=cell))
+            if not (problem and self._redo_failed):
+                del self._keys[index]
+        if lost:
             raise CallboardError(
                 f"Row {lost[0]}{_and_more(len(lost) - 1)} ran before, in a run that has since been pruned or "
                 f"deleted, and {out} does not say how it ended. Nothing was run. Put back the file that says "
                 "so, or take such rows out of the input. Another --out would run every row again."
             )
-        self.done_earlier, self.left = self.counts["done"], len(self._keys)
 
     def _as_written(self, row: Row) -> tuple[str, ...]:
         """Its input, alike in every format: a CSV file has only text, and guards a formula with a quote."""
         return tuple("" if row[name] is None else as_text(row[name]).lstrip("' ") for name in self._columns)
-
-    def _keep(self, index: int, result: Any, error: str | None) -> None:
-        if error and (error == _NOT_RUN.error or error.startswith(_WAITING)):
-            return  # it has ended since
-        self._set(index, Outcome("failed", error) if error else Outcome("done", cell=result))
-        if not (error and self._redo_failed):
-            del self._keys[index]
 
     async def run(self) -> None:
         # Failed rows go last, so that they can never keep the others from their turn.
@@ -159,11 +154,12 @@ class Batch:
         runner, before, key = self._desk.runner, self.outcomes[index], self._keys.pop(index)
         if before.run_id and not (self._redo_failed and before.standing == "failed"):
             result = await runner.get(before.run_id)
-            is_kept = await self._may_have_acted(result)  # resuming would put each such row to a person
+            # Resuming would put each such row to a person.
+            is_kept = result.status == "failed" and await self._may_have_acted(result)
             await self._note(index, result if is_kept else await runner.resume(before.run_id), result.usage)
         else:
             try:
-                input = host_of(runner).fitted(self._value(self.rows[index]))
+                input = self._desk.host.fitted(self._value(self.rows[index]))
             except CallboardError as error:
                 self._set(index, Outcome("failed", str(error)))
             else:
@@ -183,9 +179,7 @@ class Batch:
     async def _may_have_acted(self, result: Result) -> bool:
         """Whether the row failed in a function that is not repeatable."""
         store = self._desk.store
-        made = (
-            await effects_of(store, await find_run(store, result.run_id)) if result.status == "failed" else []
-        )
+        made = await effects_of(store, await find_run(store, result.run_id))
         return any(r.error and r.error["text"] == result.reason and not r.repeatable for r in made)
 
     async def _is_outage(self, result: Result) -> bool:
@@ -224,7 +218,7 @@ def _outcome(result: Result) -> Outcome:
     if result.status == "done":
         return Outcome("done", output_json=dumps(jsonable(result.output, "The result")))
     if result.status == "running":
-        return Outcome("not_run", _NOT_RUN.error, result.run_id)
+        return Outcome("not_run", _NOT_YET, result.run_id)
     if result.status == "waiting":
         waits = " ".join(f"{request.title} ({request.id})" for request in result.requests)
         text = _WAITING + (waits or "for a timer.")
@@ -237,6 +231,7 @@ def _negative(usage: Usage) -> Usage:
 
 
 _SHOWN = 3
+_FILE = click.Path(dir_okay=False, path_type=Path)
 
 
 def _and_more(others: int) -> str:
@@ -258,8 +253,8 @@ def show_progress(work: Batch) -> AbstractContextManager[None]:
     return showing(total, lambda: total - work.left, status)
 
 
-def report(work: Batch, desk: Desk, out: Path, added: list[str]) -> None:
-    counts = work.counts
+def report(work: Batch, desk: Desk) -> None:
+    counts, out, added = work.counts, work.out, work.added
     if work.halted:
         complain(f"{work.halted} Run the same command to go on.", "yellow")
     if desk.as_json:
@@ -298,7 +293,7 @@ def _report_waiting(work: Batch, desk: Desk) -> None:
     waits = [(row, r) for row, each in zip(work.rows, work.outcomes, strict=True) for r in each.requests]
     for row, request in waits[:_SHOWN]:
         say(f"Row {row.number}: ", "yellow", end="")
-        describe_request(request, desk.app, desk.location)
+        describe_requests([request], desk.app, desk.location)
     if len(waits) > _SHOWN:
         say(f"To see all {len(waits):,}: {command_line('inbox', store=desk.location)}", "dim")
     if any(request.kind == "unknown_outcome" for _, request in waits):
@@ -307,63 +302,43 @@ def _report_waiting(work: Batch, desk: Desk) -> None:
         say("Run the same command afterwards, to fill in the rows that wait.", "dim")
 
 
-@click.command()
-@desk_options
-@click.argument("file", type=click.Path(path_type=Path))
+@desk_command()
+@click.argument("file", type=_FILE)
 @click.option(
     "--column",
     "columns",
     metavar="NAME",
     required=True,
     multiple=True,
-    help="The column that holds the input. With several, the input is a dict of them.",
+    help="The input. Several make a dict.",
 )
-@click.option(
-    "--out",
-    metavar="FILE",
-    required=True,
-    type=click.Path(path_type=Path),
-    help="Where to write: .csv, .tsv, .jsonl or .xlsx.",
-)
+@click.option("--out", required=True, type=_FILE, help="Where to write: .csv, .tsv, .jsonl or .xlsx.")
 @click.option("--concurrency", type=click.IntRange(1), default=32, show_default=True, help="Rows at once.")
 @click.option("--redo-failed", is_flag=True, help="Start failed rows over, repeating what they already did.")
 @click.option("--sheet", metavar="NAME", help="Of a workbook. The default is the first with the column.")
 @click.option("--encoding", metavar="NAME", help="Of a text file, where it cannot be told, such as big5.")
-def batch(
-    file: Path,
-    columns: tuple[str, ...],
-    out: Path,
-    concurrency: int,
-    redo_failed: bool,
-    sheet: str | None,
-    encoding: str | None,
-    **options: Any,
-) -> None:
+def batch(desk: Desk, file: Path, out: Path, sheet: str | None, encoding: str | None, **options: Any) -> None:
     """Run an app on each row of a CSV, TSV or JSONL file, or of a workbook.
 
     The same command goes on where it left off, and runs only rows that are new, changed or unfinished.
     """
     if os.path.exists(out) and os.path.exists(file) and out.samefile(file):
         raise CallboardError(f"--out names the input file, {file}. Choose another, so that it is kept.")
-    table = read_table(file, *columns, sheet=sheet, encoding=encoding)
+    table = read_table(file, *options["columns"], sheet=sheet, encoding=encoding)
     for note in table.notes:
         complain(f"{file}: {note}", "yellow")
-    with Desk(**options) as desk:
-        check_writable(out)
-        name = [os.path.realpath(desk.app) if os.path.exists(desk.app) else desk.app, os.path.realpath(out)]
-        work = Batch(desk, name, table.rows, columns, concurrency, redo_failed)
-        added = [unused_name(name, table.columns) for name in ("result", "error")]
-        wait_for(work.look_up())
-        work.take_over(out, added)
-        with show_progress(work):
-            _run_until_interrupted(work)
-        try:
-            notes = write_table(out, table.columns + added, _output_rows(table, work))
-        except CallboardError as error:
-            raise CallboardError(f"{error} The results are stored: run the same command again.") from None
-        for note in notes:
-            complain(f"{out}: {note}", "yellow")
-        report(work, desk, out, added)
+    check_writable(out)
+    work = Batch(desk, out, table, **options)
+    wait_for(work.look_up())
+    with show_progress(work):
+        _run_until_interrupted(work)
+    try:
+        notes = write_table(out, table.columns + work.added, _output_rows(table, work))
+    except CallboardError as error:
+        raise CallboardError(f"{error} The results are stored: run the same command again.") from None
+    for note in notes:
+        complain(f"{out}: {note}", "yellow")
+    report(work, desk)
     sys.exit(int(bool(work.counts["failed"] or work.counts["not_run"])))
 
 

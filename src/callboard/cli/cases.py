@@ -2,32 +2,32 @@
 
 import asyncio
 import contextlib
+import itertools
 import shlex
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import click
-from rich.table import Table
+from rich.text import Text
 
 from callboard.base.errors import CallboardError
 from callboard.base.options import seconds
 from callboard.base.threads import wait_for
-from callboard.base.values import count, dumps
-from callboard.cli.desk import Desk, desk_options, exit_for
-from callboard.cli.display import age, local_time, print_trail, usage
-from callboard.cli.inspecting import listing, using
-from callboard.cli.terminal import complain, console, json_option, plain, print_json, say, store_option
+from callboard.base.values import count, dumps, fields_of
+from callboard.cli.desk import Desk, desk_command, exit_for, store_command
+from callboard.cli.display import age, print_trail, usage
+from callboard.cli.terminal import complain, plain, print_json, print_table, say
 from callboard.cli.typed import read_answer, read_field, read_fields, read_pairs
 from callboard.journal.records import Run
 from callboard.journal.store import Store
 from callboard.journal.views import Result, find_run
-from callboard.runner import host_of
 from callboard.sop import SOP
-from callboard.sop.cases import Case, Transition, audit_trail, legal_events, list_cases
+from callboard.sop.cases import Case, audit_trail, legal_events, list_cases
 from callboard.sop.stats import Row, Stats, stats_of
 
 _POLL_SECONDS = 0.25
@@ -111,7 +111,7 @@ class _Follower:
     async def _catch_up(self) -> None:
         run = await self._run()
         if run.due_at is not None and run.due_at <= time.time():
-            await host_of(self._runner).advance(run)
+            await self._desk.host.advance(run)
 
     async def _act(self, line: str, result: Result) -> None:
         if not sys.stdin.isatty():
@@ -192,45 +192,26 @@ def _lines() -> "asyncio.Queue[str | None]":
 _COLUMNS = ("time", "from", "to", "rule", "actor", "reason", "result", "action", "guard", "fields", "error")
 
 
-@click.command()
-@desk_options
+@desk_command()
 @click.argument("run_id", metavar="RUN")
 @click.argument("event")
 @click.argument("fields", metavar="[JSON]", nargs=-1)
-@click.option("--id", "event_id", help="The sender's id for this event. Sent again, it counts once.")
+@click.option("--id", help="The sender's id for this event. Sent again, it counts once.")
 @click.option("--by", help="Who sends it, for the audit trail.")
 @click.option("--reason", help="Why, for the audit trail.")
 @click.option("--attach", "files", multiple=True, metavar="FILE", help="For a field of type file.")
 @click.option("--path", help="Which case is meant, if several in the run take this event.")
 @click.option("--move", type=int, help="The case's move as you saw it. If it has moved on, this is refused.")
-def send(
-    run_id: str,
-    event: str,
-    fields: tuple[str, ...],
-    event_id: str | None,
-    by: str | None,
-    reason: str | None,
-    files: tuple[str, ...],
-    path: str | None,
-    move: int | None,
-    **options: Any,
-) -> None:
+def send(desk: Desk, run_id: str, event: str, fields: tuple[str, ...], **details: Any) -> None:
     """Send an event to a case, and advance it. Its fields are a JSON object, or NAME=VALUE pairs."""
-    with Desk(**options) as desk:
-        run = wait_for(find_run(desk.store, run_id))
-        known = wait_for(legal_events(desk.store, run)).get(event)
-        seen = len(wait_for(audit_trail(desk.store, run)))
-        given = read_fields(fields, known)
-        result = desk.advance(
-            desk.runner.send(
-                run_id, event, given, id=event_id, by=by, reason=reason, files=files, path=path, move=move
-            )
-        )
-        desk.report_case(result, seen)
-        exit_for(result)
+    run = wait_for(find_run(desk.store, run_id))
+    given = read_fields(fields, wait_for(legal_events(desk.store, run)).get(event))
+    seen = len(wait_for(audit_trail(desk.store, run)))
+    desk.report_case(result := desk.advance(desk.runner.send(run_id, event, given, **details)), seen)
+    exit_for(result)
 
 
-@click.command()
+@store_command(lists=True)
 @click.argument("run_id", metavar="[RUN]", required=False)
 @click.option("--app", help="Only this app's. It is the procedure's name.")
 @click.option("--state", help="Only cases in this state.")
@@ -240,9 +221,8 @@ def send(
 @click.option("--stats", is_flag=True, help="Where open cases stick: times by state and by assignee.")
 @click.option("--limit", type=click.IntRange(1), help="At most this many. On screen, the default is 50.")
 @click.option("--out", type=click.Path(path_type=Path), help="Export to .csv, .tsv, .xlsx, .jsonl or .json.")
-@store_option
-@json_option
-def cases(
+async def cases(
+    store: Store,
     run_id: str | None,
     app: str | None,
     state: str | None,
@@ -252,7 +232,6 @@ def cases(
     stats: bool,
     limit: int | None,
     out: Path | None,
-    store: str,
     as_json: bool,
 ) -> None:
     """List cases, longest in their state first. With RUN, show that case's audit trail."""
@@ -260,28 +239,15 @@ def cases(
     if stats:
         if run_id or older_than or audit or limit:
             raise click.UsageError("--stats goes only with --app, --state, --all, --out and --json.")
-        figures = using(store, lambda opened: stats_of(opened, app, now, state, closed))
-        return _show_stats(figures, out, as_json, closed)
-    most = limit or (sys.maxsize if out or as_json else 50)
-
-    async def read(opened: Store) -> list[Case]:
-        found: list[Case] = []
-        async for case in list_cases(opened, app, now, state=state, age=least, closed=closed):
-            found.append(case)
-            if len(found) > most:
-                break
-        return found
-
-    async def trails(opened: Store, ids: list[str]) -> dict[str, list[Transition]]:
-        return {each: await audit_trail(opened, await find_run(opened, each)) for each in ids}
-
-    found = [] if run_id else listing(store, read)
-    if len(found) > most and not limit:
-        complain(f"These are the oldest {most}. For more, give --limit or --out.", "dim")
-    ids = [run_id] if run_id else [case.run_id for case in found[:most]]
-    if not (run_id or audit):
-        return _list(found[:most], now, out, as_json)
-    by_run = using(store, lambda opened: trails(opened, ids)) if ids else {}
+        return _show_stats(await stats_of(store, app, now, state, closed), out, as_json, closed)
+    ids = [run_id] if run_id else []
+    if not run_id:
+        listed = list_cases(store, app, now, state=state, age=least, closed=closed)
+        found = await _first(listed, limit or (sys.maxsize if out or as_json else 50), is_asked=bool(limit))
+        if not audit:
+            return _list(found, now, out, as_json)
+        ids = [case.run_id for case in found]
+    by_run = {each: await audit_trail(store, await find_run(store, each)) for each in ids}
     if run_id and not by_run[run_id]:
         raise CallboardError(f"Run {run_id} has no procedure in it. `callboard show` gives its steps.")
     rows = [{"run_id": each, **row.model_dump()} for each, trail in by_run.items() for row in trail]
@@ -295,29 +261,32 @@ def cases(
             print_trail(trail)
 
 
+async def _first(listed: AsyncIterator[Case], most: int, is_asked: bool) -> list[Case]:
+    found: list[Case] = []
+    async for case in listed:
+        if len(found) == most:
+            if not is_asked:
+                complain(f"These are the oldest {most}. For more, give --limit or --out.", "dim")
+            break
+        found.append(case)
+    return found
+
+
 def _list(found: list[Case], now: float, out: Path | None, as_json: bool) -> None:
     if out:
-        columns = Case.__slots__
-        return _export(
-            out, columns, [{name: getattr(case, name) for name in columns} for case in found], "since"
-        )
+        return _export(out, Case.__slots__, list(map(fields_of, found)), "since")
     if as_json:
         return print_json(found)
     if not found:
         return say("No cases.")
-    table = Table(
-        "Run", "App", "State", "For", "Status", "Move", box=None, pad_edge=False, header_style="bold"
-    )
-    for column in table.columns:
-        column.overflow, column.no_wrap = "fold", column.header == "Run"
-    for case in found:
-        is_late = case.overdue and case.status == "waiting"
-        style = "yellow" if is_late else "red" if case.status in ("failed", "stopped") else ""
-        status = plain("overdue" if is_late else case.status, style)
-        table.add_row(
-            case.run_id, plain(case.app), plain(case.state), age(now - case.since), status, str(case.move)
-        )
-    console.print(table)
+    rows = ([c.run_id, c.app, c.state, age(now - c.since), _status(c), c.move] for c in found)
+    print_table(("Run", "App", "State", "For", "Status", "Move"), rows)
+
+
+def _status(case: Case) -> Text:
+    if case.overdue and case.status == "waiting":
+        return plain("overdue", "yellow")
+    return plain(case.status, "red" if case.status in ("failed", "stopped") else "")
 
 
 def _show_stats(stats: Stats, out: Path | None, as_json: bool, closed: bool) -> None:
@@ -329,31 +298,22 @@ def _show_stats(stats: Stats, out: Path | None, as_json: bool, closed: bool) -> 
         return print_json(stats)
     if not stats["states"]:
         return say("No cases." if closed else "No open cases. Add --all for the past.")
-    table = Table(
-        "State", "Cases", "Median", "Slowest tenth", "Overdue", box=None, pad_edge=False, header_style="bold"
-    )
-    for column in table.columns[1:]:
-        column.justify = "right"
-    for kind, group in groups.items():
-        if kind == "assignee" and group:
-            table.add_row()
-            table.add_row(plain("Assignee", "bold"))
-        for row in group:
-            late = plain(f"{max(row['overdue'], 0.01):.0%}", "yellow") if row["overdue"] else "0%"
-            table.add_row(
-                plain(row["name"] or "(anyone)"),
-                f"{row['count']:,}",
-                age(row["median"]),
-                age(row["p90"]),
-                late,
-            )
-    console.print(table)
+    lines: list[list[Any]] = list(map(_figures, stats["states"]))
+    if stats["assignees"]:
+        lines += [[], [plain("Assignee", "bold")], *map(_figures, stats["assignees"])]
+    print_table(("State", "Cases", "Median", "Slowest tenth", "Overdue"), lines, unbroken=0, justify="right")
+
+
+def _figures(row: Row) -> list[Any]:
+    late = plain(f"{max(row['overdue'], 0.01):.0%}", "yellow") if row["overdue"] else "0%"
+    return [row["name"] or "(anyone)", f"{row['count']:,}", age(row["median"]), age(row["p90"]), late]
 
 
 def _export(path: Path, columns: tuple[str, ...], rows: list[dict[str, Any]], *times: str) -> None:
     from callboard.tables.writing import check_writable, write_table
 
-    rows = [row | {key: local_time(row[key]).isoformat(timespec="seconds") for key in times} for row in rows]
+    for row, key in itertools.product(rows, times):
+        row[key] = datetime.fromtimestamp(row[key]).astimezone().isoformat(timespec="seconds")
     if path.suffix.lower() == ".json":
         try:
             path.write_text(f"{dumps(rows)}\n", encoding="utf-8")
@@ -366,19 +326,17 @@ def _export(path: Path, columns: tuple[str, ...], rows: list[dict[str, Any]], *t
     say(f"Wrote {count(len(rows), 'row')} to {path}.")
 
 
-@click.command()
-@desk_options
+@desk_command()
 @click.argument("run_ids", metavar="[RUN]...", nargs=-1)
 @click.option("--state", "renamed", multiple=True, metavar="OLD=NEW", help="Where the cases in a state go.")
 @click.option("--dry-run", is_flag=True, help="Only say what would happen.")
 @click.option("--by", help="Who moves them, for the audit trail.")
 def migrate(
-    run_ids: tuple[str, ...], renamed: tuple[str, ...], dry_run: bool, by: str | None, **options: Any
+    desk: Desk, run_ids: tuple[str, ...], renamed: tuple[str, ...], dry_run: bool, by: str | None
 ) -> None:
     """Move open cases to the app's present definition. Exits with 1 if some cannot move."""
     states = read_pairs(renamed, "--state OLD=NEW")
-    with Desk(**options) as desk:
-        done = desk.advance(desk.runner.migrate(run_ids or None, states=states, dry_run=dry_run, by=by))
+    done = desk.advance(desk.runner.migrate(run_ids or None, states=states, dry_run=dry_run, by=by))
     blocked = sum(one.outcome == "blocked" for one in done)
     if desk.as_json:
         print_json(done)

@@ -1,38 +1,97 @@
-"""An app opened on a store: what every command that advances runs works with."""
+"""What a command works on: a store, or an app that is opened on one."""
 
-import dataclasses
+import contextlib
+import functools
+import os
 import sys
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Self, TypeVar
 
 import click
 
 from callboard.base.threads import wait_for
 from callboard.cli.apps import load_app, open_runner
-from callboard.cli.display import LiveView, age, describe_request, print_effects, print_trail, usage
-from callboard.cli.terminal import (
-    command_line,
-    complain,
-    json_option,
-    model_option,
-    print_json,
-    say,
-    store_option,
-    temporal_option,
-)
-from callboard.journal.budget import Budget
+from callboard.cli.display import LiveView, age, describe_requests, print_effects, print_trail, usage
+from callboard.cli.terminal import command_line, complain, print_json, say
 from callboard.journal.records import Run
+from callboard.journal.store import Store
 from callboard.journal.views import Result, find_run
+from callboard.runner import host_of
 from callboard.sop.cases import audit_trail, legal_events
-from callboard.stores import open_store
+from callboard.stores import DEFAULT_STORE, open_store
 
 T = TypeVar("T")
+store_option = click.option(
+    "--store", default=DEFAULT_STORE, envvar="CALLBOARD_STORE", show_default=True, help="Where runs are kept."
+)
+model_option = click.option(
+    "--model", metavar="SPEC", help='For agents without one, as in "local:" or "deepseek:NAME".'
+)
+temporal_option = click.option(
+    "--temporal",
+    metavar="HOST:PORT",
+    envvar="CALLBOARD_TEMPORAL",
+    help="Run on a cluster, through Temporal. Also CALLBOARD_TEMPORAL.",
+)
 
 
-def desk_options(command: Callable[..., None]) -> Callable[..., None]:
-    """A command takes these as `**options`, and passes them on to `Desk`."""
-    return click.argument("app")(model_option(store_option(temporal_option(json_option(command)))))
+def _keep_stdout_for_json(context: click.Context, _option: click.Parameter, wanted: bool) -> bool:
+    """Whatever the app's own code prints goes to stderr."""
+    if wanted:
+        context.with_resource(contextlib.redirect_stdout(sys.stderr))
+    return wanted
+
+
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print JSON.", callback=_keep_stdout_for_json
+)
+
+
+def desk_command(**settings: Any) -> Callable[[Callable[..., None]], click.Command]:
+    """A command that takes APP and the common options. Its function is given a `Desk` in their place."""
+
+    def decorate(function: Callable[..., None]) -> click.Command:
+        @functools.wraps(function)
+        def command(app: str, store: str, model: str, temporal: str, as_json: bool, **own: Any) -> None:
+            with Desk(app, store, model, temporal, as_json) as desk:
+                function(desk, **own)
+
+        common = click.argument("app")(model_option(store_option(temporal_option(json_option(command)))))
+        name = function.__name__.strip("_").replace("_", "-")
+        return click.command(name, click.Command, **settings)(common)
+
+    return decorate
+
+
+def store_command(lists: bool = False) -> Callable[[Callable[..., Awaitable[None]]], click.Command]:
+    """A command that needs no app. Its function is given the open store."""
+
+    def decorate(function: Callable[..., Awaitable[None]]) -> click.Command:
+        @functools.wraps(function)
+        def command(store: str, **own: Any) -> None:
+            using(store, functools.partial(function, **own), lists)
+
+        return click.command()(store_option(json_option(command)))
+
+    return decorate
+
+
+def using(location: str, work: Callable[[Store], Awaitable[T]], lists: bool = False) -> T:
+    """To work that only `lists`, a store that is yet to be made is an empty one."""
+    is_file = "://" not in location and location != "memory"
+    if lists and is_file and not os.path.exists(os.path.expanduser(location)):
+        complain(f"There is no store at {location} yet.", "dim")
+        location = "memory"
+
+    async def use() -> T:
+        store = open_store(location, create=False)
+        try:
+            return await work(store)
+        finally:
+            await store.close()
+
+    return wait_for(use())
 
 
 class Desk:
@@ -42,16 +101,14 @@ class Desk:
         self,
         app: str,
         store: str,
-        *,
         model: str | None = None,
         temporal: str | None = None,
         as_json: bool = False,
-        limits: dict[str, Any] | None = None,
     ) -> None:
-        self.loaded = loaded = load_app(app)
-        budget = dataclasses.replace(loaded.budget or Budget(), **limits) if limits else None
-        self.store = open_store(store)
-        self.runner = open_runner(loaded, store=self.store, model=model, temporal=temporal, budget=budget)
+        self.loaded = load_app(app)
+        self.runner = open_runner(self.loaded, store=store, model=model, temporal=temporal)
+        self.host = host_of(self.runner)
+        self.store = self.host.store
         self.app, self.location, self.as_json = app, store, as_json
 
     def __enter__(self) -> Self:
@@ -74,8 +131,13 @@ class Desk:
     def say_interrupted(self) -> None:
         complain(f"Interrupted. To go on: {self.command('resume')}", "yellow")
 
+    def tell(self, result: Result, text: str, style: str = "") -> None:
+        if self.as_json:
+            return print_json(result)
+        say(text, style)
+
     def view(self, chatting: bool = False) -> LiveView:
-        return LiveView(self.app, self.location, label_speakers=chatting)
+        return LiveView(self.app, self.location, chatting)
 
     def report(self, result: Result, view: LiveView | None = None) -> None:
         if self.as_json:
@@ -121,8 +183,7 @@ class Desk:
             say(f"{where} is waiting.{f' Its next timer is in {wait}.' if wait else ''}", "yellow")
         else:
             say(f"{where} is {result.status}.", "green" if result.status == "done" else "yellow")
-        for before, request in zip([None, *result.requests], result.requests, strict=False):
-            describe_request(request, self.app, self.location, before)
+        describe_requests(result.requests, self.app, self.location)
 
 
 def exit_for(*results: Result) -> None:

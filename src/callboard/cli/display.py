@@ -2,7 +2,7 @@
 
 import json
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -38,8 +38,8 @@ def show_request(request: Request) -> None:
     if request.kind == "approval" and isinstance(payload, dict) and "tool" in payload:
         for edit in payload.get("edits", ()):
             why = f" ({one_line(edit['reason'], 300)})" if edit["reason"] else ""
-            when = f"{local_time(edit['at']):%Y-%m-%d %H:%M}"
-            say(f"  Edited by {edit['by'] or 'an approver'}, {when}: {dumps(edit['changes'])}{why}", "yellow")
+            who = f"{edit['by'] or 'an approver'}, {minute(edit['at'])}"
+            say(f"  Edited by {who}: {dumps(edit['changes'])}{why}", "yellow")
         payload = {name: value for name, value in payload.items() if name != "edits"}
     if request.kind == "tie_break":
         for index, candidate in enumerate(payload["candidates"]):
@@ -49,7 +49,7 @@ def show_request(request: Request) -> None:
             (payload,) = payload.values()
         if payload is not None:
             say(textwrap.indent(_laid_out(payload), "  "))
-    due = f"due {datetime.fromtimestamp(request.deadline):%Y-%m-%d %H:%M}" if request.deadline else None
+    due = f"due {minute(request.deadline)}" if request.deadline else None
     if terms := ", ".join(filter(None, [request.assignee and f"for {request.assignee}", due])):
         say(f"  ({terms})")
     if votes := request.votes:
@@ -59,21 +59,22 @@ def show_request(request: Request) -> None:
 
 def _laid_out(value: Any) -> str:
     text = as_text(value)
-    return (
-        text if isinstance(value, str) or len(text) < 100 else json.dumps(value, ensure_ascii=False, indent=2)
-    )
+    is_short = isinstance(value, str) or len(text) < 100
+    return text if is_short else json.dumps(value, ensure_ascii=False, indent=2)
 
 
-def describe_request(request: Request, app: str, store: str, after: Request | None = None) -> None:
-    """`after` was shown just before. What several approvers are asked is shown once."""
-    if after and after.votes and request.id in after.votes["requests"]:
-        say(f"  (also for {request.assignee})")
-    else:
-        show_request(request)
-    if request.kind == "hand_over":
-        return say(f"  Staff write with `callboard say {app} SESSION TEXT`, and end with `hand-back`.", "dim")
-    example = "true" if request.kind in ("approval", "correction") else "VALUE"
-    say(f"  {command_line('answer', app, request.id, example, store=store)}  # {expected(request)}", "dim")
+def describe_requests(requests: Sequence[Request], app: str, store: str) -> None:
+    """Each with the command that answers it. What several approvers are asked is shown once."""
+    for before, request in zip([None, *requests], requests, strict=False):
+        if before and before.votes and request.id in before.votes["requests"]:
+            say(f"  (also for {request.assignee})")
+        else:
+            show_request(request)
+        example = "true" if request.kind in ("approval", "correction") else "VALUE"
+        hint = f"{command_line('answer', app, request.id, example, store=store)}  # {expected(request)}"
+        if request.kind == "hand_over":
+            hint = f"Staff write with `callboard say {app} SESSION TEXT`, and end with `hand-back`."
+        say(f"  {hint}", "dim")
 
 
 def print_effects(result: Result) -> None:
@@ -90,51 +91,31 @@ def print_effects(result: Result) -> None:
 class LiveView:
     """Prints one stretch of one run."""
 
-    def __init__(self, app: str, store: str, label_speakers: bool = False) -> None:
+    def __init__(self, app: str, store: str, label_speakers: bool) -> None:
         self.run_id: str | None = None
         self.user: str | None = None
-        self._app = app
-        self._store = store
-        self._label_speakers = label_speakers
+        self._app, self._store, self._label_speakers = app, store, label_speakers
         self._speaking: str | None = None  # the path whose text the cursor is in
         self._spoken = ""
 
     def on_event(self, event: RunEvent) -> None:
-        data = event.data
         if event.kind == "text":
-            self._print_text(event.path, data["agent"], data["text"])
-        elif (
-            "/" not in event.path
-            or "~" in event.path
-            or not STEP_TYPES[data.get("type", "model")].in_terminal
-        ):
-            return
-        elif data.get("type") == "model":
-            for call in (data["output"] or {}).get("calls", []) if event.kind == "finished" else []:
-                self._print_step(
-                    event.path, "→ " + one_line(call_text(call["name"], call.get("arguments", {})))
-                )
-        elif event.kind == "started" and "/turn:" not in event.path:  # code made this call, not a model
-            self._print_step(
-                event.path, "→ " + one_line(call_text(event.path.rpartition("/")[2], data.get("input")))
-            )
-        elif event.kind == "failed":
-            self._print_step(event.path, f"✗ {one_line(data['error']['text'])}")
-        elif event.kind == "finished" and data["type"] == "tool" and data["output"] is not None:
-            self._print_step(event.path, f"← {one_line(data['output'])}")
+            return self._print_text(event.path, event.data["agent"], event.data["text"])
+        for line in _step_lines(event):
+            self._end_text()
+            depth = sum(not part.startswith("turn:") for part in event.path.split("/")) - 1
+            say("  " * depth + line, "dim")
 
     def conclude(self, result: Result) -> None:
         self._end_text()
         output = "" if result.output is None else as_text(jsonable(result.output, "The output"))
         if output.strip() and output.strip() != self._spoken.strip():
             say(output)
-        for before, request in zip([None, *result.requests], result.requests, strict=False):
-            if not request.for_user:
-                describe_request(request, self._app, self._store, before)
-            elif not self._label_speakers:
-                whose = "--session", result.session, *(("--user", self.user) if self.user else ())
-                command = command_line("run", self._app, *whose, "-m", "TEXT", store=self._store)
-                say(f"  To reply: {command}", "dim")
+        describe_requests([one for one in result.requests if not one.for_user], self._app, self._store)
+        if not self._label_speakers and any(request.for_user for request in result.requests):
+            whose = "--session", result.session, *(("--user", self.user) if self.user else ())
+            command = command_line("run", self._app, *whose, "-m", "TEXT", store=self._store)
+            say(f"  To reply: {command}", "dim")
         resume = command_line("resume", self._app, result.run_id, store=self._store)
         if result.status == "waiting" and not result.requests:
             say(f"Waiting for a timer. Once it is due: {resume}", "yellow")
@@ -153,15 +134,25 @@ class LiveView:
         self._spoken += text
         say(text, end="")
 
-    def _print_step(self, path: str, text: str) -> None:
-        self._end_text()
-        depth = sum(not part.startswith("turn:") for part in path.split("/")) - 1
-        say("  " * depth + text, "dim")
-
     def _end_text(self) -> None:
         if self._speaking is not None:
             self._speaking = None
             say()
+
+
+def _step_lines(event: RunEvent) -> Iterator[str]:
+    data, kind = event.data, event.data.get("type", "model")
+    if "/" not in event.path or "~" in event.path or not STEP_TYPES[kind].in_terminal:
+        return
+    if data.get("type") == "model":
+        for call in (data["output"] or {}).get("calls", []) if event.kind == "finished" else []:
+            yield "→ " + one_line(call_text(call["name"], call.get("arguments", {})))
+    elif event.kind == "started" and "/turn:" not in event.path:  # code made this call, not a model
+        yield "→ " + one_line(call_text(event.path.rpartition("/")[2], data.get("input")))
+    elif event.kind == "failed":
+        yield f"✗ {one_line(data['error']['text'])}"
+    elif event.kind == "finished" and kind == "tool" and data["output"] is not None:
+        yield f"← {one_line(data['output'])}"
 
 
 STATUS_STYLES = {
@@ -173,8 +164,7 @@ STATUS_STYLES = {
 
 def print_trace(run: Run, spans: list[Span], brief: bool) -> None:
     console.print(plain(f"{run.id}  ", "bold") + plain(run.status, STATUS_STYLES[run.status]))
-    started = datetime.fromtimestamp(run.created_at)
-    say(f"{run.app}, session {run.session}, started {started:%Y-%m-%d %H:%M:%S}")
+    say(f"{run.app}, session {run.session}, started {second(run.created_at)}")
     usage = run.usage
     say(f"{count(usage.model_calls, 'model call')}, {count(usage.tool_calls, 'tool call')}, {_tokens(usage)}")
     if run.reason:
@@ -216,11 +206,10 @@ def _details(span: Span, earlier: Prompt | None, brief: bool) -> list[tuple[str,
         details.append((f"{request['kind']} {request['id']}", request["title"]))
         if answer := request.get("answer"):
             why = f" ({answer['reason']})" if answer["reason"] else ""
-            details.append(
-                (f"answer by {answer['by']}" if answer["by"] else "answer", dumps(answer["value"]) + why)
-            )
+            label = f"answer by {answer['by']}" if answer["by"] else "answer"
+            details.append((label, dumps(answer["value"]) + why))
     if "until" in data:
-        details.append(("until", f"{datetime.fromtimestamp(data['until']):%Y-%m-%d %H:%M:%S}"))
+        details.append(("until", second(data["until"])))
     if "rule" in data:
         details.append(("refused by", data["rule"]))
     if "error" in data:
@@ -240,10 +229,7 @@ def _prompt_news(prompt: Prompt, earlier: Prompt | None) -> list[tuple[str, Any]
     earlier = earlier or Prompt()
     news: list[tuple[str, Any]] = [("system", prompt.system)] if prompt.system != earlier.system else []
     if prompt.tools != earlier.tools:
-        news += [
-            (f"tool {spec.name}", f"{spec.description} {dumps(spec.parameters)}".strip())
-            for spec in prompt.tools
-        ]
+        news += [(f"tool {t.name}", f"{t.description} {dumps(t.parameters)}".strip()) for t in prompt.tools]
     if prompt.output_schema and prompt.output_schema != earlier.output_schema:
         news.append(("output schema", prompt.output_schema))
     kept = len(earlier.messages) if prompt.messages[: len(earlier.messages)] == earlier.messages else 0
@@ -265,8 +251,12 @@ def _tokens(usage: Usage) -> str:
     return f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out{cost}"
 
 
-def local_time(timestamp: float) -> datetime:
-    return datetime.fromtimestamp(timestamp).astimezone()
+def second(timestamp: float) -> str:
+    return f"{datetime.fromtimestamp(timestamp):%Y-%m-%d %H:%M:%S}"
+
+
+def minute(timestamp: float) -> str:
+    return second(timestamp).rpartition(":")[0]
 
 
 def age(seconds: float) -> str:
@@ -280,7 +270,7 @@ def print_trail(rows: Sequence[Transition]) -> None:
     for row in rows:
         move = " → ".join(dict.fromkeys(state for state in (row.from_, row.to) if state))
         cause = row.rule if row.actor in (None, "timer") else f"{row.rule}, by {row.actor}"
-        say(f"{local_time(row.time):%Y-%m-%d %H:%M:%S}  ", "dim", end="")
+        say(f"{second(row.time)}  ", "dim", end="")
         say(f"{row.path}: {move}" if "/" in row.path else move, "bold", end="")
         say(f"  {cause}")
         if row.guard:

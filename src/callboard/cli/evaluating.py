@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import os
 import re
 import sys
@@ -17,20 +16,10 @@ from callboard.base.errors import CallboardError
 from callboard.base.threads import wait_for
 from callboard.base.values import count, one_line
 from callboard.cli.apps import LoadedApp, load_app
+from callboard.cli.desk import json_option, model_option, store_option
 from callboard.cli.display import call_text
-from callboard.cli.terminal import (
-    command_line,
-    complain,
-    console,
-    json_option,
-    model_option,
-    plain,
-    print_json,
-    say,
-    showing,
-    store_option,
-)
-from callboard.cli.typed import read_pairs
+from callboard.cli.terminal import command_line, complain, console, plain, print_json, say, showing
+from callboard.cli.typed import json_or_text, read_pairs
 from callboard.core.function import as_node
 from callboard.core.node import Node
 from callboard.evaluation.app import Subject
@@ -231,9 +220,7 @@ def _name_or_function(text: str) -> Any:
 def _value(text: str) -> Any:
     if re.fullmatch(r"[^\n]+\.py:\w+", text):
         return _function(text)
-    with contextlib.suppress(ValueError):
-        return json.loads(text)
-    return text
+    return json_or_text(text)
 
 
 def _measure(

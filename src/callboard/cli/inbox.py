@@ -4,7 +4,6 @@ import contextlib
 import getpass
 import json
 import sys
-from datetime import datetime
 from typing import Any
 
 import click
@@ -13,93 +12,74 @@ from callboard.answers import PROPOSED, expected, find_open
 from callboard.base.errors import CallboardError
 from callboard.base.threads import wait_for
 from callboard.base.values import as_text, count
-from callboard.cli.desk import Desk, desk_options, exit_for
-from callboard.cli.display import describe_request, show_request
-from callboard.cli.inspecting import listing
-from callboard.cli.terminal import complain, json_option, model_option, print_json, say, store_option
-from callboard.cli.typed import read_answer
+from callboard.cli.desk import Desk, desk_command, exit_for, json_option, model_option, store_option, using
+from callboard.cli.display import describe_requests, minute, show_request
+from callboard.cli.terminal import complain, print_json, say
+from callboard.cli.typed import json_or_text, read_answer
 from callboard.journal.records import Request, Run
 from callboard.journal.store import Store
 from callboard.journal.views import find_run
 
 
-@click.command(context_settings={"ignore_unknown_options": True})  # so that VALUE may be -5
-@desk_options
+@desk_command(context_settings={"ignore_unknown_options": True})  # so that VALUE may be -5
 @click.argument("request_id", metavar="REQUEST")
 @click.argument("value")
 @click.option("--by", help="Who is answering, for the record.")
 @click.option("--reason", help="Why. An agent is told the reason for a rejection.")
 @click.option("--all", "to_all", is_flag=True, help="Also answer for each run that diverged in the same way.")
-def answer(
-    request_id: str, value: str, by: str | None, reason: str | None, to_all: bool, **options: Any
-) -> None:
+def answer(desk: Desk, request_id: str, value: str, to_all: bool, **record: str | None) -> None:
     """Answer a request, and advance its run. VALUE is JSON or plain text."""
-    with Desk(**options) as desk:
-        given = read_answer(value, wait_for(find_open(desk.store, request_id)))
-        if to_all:
-            results = desk.advance(desk.runner.answer_all(request_id, given, by=by, reason=reason))
-            desk.report_all(results)
-        else:
-            results = [desk.advance(desk.runner.answer(request_id, given, by=by, reason=reason))]
-            desk.report(results[0])
-        exit_for(*results)
+    given = read_answer(value, wait_for(find_open(desk.store, request_id)))
+    if to_all:
+        desk.report_all(results := desk.advance(desk.runner.answer_all(request_id, given, **record)))
+    else:
+        results = [desk.advance(desk.runner.answer(request_id, given, **record))]
+        desk.report(results[0])
+    exit_for(*results)
 
 
-@click.command()
-@desk_options
+@desk_command()
 @click.argument("request_id", metavar="REQUEST")
 @click.argument("assignee")
 @click.option("--by", help="Who passes it on, for the record.")
 @click.option("--reason", help="Why, for the record.")
-def reassign(request_id: str, assignee: str, by: str | None, reason: str | None, **options: Any) -> None:
+def reassign(desk: Desk, request_id: str, assignee: str, **record: str | None) -> None:
     """Pass an open request to another person or role. Its deadline stays."""
-    with Desk(**options) as desk:
-        result = desk.advance(desk.runner.reassign(request_id, assignee, by=by, reason=reason))
-        print_json(result) if desk.as_json else say(f"Request {request_id} is now for {assignee}.")
+    result = desk.advance(desk.runner.reassign(request_id, assignee, **record))
+    desk.tell(result, f"Request {request_id} is now for {assignee}.")
 
 
-@click.command()
-@desk_options
+@desk_command()
 @click.argument("run_id", metavar="RUN")
 @click.argument("path")
 @click.argument("value")
 @click.option("--by", help="Who says so, for the record.")
 @click.option("--reason", help="How you know, for the record.")
-def settle(run_id: str, path: str, value: Any, by: str | None, reason: str | None, **options: Any) -> None:
+def settle(desk: Desk, run_id: str, path: str, value: str, **record: str | None) -> None:
     """Say what became of an effect that raised or is in doubt: fail, or {"result": ...}."""
-    with contextlib.suppress(ValueError):
-        value = json.loads(value)
-    with Desk(**options) as desk:
-        result = desk.advance(desk.runner.settle(run_id, path, value, by=by, reason=reason))
-        if desk.as_json:
-            return print_json(result)
-        say(f"Recorded that the call at {path} {'did not happen' if value == 'fail' else 'happened'}.")
+    result = desk.advance(desk.runner.settle(run_id, path, given := json_or_text(value), **record))
+    fate = "did not happen" if given == "fail" else "happened"
+    desk.tell(result, f"Recorded that the call at {path} {fate}.")
 
 
-@click.command("say")
-@desk_options
+@desk_command()
 @click.argument("session")
 @click.argument("text")
 @click.option("--by", help="Your name, which the customer sees. The default is your login name.")
-def say_(session: str, text: str, by: str | None, **options: Any) -> None:
+def say_(desk: Desk, session: str, text: str, by: str | None) -> None:
     """Write to the customer of a session that is handed over to a person."""
-    with Desk(**options) as desk:
-        result = desk.advance(desk.runner.say(session, text, by=by or getpass.getuser()))
-        print_json(result) if desk.as_json else say(
-            f"Sent. To end: {desk.command('hand-back', session)}", "dim"
-        )
+    result = desk.advance(desk.runner.say(session, text, by=by or getpass.getuser()))
+    desk.tell(result, f"Sent. To end: {desk.command('hand-back', session)}", "dim")
 
 
-@click.command("hand-back")
-@desk_options
+@desk_command()
 @click.argument("session")
 @click.option("--note", help="For the agent.")
 @click.option("--by", help="Who hands it back, for the record.")
-def hand_back(session: str, note: str | None, by: str | None, **options: Any) -> None:
+def hand_back(desk: Desk, session: str, note: str | None, by: str | None) -> None:
     """End a hand-over, and let the agent go on."""
-    with Desk(**options) as desk:
-        desk.report(result := desk.advance(desk.runner.hand_back(session, note, by=by)))
-        exit_for(result)
+    desk.report(result := desk.advance(desk.runner.hand_back(session, note, by=by)))
+    exit_for(result)
 
 
 @click.command()
@@ -110,41 +90,32 @@ def hand_back(session: str, note: str | None, by: str | None, **options: Any) ->
 @model_option
 @store_option
 @json_option
-def inbox(
-    app: str | None,
-    app_name: str | None,
-    assignee: str | None,
-    by: str | None,
-    model: str | None,
-    store: str,
-    as_json: bool,
-) -> None:
+def inbox(app: str | None, app_name: str | None, assignee: str | None, by: str | None, **common: Any) -> None:
     """List the requests that wait for a person. With APP, go through them and answer."""
-
-    async def read(opened: Store) -> list[tuple[Request, Run]]:
-        requests = [r for r in await opened.inbox(app=app_name) if assignee in (None, r.assignee)]
-        return [(request, await find_run(opened, request.run_id)) for request in requests]
-
     if app is not None:
-        with Desk(app, store, model=model) as desk:
+        with Desk(app, **common) as desk:
             app_name = desk.runner.app
-            if not as_json:
+            if not desk.as_json:
                 return _go_through(desk, assignee, by or getpass.getuser())
-    found = listing(store, read)
-    if as_json:
-        return print_json([request for request, _ in found])
-    for request, run in found:
-        _heading(request, run)
-        describe_request(request, "APP", store)
-        say()
-    say("To go through them, name the app: callboard inbox APP" if found else "Nothing is waiting.", "dim")
+
+    async def show(store: Store) -> None:
+        requests = [one for one in await store.inbox(app=app_name) if assignee in (None, one.assignee)]
+        if common["as_json"]:
+            return print_json(requests)
+        for request in requests:
+            _heading(request, await find_run(store, request.run_id))
+            describe_requests([request], "APP", common["store"])
+            say()
+        hint = "To go through them, name the app: callboard inbox APP"
+        say(hint if requests else "Nothing is waiting.", "dim")
+
+    using(common["store"], show, lists=True)
 
 
 def _heading(request: Request, run: Run) -> None:
     kind = "question to the user" if request.for_user else request.kind.replace("_", " ")
-    since = f"{datetime.fromtimestamp(request.created_at):%Y-%m-%d %H:%M}"
     say(f"{request.id}  {kind}", "bold")
-    say(f"{run.app}, session {run.session}, {run.id}, since {since}", "dim")
+    say(f"{run.app}, session {run.session}, {run.id}, since {minute(request.created_at)}", "dim")
 
 
 def _go_through(desk: Desk, assignee: str | None, by: str) -> None:
@@ -203,10 +174,9 @@ def _edited(request: Request) -> Any:
 
 
 def _changed(before: Any, typed: str) -> Any:
-    if typed and not isinstance(before, str):
-        with contextlib.suppress(ValueError):
-            return json.loads(typed)
-    return typed or before
+    if not typed:
+        return before
+    return typed if isinstance(before, str) else json_or_text(typed)
 
 
 def _line(prompt: str) -> str:

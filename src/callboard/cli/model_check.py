@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
 
 from pydantic import BaseModel
 
@@ -10,7 +9,7 @@ from callboard.agents.agent import Agent
 from callboard.base.values import count, one_line
 from callboard.cli.terminal import print_json, say
 from callboard.journal.budget import Budget, Usage
-from callboard.journal.views import Result
+from callboard.journal.views import Result, RunEvent
 from callboard.models import Model
 from callboard.runner import Runner
 
@@ -49,10 +48,18 @@ class _Trials:
         self._model = model
         self.usage = Usage()
 
+    async def _ask(self, agent: Agent, message: str, fix: str = "", streams: bool = False) -> list[RunEvent]:
+        """Raises unless it answers. A stream's events are given."""
+        async with self._runner(agent) as runner:
+            events = [event async for event in runner.stream(message)] if streams else []
+            self._check(events[-1].result if streams else await runner.run(message), fix)
+        return events
+
     def _runner(self, agent: Agent) -> Runner:
         return Runner(agent, store="memory", model=self._model, budget=Budget(model_calls=_MOST_CALLS))
 
-    def _answer(self, result: Result, fix: str = "") -> Any:
+    def _check(self, result: Result | None, fix: str = "") -> None:
+        assert result is not None
         self.usage += result.usage
         if result.status == "stopped":
             raise _Fault(f"It gave no whole answer. {result.reason}", fix)
@@ -60,18 +67,14 @@ class _Trials:
             raise _Fault(result.reason or result.status, fix)
         if not str(result.output).strip():
             raise _Fault("Its reply was empty.", "If it thinks first, raise max_tokens in load_model.")
-        return result.output
 
     async def text(self) -> None:
-        async with self._runner(Agent("check", instruction="Answer in one word.")) as runner:
-            self._answer(await runner.run("Say hello."))
+        await self._ask(Agent("check", instruction="Answer in one word."), "Say hello.")
 
     async def stream(self) -> None:
-        async with self._runner(Agent("check", instruction="Be brief.")) as runner:
-            events = [event async for event in runner.stream("Count from one to five in Chinese.")]
-        assert events[-1].result is not None
-        answer = self._answer(events[-1].result, _NO_STREAM)
-        if "".join(event.data["text"] for event in events if event.kind == "text") != answer:
+        agent = Agent("check", instruction="Be brief.")
+        *events, last = await self._ask(agent, "Count from one to five in Chinese.", _NO_STREAM, streams=True)
+        if last.result and "".join(e.data["text"] for e in events if e.kind == "text") != last.result.output:
             raise _Fault("The pieces did not add up to the reply.", _NO_STREAM)
 
     async def two_tools(self) -> None:
@@ -87,27 +90,20 @@ class _Trials:
             called.add("get_stock")
             return "12 in stock"
 
-        agent = Agent(
-            "check", instruction="Use both tools, then answer briefly.", tools=[get_price, get_stock]
-        )
-        async with self._runner(agent) as runner:
-            self._answer(await runner.run("What does the kettle cost, and how many are in stock?"), _NO_CALLS)
+        tools = [get_price, get_stock]
+        agent = Agent("check", instruction="Use both tools, then answer briefly.", tools=tools)
+        await self._ask(agent, "What does the kettle cost, and how many are in stock?", _NO_CALLS)
         if missing := sorted({"get_price", "get_stock"} - called):
             raise _Fault(f"It did not call {' or '.join(missing)}.", _NO_CALLS)
 
     async def typed_output(self) -> None:
-        async with self._runner(
-            Agent("check", instruction="Describe the parcel.", output_schema=Parcel)
-        ) as runner:
-            self._answer(await runner.run("A parcel of 3 kg, for Hangzhou."), _NO_SHAPE)
+        agent = Agent("check", instruction="Describe the parcel.", output_schema=Parcel)
+        await self._ask(agent, "A parcel of 3 kg, for Hangzhou.", _NO_SHAPE)
 
     async def hand_over(self) -> None:
         refunds = Agent("refunds", description="Handles refunds.", instruction="Ask for the order number.")
         desk = Agent("check", instruction="Hand every refund over to refunds at once.", sub_agents=[refunds])
-        async with self._runner(desk) as runner:
-            events = [event async for event in runner.stream("I want a refund.")]
-        assert events[-1].result is not None
-        self._answer(events[-1].result)
+        events = await self._ask(desk, "I want a refund.", streams=True)
         if not any(event.data.get("to") == "refunds" for event in events):
             raise _Fault("It answered by itself.", f"A hand-over is a tool call. {_NO_CALLS}")
 
@@ -119,9 +115,9 @@ class _Trials:
             return "It has shipped."
 
         async with self._runner(Agent("check", instruction="Answer briefly.", tools=[get_order])) as runner:
-            self._answer(await runner.run("Where is order A1?", session="check"))
+            self._check(await runner.run("Where is order A1?", session="check"))
             fix = "If it is about earlier reasoning, see the options needs_reasoning and stale_thinking."
-            self._answer(await runner.run("Thanks. Which order was that?", session="check"), fix)
+            self._check(await runner.run("Thanks. Which order was that?", session="check"), fix)
 
 
 async def check_model(model: Model, as_json: bool) -> bool:

@@ -12,7 +12,8 @@ from callboard.base.errors import CallboardError
 from callboard.base.threads import wait_for
 from callboard.base.values import count
 from callboard.cli.apps import EXAMPLES, LoadedApp, example_names, load_app, open_runner
-from callboard.cli.terminal import command_line, json_option, print_json, say, store_option
+from callboard.cli.desk import json_option, store_option
+from callboard.cli.terminal import command_line, print_json, say
 from callboard.core.function import as_node
 from callboard.journal.store import Store
 from callboard.runner import host_of
@@ -124,10 +125,8 @@ def check(app: str | None, model: str | None, waiting: bool, store: str, as_json
                 say("\n".join(f"  {rule}" for rule in rules))
         for finding in findings:
             level = finding["level"]
-            say(
-                f"{level} in {finding['node']}: {finding['message']}",
-                {"error": "red", "note": "dim"}.get(level, "yellow"),
-            )
+            style = {"error": "red", "note": "dim"}.get(level, "yellow")
+            say(f"{level} in {finding['node']}: {finding['message']}", style)
             if runs := finding.get("runs"):
                 say(f"  {count(len(runs), 'run')} would diverge: {', '.join(runs)}")
         say(summary)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import json
 import os
 import secrets
 import sys
@@ -15,10 +14,11 @@ import click
 from callboard.base.errors import CallboardError
 from callboard.base.threads import wait_for
 from callboard.cli.cases import run_case
-from callboard.cli.desk import Desk, desk_options, exit_for
-from callboard.cli.terminal import complain, print_json, say, store_option
+from callboard.cli.desk import Desk, desk_command, exit_for, store_option
+from callboard.cli.terminal import complain, print_json, say
+from callboard.cli.typed import json_or_text
+from callboard.journal.budget import Budget
 from callboard.journal.views import Result
-from callboard.runner import host_of
 from callboard.sop import SOP
 
 _LIMITS = {
@@ -36,12 +36,18 @@ def _budget_options(command: Callable[..., None]) -> Callable[..., None]:
     return command
 
 
-def _take_limits(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: limit for name in _LIMITS if (limit := options.pop(name)) is not None}
+def _changed(budget: Budget, limits: dict[str, Any]) -> Budget:
+    """The limits that were not given stay."""
+    return dataclasses.replace(budget, **{name: n for name, n in limits.items() if n is not None})
 
 
-@click.command()
-@desk_options
+def _scale_time(_: click.Context, __: click.Parameter, scale: float | None) -> None:
+    """Before the app is loaded, since a procedure reads it as it is made."""
+    if scale:
+        os.environ["CALLBOARD_TIME_SCALE"] = str(scale)
+
+
+@desk_command()
 @click.option("-m", "--message", help="Send one message and exit.")
 @click.option("--session", help="The conversation to continue. The default is a new one.")
 @click.option("--user", help="Who is speaking; tools see it as ctx.user.")
@@ -50,31 +56,30 @@ def _take_limits(options: dict[str, Any]) -> dict[str, Any]:
     "--time-scale",
     type=click.FloatRange(0, min_open=True),
     metavar="N",
+    callback=_scale_time,
+    expose_value=False,
     help="Run a new case's timers N times faster: 3600 is an hour a second.",
 )
 @_budget_options
 def run(
+    desk: Desk,
     message: str | None,
     session: str | None,
     user: str | None,
-    files: tuple[str, ...],
-    time_scale: float | None,
-    **options: Any,
+    files: Sequence[str],
+    **limits: Any,
 ) -> None:
     """Chat with an app, or send it one message."""
     if message is not None and not message.strip():
         raise CallboardError("The message is empty. Give -m some text, or leave it out to chat.")
-    if time_scale:
-        os.environ["CALLBOARD_TIME_SCALE"] = str(time_scale)
-    limits = _take_limits(options)
-    with Desk(**options, limits=limits) as desk:
-        if isinstance(root := host_of(desk.runner).root, SOP):
-            exit_for(run_case(desk, root, message, session, user, files))
-        elif message is None:
-            _chat(desk, session or f"ses_{secrets.token_hex(4)}", user, files)
-        else:
-            _print_staff(desk, session, 0)
-            exit_for(_send(desk, message, session, user, files, chatting=False))
+    desk.host.budget = _changed(desk.host.budget, limits)
+    if isinstance(root := desk.host.root, SOP):
+        exit_for(run_case(desk, root, message, session, user, files))
+    elif message is None:
+        _chat(desk, session or f"ses_{secrets.token_hex(4)}", user, files)
+    else:
+        _print_staff(desk, session, 0)
+        exit_for(_send(desk, message, session, user, files, chatting=False))
 
 
 def _send(
@@ -105,12 +110,11 @@ def _send(
 async def _input(desk: Desk, message: str, session: str | None) -> Any:
     """Text, unless it starts a run of a root that only takes something else, and is that as JSON."""
     try:
-        host_of(desk.runner).root.bind((message,), {})
+        desk.host.root.bind((message,), {})
     except CallboardError:
         requests = await desk.store.inbox(app=desk.runner.app, session=session) if session else []
         if not any(request.for_user for request in requests):
-            with contextlib.suppress(ValueError):
-                return json.loads(message)
+            return json_or_text(message)
     return message
 
 
@@ -122,10 +126,8 @@ def _chat(desk: Desk, session: str, user: str | None, files: Sequence[str]) -> N
         for run in wait_for(desk.store.runs(app=runner.app, session=session, status=status, limit=20))[::-1]
     ]
     if not desk.as_json:
-        say(
-            f"Chatting with {runner.app} in session {session}. Ctrl-C stops a reply, and Ctrl-D leaves.",
-            "dim",
-        )
+        keys = "Ctrl-C stops a reply, and Ctrl-D leaves."
+        say(f"Chatting with {runner.app} in session {session}. {keys}", "dim")
     waiting: dict[str, Result] = {}
     for run in unfinished:
         if run.status == "running":
@@ -183,37 +185,31 @@ def _typed_lines(prompt: str) -> Iterator[str]:
             yield line
 
 
-@click.command()
-@desk_options
+@desk_command()
 @click.argument("run_id", metavar="[RUN]", required=False)
-@click.option(
-    "--retry", is_flag=True, help="Run each function that raised again. Without RUN, in all failed runs."
-)
+@click.option("--retry", is_flag=True, help="Run again each function that raised. Without RUN, in all runs.")
 @_budget_options
 @click.option("--by", help="Who resumes it, for the audit trail.")
-def resume(run_id: str | None, retry: bool, by: str | None, **options: Any) -> None:
+def resume(desk: Desk, run_id: str | None, retry: bool, by: str | None, **limits: Any) -> None:
     """Go on with a run. Without RUN, with all that crashed or have a timer due."""
-    limits = _take_limits(options)
-    if run_id is None and limits:
-        flag = next(iter(limits)).replace("_", "-")
-        raise CallboardError(f"--{flag} raises the budget of one run. Name that run.")
-    with Desk(**options) as desk:
-        if run_id is not None:
-            own = wait_for(host_of(desk.runner).own(run_id)).budget  # whose other limits stay
-            budget = dataclasses.replace(own, **limits) if limits else None
-            results = [desk.advance(desk.runner.resume(run_id, budget=budget, retry=retry, by=by))]
-        else:
-            results = desk.advance(desk.runner.run_due())
-            for failed in wait_for(host_of(desk.runner).failed_runs()) if retry else ():
-                results.append(desk.advance(desk.runner.resume(failed, retry=True, by=by)))
-            results = list({result.run_id: result for result in results}.values())
-        if desk.as_json:
-            print_json(results if run_id is None else results[0])
-        elif not results:
-            say(f"Nothing to resume: no run of this app has {'failed, ' * retry}crashed or has a timer due.")
-        else:
-            desk.report_all(results)
-        exit_for(*results)
+    given = [name.replace("_", "-") for name, limit in limits.items() if limit is not None]
+    if run_id is not None:
+        budget = _changed(wait_for(desk.host.own(run_id)).budget, limits) if given else None
+        results = [desk.advance(desk.runner.resume(run_id, budget=budget, retry=retry, by=by))]
+    elif given:
+        raise CallboardError(f"--{given[0]} raises the budget of one run. Name that run.")
+    else:
+        results = desk.advance(desk.runner.run_due())
+        for failed in wait_for(desk.host.failed_runs()) if retry else ():
+            results.append(desk.advance(desk.runner.resume(failed, retry=True, by=by)))
+        results = list({result.run_id: result for result in results}.values())
+    if desk.as_json:
+        print_json(results if run_id is None else results[0])
+    elif not results:
+        say(f"Nothing to resume: no run of this app has {'failed, ' * retry}crashed or has a timer due.")
+    else:
+        desk.report_all(results)
+    exit_for(*results)
 
 
 @click.command()

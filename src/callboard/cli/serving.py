@@ -17,73 +17,46 @@ from callboard.base.errors import CallboardError, StoreError
 from callboard.base.options import require
 from callboard.base.values import one_line
 from callboard.cli.apps import open_runner
-from callboard.cli.terminal import complain, model_option, say, store_option, temporal_option
+from callboard.cli.desk import model_option, store_option, temporal_option
+from callboard.cli.terminal import complain, say
 from callboard.runner import Runner, host_of
 from callboard.toolbox import serve_mcp
 
 _POSITIVE = click.IntRange(1)
 
 
-@click.command()
+@click.command(context_settings={"show_default": True})
 @click.argument("app")
-@click.option(
-    "--port", default=8000, type=click.IntRange(0, 65535), show_default=True, help="0 takes a free one."
-)
-@click.option("--host", default="127.0.0.1", show_default=True, help="Any but loopback needs --tokens.")
+@click.option("--port", default=8000, type=click.IntRange(0, 65535), help="0 takes a free one.")
+@click.option("--host", default="127.0.0.1", help="Any but loopback needs --tokens.")
 @click.option("--tokens", metavar="FILE", envvar="CALLBOARD_TOKENS", help="A JSON list of who may call.")
 @click.option("--allow-host", "hosts", metavar="NAME", multiple=True, help="A name that the server goes by.")
-@click.option("--max-body-mb", default=16, type=_POSITIVE, show_default=True, help="For one request.")
-@click.option(
-    "--requests-per-minute", default=1200, type=_POSITIVE, show_default=True, help="For each token."
-)
+@click.option("--max-body-mb", default=16, type=_POSITIVE, help="For one request.")
+@click.option("--requests-per-minute", default=1200, type=_POSITIVE, help="For each token.")
 @click.option("--guests", is_flag=True, help="Let any visitor chat, each with an identity of their own.")
-@click.option(
-    "--guest-messages-per-minute", default=30, type=_POSITIVE, show_default=True, help="For each guest."
-)
+@click.option("--guest-messages-per-minute", default=30, type=_POSITIVE, help="For each guest.")
 @click.option("--embed", metavar="SITE", multiple=True, help="A site that may show /chat in a frame.")
 @model_option
 @temporal_option
 @click.option("-v", "--verbose", is_flag=True, help="Log each request.")
 @store_option
 def web(
-    app: str,
-    port: int,
-    host: str,
-    tokens: str | None,
-    hosts: tuple[str, ...],
-    max_body_mb: int,
-    requests_per_minute: int,
-    guests: bool,
-    guest_messages_per_minute: int,
-    embed: tuple[str, ...],
-    model: str | None,
-    temporal: str | None,
-    verbose: bool,
-    store: str,
+    app: str, port: int, host: str, tokens: str | None, max_body_mb: int, verbose: bool, **given: Any
 ) -> None:
     """Serve the console, the HTTP API and the chat protocols. It also fires timers and recovers runs."""
     require("web", "fastapi", "uvicorn")
     from callboard.web import create_app, load_tokens
     from callboard.web.middleware import is_loopback
 
-    if not (tokens or guests or is_loopback(host)):
+    if not (tokens or given["guests"] or is_loopback(host)):
         raise CallboardError(
             f"Other machines could reach {host or 'that address'}, so it needs tokens. Pass --tokens FILE, "
             'where FILE holds [{"name": "owner", "secret": "...", "roles": ["admin"]}].'
         )
     known = load_tokens(tokens) if tokens else []
-    runner = open_runner(app, store=store, model=model, temporal=temporal)
-    api = create_app(
-        runner,
-        tokens=known,
-        hosts=hosts,
-        max_body_bytes=max_body_mb * 2**20,
-        requests_per_minute=requests_per_minute,
-        serve=not temporal,
-        guests=guests,
-        guest_messages_per_minute=guest_messages_per_minute,
-        embed=embed,
-    )
+    own = {name: given.pop(name) for name in ("store", "model", "temporal")}
+    runner, serve = open_runner(app, **own), not own["temporal"]
+    api = create_app(runner, tokens=known, max_body_bytes=max_body_mb * 2**20, serve=serve, **given)
     for name in ("callboard", "uvicorn.access") if verbose else ():
         logging.getLogger(name).setLevel(logging.INFO)
     with _listen(host, port) as listener, contextlib.suppress(KeyboardInterrupt):
@@ -135,14 +108,12 @@ async def _serve(runner: Runner, api: Any, listener: socket.socket, host: str) -
     show_default=True,
     help="How long steps in flight may take to finish, once told to stop.",
 )
-def worker(
-    app: str, model: str | None, store: str, temporal: str | None, concurrency: int, grace: float
-) -> None:
+def worker(app: str, concurrency: int, grace: float, **common: Any) -> None:
     """Serve an app's timers, and its queued and crashed runs.
 
     On SIGTERM or Ctrl-C it starts nothing new, lets the steps in flight finish, and exits.
     """
-    asyncio.run(_work(open_runner(app, store=store, model=model, temporal=temporal), concurrency, grace))
+    asyncio.run(_work(open_runner(app, **common), concurrency, grace))
 
 
 async def _work(runner: Runner, concurrency: int, grace: float) -> None:

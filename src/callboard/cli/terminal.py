@@ -9,7 +9,7 @@ import shlex
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -22,35 +22,17 @@ from callboard.base.values import jsonable
 from callboard.stores import DEFAULT_STORE
 from callboard.stores.urls import without_password
 
-console = Console(highlight=False, markup=False, emoji=False)
-error_console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """A reader that has left, as `head` does, must not cut short the run that is being shown."""
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+console = _Console(highlight=False, markup=False, emoji=False)
+error_console = _Console(stderr=True, highlight=False, markup=False, emoji=False)
 # Control characters, and the marks that reorder text on screen.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-store_option = click.option(
-    "--store", default=DEFAULT_STORE, envvar="CALLBOARD_STORE", show_default=True, help="Where runs are kept."
-)
-model_option = click.option(
-    "--model", metavar="SPEC", help='For agents without one, as in "local:" or "deepseek:NAME".'
-)
-temporal_option = click.option(
-    "--temporal",
-    metavar="HOST:PORT",
-    envvar="CALLBOARD_TEMPORAL",
-    help="Run on a cluster, through Temporal. Also CALLBOARD_TEMPORAL.",
-)
-
-
-def _keep_stdout_for_json(context: click.Context, _option: click.Parameter, wanted: bool) -> bool:
-    """Whatever the app's own code prints goes to stderr."""
-    if wanted:
-        context.with_resource(contextlib.redirect_stdout(sys.stderr))
-    return wanted
-
-
-json_option = click.option(
-    "--json", "as_json", is_flag=True, help="Print JSON.", callback=_keep_stdout_for_json
-)
 
 
 def prepare_streams() -> None:
@@ -77,6 +59,19 @@ def print_json(value: Any) -> None:
     text = _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
     out = sys.__stdout__ if sys.stdout is sys.stderr and sys.__stdout__ else sys.stdout
     click.echo(text if out.isatty() else text.encode(), out)  # a pipe always gets UTF-8
+
+
+def print_table(
+    headings: Sequence[str], rows: Iterable[Sequence[Any]], unbroken: int = 1, justify: Any = "left"
+) -> None:
+    """The first `unbroken` columns are never wrapped, so that an id can be copied."""
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for place, heading in enumerate(headings):
+        side: Any = justify if place else "left"
+        table.add_column(heading, justify=side, no_wrap=place < unbroken, overflow="fold")
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else plain(str(cell)) for cell in row))
+    console.print(table)
 
 
 def command_line(*words: str, store: str | None = None) -> str:

@@ -1,6 +1,5 @@
 """What people type, as the values that it stands for. An order number stays text, and "yes" approves."""
 
-import contextlib
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,12 +14,16 @@ def read_answer(text: str, request: Request) -> Any:
     return first_fitting(readings(text, request), request)
 
 
+def json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
 def read_field(text: str, schema: dict[str, Any]) -> Any:
     """Whichever reading fits a field of a case."""
-    with contextlib.suppress(ValueError):
-        if not schema or schema_problem(text, schema):
-            return json.loads(text)
-    return text
+    return text if schema and not schema_problem(text, schema) else json_or_text(text)
 
 
 def read_fields(words: Sequence[str], schema: dict[str, Any] | None) -> Any:
