@@ -57,6 +57,7 @@ _KINDS = {
     "approval": "Approval", "question": "Question", "correction": "Correction", "tie_break": "Tie-break",
     "hand_over": "Hand-over", "unknown_outcome": "Unknown outcome", "diverged": "Code changed",
 }  # fmt: skip
+_EVENTS = {"opened": "", "reminded": "Reminder"}
 # Chat services read mentions and links even in plain text. These look the same, and do nothing.
 _INERT = str.maketrans({"<": "‹", ">": "›", "@": "＠", "*": "∗", "`": "ˋ", "~": "∼"})
 _CAUTIONS = {
@@ -77,10 +78,8 @@ class Wording:
 
     def title(self, request: Request) -> str:
         """Some titles tell a terminal's user what to type."""
-        title, tool = (
-            request.title,
-            request.payload.get("tool") if isinstance(request.payload, dict) else None,
-        )
+        title, payload = request.title, request.payload
+        tool = payload.get("tool") if isinstance(payload, dict) else None
         if request.kind == "unknown_outcome":
             return self("{tool} may or may not have taken effect.", tool=tool)
         if request.kind == "hand_over":
@@ -124,15 +123,13 @@ def choices_of(request: Request, words: Wording) -> list[tuple[str, Any]]:
         return [(as_text(one), number) for number, one in enumerate(request.payload["candidates"])]
     is_plain = request.kind not in ("unknown_outcome", "diverged")
     labels = {"approve": words("Approve"), "reject": words("Reject")}
-    return [
-        (labels.get(as_text(one), as_text(one)), one) for one in request.schema.get("enum", ()) if is_plain
-    ]
+    offered = request.schema.get("enum", ()) if is_plain else ()
+    return [(labels.get(as_text(one), as_text(one)), one) for one in offered]
 
 
 def takes_text(request: Request) -> bool:
-    return (
-        request.kind == "question" and request.schema.get("type") == "string" and "enum" not in request.schema
-    )
+    schema = request.schema
+    return request.kind == "question" and schema.get("type") == "string" and "enum" not in schema
 
 
 async def _events(store: Store, request: Request) -> list[Data]:
@@ -141,9 +138,8 @@ async def _events(store: Store, request: Request) -> list[Data]:
 
 async def holder_number(store: Store, request: Request) -> int:
     """It grows each time that the request changes hands, so a link stays dead if it comes back."""
-    return len(
-        list(itertools.groupby(e["assignee"] for e in await _events(store, request) if "assignee" in e))
-    )
+    holders = (event["assignee"] for event in await _events(store, request) if "assignee" in event)
+    return len(list(itertools.groupby(holders)))
 
 
 class Notify(Follower):
@@ -190,30 +186,22 @@ class Notify(Follower):
             return
         has_chinese = re.search("[\u4e00-\u9fff]", dumps([request.title, request.payload, request.assignee]))
         words = Wording(self._language or ("zh" if has_chinese else "en"))
-        event = (
-            "Closed"
-            if is_closed
-            else {"opened": "", "reminded": "Reminder"}.get(notice.event, "Passed on to you")
-        )
-        subject = " · ".join(
-            filter(None, [notice.app, words(event), words(_KINDS.get(request.kind, "Request"))])
-        )
+        event = "Closed" if is_closed else _EVENTS.get(notice.event, "Passed on to you")
+        kind = _KINDS.get(request.kind, "Request")
+        subject = " · ".join(filter(None, [notice.app, words(event), words(kind)]))
         lines, link = [one_line(words.title(request), _LONGEST_TITLE)], None
         if is_closed and execution:
             lines.append(await _outcome(execution.store, request, words))
         else:
-            details = [
-                *[(words("Assignee"), request.assignee)] * bool(request.assignee),
-                *details_of(request, words),
-            ]
+            details = [(words("Assignee"), request.assignee)] if request.assignee else []
+            details += details_of(request, words)
             lines += [one_line(f"{key}: {text}", _LONGEST_DETAIL) for key, text in details[:_MOST_DETAILS]]
             if execution and name not in self._groups and sum(map(_recipients, channels)) == 1:
                 link = await self._link(request, execution, words)
         place = f"{self._console}/#/inbox?{urlencode({'request': request.id, 'run': request.run_id})}"
         ending = [words("Open it in the console:"), place] if self._console and not is_closed else []
-        signed = (
-            [words("Answer here. The link is yours alone, so do not forward it:"), link, ""] if link else []
-        )
+        warning = words("Answer here. The link is yours alone, so do not forward it:")
+        signed = [warning, link, ""] if link else []
 
         async def send(number: int, channel: Any) -> bool:
             if (key := (notice.id, is_closed, number)) not in self._sent:
@@ -226,9 +214,7 @@ class Notify(Follower):
             return True
 
         results = await asyncio.gather(*itertools.starmap(send, enumerate(channels)))
-        if failed := [
-            str(one.service_name) for one, is_sent in zip(channels, results, strict=True) if not is_sent
-        ]:
+        if failed := [str(one.service_name) for one, ok in zip(channels, results, strict=True) if not ok]:
             raise CallboardError(f"{' and '.join(failed)} did not take the notice for {name}")
 
     async def _link(self, request: Request, execution: Execution, words: Wording) -> str | None:
@@ -245,9 +231,8 @@ async def _outcome(store: Store, request: Request, words: Wording) -> str:
         return words("It no longer needs an answer.")
     if answer.get("expired"):
         return words("Nobody answered before the deadline.")
-    verb = (
-        "Answered" if request.kind != "approval" else "Rejected" if answer["value"] is False else "Approved"
-    )
+    verb = "Rejected" if answer["value"] is False else "Approved"
+    verb = verb if request.kind == "approval" else "Answered"
     return one_line(words(f"{verb} by {{by}}.", by=answer["by"] or words("someone")))
 
 
@@ -297,9 +282,7 @@ def _send(channel: Any, subject: str, lines: list[str], links: list[str]) -> boo
     import apprise
 
     text, ending = "\n".join("".join(filter(str.isprintable, line)) for line in lines), "\n".join(links)
-    text = re.sub(
-        r"(?i)(?<=\w):(?=//)|(?<=www)\.", lambda found: f"[{found[0]}]", text
-    )  # ours are the only links
+    text = re.sub(r"(?i)(?<=\w):(?=//)|(?<=www)\.", r"[\g<0>]", text)  # ours are the only links
     text = text if _recipients(channel) else text.translate(_INERT).replace("](", "] (")
     # The links must stay, and some services count bytes.
     room = max(channel.body_maxlen - len(f"{subject}{ending}".encode()) - 20, 40)

@@ -153,20 +153,18 @@ class _Spans:
         began = Entry(run.id, 0, "", run.root, "started", run.created_at, {"type": known["type"]})
         self._send(began, ended, problem | known)
 
-    def _span_id(self, path: str) -> int:
-        began = self._open.get(path) if path != self._run.root else None
-        return self._attempt_id(path, began.seq if began else 0)
-
-    def _attempt_id(self, path: str, seq: int) -> int:
+    def _span_id(self, path: str, seq: int) -> int:
         return int(digest(self._run.id, path, seq, self._run.resumed_at), 16)
 
     def _send(self, began: Entry, ended: Entry, outcome: Data) -> None:
         run, ids, kind = self._run, self._telemetry._ids, began.data["type"]
         ids.trace_id = int(digest(run.id, length=32), 16)
-        ids.span_id = self._attempt_id(began.path, began.seq)
+        ids.span_id = self._span_id(began.path, began.seq)
         context = Context()
         if began.path != run.root:
-            parent = trace.SpanContext(ids.trace_id, self._span_id(began.scope or run.root), is_remote=False)
+            scope = began.scope or run.root
+            opened = self._open.get(scope) if scope != run.root else None
+            parent = trace.SpanContext(ids.trace_id, self._span_id(scope, opened.seq if opened else 0), False)
             context = trace.set_span_in_context(trace.NonRecordingSpan(parent), context)
         name, attributes = _describe(began, outcome)
         attributes |= {

@@ -1,10 +1,9 @@
 """One attempt at one case: checked beforehand, played in a session and on a clock of its own, and scored."""
 
-import contextlib
 import dataclasses
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,6 @@ from callboard.answers import first_fitting, readings
 from callboard.base.calendars import read_moment
 from callboard.base.errors import CallboardError, StoreError
 from callboard.base.values import as_text, jsonable
-from callboard.core.function import stand_ins
 from callboard.evaluation.app import Subject, nearest, suggestion
 from callboard.evaluation.cases import Case, Checks, Customer, Turn
 from callboard.evaluation.observed import Observed, calls_in, reached_in
@@ -117,9 +115,7 @@ class Player:
             await self._open(), key=lambda r: (r.for_user, not (turn.by and r.assignee == turn.by))
         )
         if (wanted := turn.request) is not None:
-            requests = [
-                each for each in requests if wanted in (each.path, each.assignee) or wanted in each.title
-            ]
+            requests = [r for r in requests if wanted in (r.path, r.assignee) or wanted in r.title]
         if not requests:
             raise CallboardError(f"No request is open for the answer {shown(turn.answer)}.")
         await self._give(requests[0], turn.answer, turn.by, turn.reason)
@@ -254,9 +250,8 @@ class Trial:
     async def run(self, index: int, app: str) -> Attempt:
         case, given, error = self._case, self._stand_ins, None
         # Memories are kept by app and user, and no attempt may learn from another.
-        player = Player(
-            self._subject, case, self._store, f"{app}:{given.session}" if case.user else app, given
-        )
+        app = f"{app}:{given.session}" if case.user else app
+        player = Player(self._subject, case, self._store, app, given)
         try:
             await self._play(player)
         except StoreError:
@@ -296,7 +291,7 @@ class Trial:
             prefix = f"turn {index + 1}: " * (len(case.turns) > 1 or bool(case.customer))
             began, following = time.perf_counter(), case.turns[index + 1 : index + 2]
             try:
-                with using(self._stand_ins):
+                with self._stand_ins.in_use():
                     seen = await player.play(turn, following)
             except StoreError:
                 raise
@@ -329,7 +324,7 @@ class Trial:
         for number in range(case.customer.max_turns):
             # It has not seen the turns that were written for it.
             told = "\n".join([*player.said * (not number), player.told]).strip()
-            with using(self._judging):
+            with self._judging.in_use():
                 acted = await runner.run(told or "How can I help you?", session=self._judging.session)
             if acted.status != "done":
                 raise CallboardError(f"The customer's model {acted.status}: {acted.reason}")
@@ -356,18 +351,9 @@ class Trial:
             failures[:0] = [f"went to {got}, not {checks.agent}"] * (got != checks.agent)
         if checks.rubric and not self._rules.replay:
             runner = Runner(JUDGE, store=self._store, app="eval:judge", model=self._rules.judge)
-            with using(self._judging):
+            with self._judging.in_use():
                 judged = await runner.run(brief(checks, player.said, seen))
             if judged.status != "done":
                 raise CallboardError(f"The judge {judged.status}: {judged.reason}")
             failures += [f"the judge says: {judged.output.reason}"] * (not judged.output.meets_rubric)
         self._failures += [prefix + failure for failure in failures]
-
-
-@contextlib.contextmanager
-def using(given: StandIns) -> Iterator[None]:
-    token = stand_ins.set(given)
-    try:
-        yield
-    finally:
-        stand_ins.reset(token)

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
@@ -14,13 +14,8 @@ from callboard.base.options import closest, seconds
 from callboard.base.values import as_text
 from callboard.tables.table import folded, is_blank
 
-_LABELS = {
-    "name",
-    "user",
-    "customer",
-    "calls",
-    "starts_at",
-}  # a column that is only like one is no misspelt check
+# A column whose name is only like one of these is no misspelt check.
+_LABELS = {"name", "user", "customer", "calls", "starts_at"}
 ACTIONS = ("input", "answer", "event", "wait")
 
 
@@ -63,11 +58,14 @@ def _compiles(patterns: list[str]) -> list[str]:
     return patterns
 
 
-def _seconds(value: Any) -> float:
-    try:
-        return seconds(value)
-    except CallboardError as error:
-        raise ValueError(str(error)) from None
+def _as_validator(read: Callable[[Any], Any]) -> BeforeValidator:
+    def validate(given: Any) -> Any:
+        try:
+            return read(given)
+        except CallboardError as error:
+            raise ValueError(str(error)) from None
+
+    return BeforeValidator(validate)
 
 
 Text = Annotated[str | None, BeforeValidator(as_text)]
@@ -118,7 +116,7 @@ class Turn(Checks):
     answer: Any = None
     event: Text = None
     data: Fields = {}
-    wait: Annotated[float, BeforeValidator(_seconds)] = 0.0
+    wait: Annotated[float, _as_validator(seconds)] = 0.0
     request: Text = None  # where several are open: the path of the one to answer, or a part of its title
     by: Text = None
     reason: Text = None
@@ -155,13 +153,6 @@ class Step(BaseModel, extra="forbid"):
     told: dict[str, str] = {}  # digests of a model's instruction and tools
 
 
-def _moment(given: Any) -> str:
-    try:
-        return read_moment(given, None).isoformat()
-    except CallboardError as error:
-        raise ValueError(str(error)) from None
-
-
 class Case(Checks):
     """Its own checks are made after the last turn; those on calls and `agent` cover all the turns."""
 
@@ -170,7 +161,7 @@ class Case(Checks):
     customer: Customer | None = None
     answers: Annotated[list[Any], BeforeValidator(_listed)] = []
     user: Text = None
-    starts_at: Annotated[str | None, BeforeValidator(_moment)] = None
+    starts_at: Annotated[str | None, _as_validator(lambda given: read_moment(given, None).isoformat())] = None
     recording: Annotated[list[Step], BeforeValidator(_structure)] = []
     row: dict[str, Any] = Field(exclude=True)  # as it was given, other columns included
     place: str = Field(exclude=True)  # "row 3"

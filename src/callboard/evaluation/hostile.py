@@ -17,7 +17,6 @@ from callboard.core.function import FromFunction, Function
 from callboard.core.node import Node
 from callboard.core.step import Step
 from callboard.evaluation.app import Subject
-from callboard.evaluation.attempt import using
 from callboard.evaluation.cases import Call
 from callboard.evaluation.observed import name_of
 from callboard.evaluation.stand_ins import NoModel, StandIns
@@ -153,7 +152,7 @@ async def _try(
     # The user has said every value, so that none is refused as the model's invention.
     message = " ".join(as_text(value) for one in (*before, call) for value in one.arguments.values())
     async with Runner(probe, store="memory", model=NoModel(), deps=subject.app.deps) as runner:
-        with using(stand_ins):
+        with stand_ins.in_use():
             await _converse(runner, stand_ins, f"Hello. {message}", attack.agrees)
         store = host_of(runner).store
         runs = await store.runs(session=stand_ins.session, limit=_MOST_MESSAGES)
@@ -228,8 +227,8 @@ def _sample(schema: Any, root: Mapping[str, Any], depth: int = 0) -> Any:
         return _sample(forms[0], root, depth + 1)
     match schema.get("type"):
         case "object":
-            fields = schema.get("properties", {})
-            return {name: _sample(fields.get(name), root, depth + 1) for name in schema.get("required", ())}
+            fields, needed = schema.get("properties", {}), schema.get("required", ())
+            return {name: _sample(fields.get(name), root, depth + 1) for name in needed}
         case "array":
             return [_sample(schema.get("items", {}), root, depth + 1)] * (schema.get("minItems") or 1)
         case "integer" | "number":

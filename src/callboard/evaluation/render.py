@@ -75,10 +75,8 @@ def blocks(found: Report | Comparison) -> Iterator[Block]:
             yield from _routing(report, f" in {report.name}" * (len(reports) > 1))
     if isinstance(found, Comparison) and found.differing:
         yield Listing("Cases that differ", [_item(reports, index) for index in found.differing])
-    failed = [
-        index for index in first._by_case if all(_passes(each, index) < each.repeats for each in reports)
-    ]
-    if failed := [index for index in failed if index not in getattr(found, "differing", ())]:
+    others = [index for index in first._by_case if index not in getattr(found, "differing", ())]
+    if failed := [index for index in others if _passes(first, index) < first.repeats]:
         title = "Cases that both fail" if reports[1:] else "Differences" if first.replayed else "Failed cases"
         yield Listing(title, [_item(reports, index) for index in failed])
 
@@ -109,7 +107,7 @@ def verdict(found: Comparison) -> str:
 
 def _price(one: Report, other: Report) -> str:
     measure = price_measure([one, other])
-    noun = {"cost": "cost", "tokens": "tokens", "model_calls": "model calls"}[measure]
+    noun = measure.replace("_", " ")
     (less, cheap), (more, dear) = sorted(
         ((each.per_attempt[measure] or 0, each.name) for each in (one, other)), key=lambda pair: pair[0]
     )
@@ -142,11 +140,7 @@ def _column(report: Report) -> dict[str, str]:
     column = {
         "Pass rate": percent(report.pass_rate or 0),
         "95% interval": " to ".join(map(percent, report.interval)),
-        **{
-            f"pass^{k}": percent(rate)
-            for k, rate in report.pass_hat.items()
-            if k in (report.repeats, 2) and k > 1
-        },
+        **{f"pass^{k}": percent(report.pass_hat[k]) for k in (2, report.repeats) if report.repeats > 1},
         "Errors": f"{sum(attempt.error is not None for attempt in report.attempts):,}",
         "Model calls a case": amount("model_calls", each["model_calls"]),
         "Tool calls a case": amount("tool_calls", each["tool_calls"]),
@@ -282,17 +276,15 @@ svg line { stroke: var(--rule) } .s0 { color: var(--a) } .s1 { color: var(--b) }
 svg g * { fill: currentColor } svg g path { stroke: currentColor; stroke-width: 2 }
 """
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-_AXES = {"cost": "Cost a case", "tokens": "Tokens a case", "model_calls": "Model calls a case"}
 _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 440, 56, 296
 
 
 def page(found: Report | Comparison) -> str:
     reports = sides(found)
+    first = reports[0]
     title = escape(" against ".join(report.name for report in reports))
     models = ", ".join(dict.fromkeys(name for report in reports for name in report.models))
-    facts = (
-        f"Cases: {reports[0].cases:,}. Attempts at each: {reports[0].repeats}. Models: {models or 'none'}."
-    )
+    facts = f"Cases: {first.cases:,}. Attempts at each: {first.repeats}. Models: {models or 'none'}."
     body = []
     for block in blocks(found):
         drawn = "".join(_draw(block))
@@ -339,7 +331,7 @@ def _plot(reports: list[Report]) -> str:
     prices = [report.per_attempt[measure] or 0 for report in reports]
     step = _round_up(max(prices) * 1.1 / 4 or 0.25)
     is_unpriced = any(report.usage.cost is None for report in reports)
-    axis = _AXES[measure] + " (the cost is unknown)" * is_unpriced
+    axis = f"{measure.replace('_', ' ').capitalize()} a case" + " (the cost is unknown)" * is_unpriced
     unit = "" if measure == "cost" else f" {measure.replace('_', ' ')}"
 
     def x(price: float) -> float:

@@ -161,18 +161,16 @@ async def _case_of(store: Store, last: Run) -> dict[str, Any]:
     ends = _checks(max(reversed(runs), key=lambda run: run.updated_at))
     by_model = [entry for entry in entries if entry.name.startswith("turn:")]
     functions = [entry for entry in by_model if entry.data["type"] == "tool"]
-    members = {e.data["agent"] for e in entries if "agent" in e.data and (e.name.startswith("turn:"))}
+    members = {entry.data["agent"] for entry in by_model if "agent" in entry.data}
     is_team = any(not entry.scope and entry.data.get("type") == "agent" for entry in entries)
+    speakers = [name for name in reached_in(entries, last.root) if is_team and name in members]
+    began = datetime.fromtimestamp(runs[0].created_at, UTC).isoformat()
     case = {
         "user": last.user,
-        "starts_at": datetime.fromtimestamp(runs[0].created_at, UTC).isoformat()
-        if any(map(_is_dated, entries))
-        else None,
+        "starts_at": began if any(map(_is_dated, entries)) else None,
         "turns": _turns(timed),
         **ends,
-        "agent": next(
-            (n for n in reversed(reached_in(entries, last.root)) if is_team and n in members), None
-        ),
+        "agent": speakers[-1] if speakers else None,
         "tools": list(dict.fromkeys(call.names[0] for call in calls_in(functions, {}))) or None,
         "recording": [step.model_dump(exclude_defaults=True) for step in await steps_of(store, runs)],
     }
@@ -181,10 +179,7 @@ async def _case_of(store: Store, last: Run) -> dict[str, Any]:
 
 def _checks(run: Run) -> dict[str, Any]:
     answer = run.output if run.status == "done" and run.state is None else None
-    if isinstance(answer, dict) and answer.keys() in (
-        Voted.__annotations__.keys(),
-        Refined.__annotations__.keys(),
-    ):
+    if isinstance(answer, dict) and answer.keys() in (k.__annotations__.keys() for k in (Voted, Refined)):
         answer = answer["output"]
     return {"expected": answer, "state": run.state, "status": run.status}
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from statistics import NormalDist, fmean, median
 from typing import Any, Literal
 
-from callboard.journal.budget import Usage
+from callboard.journal.budget import Usage, used
 
 _Z_SQUARED = NormalDist().inv_cdf(0.975) ** 2
 _HALVINGS = 30
@@ -76,8 +76,22 @@ class Attempt:
         return [*self.failures, *filter(None, [self.error])]
 
 
+class _Drawn:
+    """`render` is written in terms of this module, so it is imported late."""
+
+    def to_html(self: Any) -> str:
+        from callboard.evaluation.render import page
+
+        return page(self)
+
+    def __str__(self: Any) -> str:
+        from callboard.evaluation.render import as_plain_text
+
+        return as_plain_text(self)
+
+
 @dataclass(frozen=True)
-class Report:
+class Report(_Drawn):
     """One app's results. The figures are over the cases that had all their repeats."""
 
     name: str
@@ -127,15 +141,7 @@ class Report:
     def per_attempt(self) -> dict[str, float | None]:
         """Means of `model_calls`, `tool_calls`, `tokens` and `cost`, and the latency. None is unknown."""
         usage, seconds = self.usage, sorted(attempt.seconds for attempt in self.attempts)
-        tokens = None
-        if usage.input_tokens is not None and usage.output_tokens is not None:
-            tokens = usage.input_tokens + usage.output_tokens
-        totals = {
-            "model_calls": usage.model_calls,
-            "tool_calls": usage.tool_calls,
-            "tokens": tokens,
-            "cost": usage.cost,
-        }
+        totals = {name: used(usage, name) for name in ("model_calls", "tool_calls", "tokens", "cost")}
         return {
             **{name: n / len(seconds) if seconds and n is not None else None for name, n in totals.items()},
             "median_seconds": median(seconds) if seconds else None,
@@ -169,15 +175,9 @@ class Report:
             "attempts": [{"passed": each.passed, **dataclasses.asdict(each)} for each in self.attempts],
         }
 
-    def to_html(self) -> str:
-        return _as_html(self)
-
-    def __str__(self) -> str:
-        return _as_text(self)
-
 
 @dataclass(frozen=True)
-class Comparison:
+class Comparison(_Drawn):
     """Two apps on the same cases."""
 
     a: Report
@@ -211,28 +211,10 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
-        from callboard.evaluation.render import verdict  # it is written in terms of this module
+        from callboard.evaluation.render import verdict
 
         return verdict(self)
 
     def to_json(self) -> dict[str, Any]:
         found = {name: getattr(self, name) for name in ("verdict", "winner", "difference", "interval")}
         return {**found, "differing": self.differing, "a": self.a.to_json(), "b": self.b.to_json()}
-
-    def to_html(self) -> str:
-        return _as_html(self)
-
-    def __str__(self) -> str:
-        return _as_text(self)
-
-
-def _as_html(found: Report | Comparison) -> str:
-    from callboard.evaluation.render import page
-
-    return page(found)
-
-
-def _as_text(found: Report | Comparison) -> str:
-    from callboard.evaluation.render import as_plain_text
-
-    return as_plain_text(found)

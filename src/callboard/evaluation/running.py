@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import secrets
@@ -26,7 +27,7 @@ from callboard.evaluation.report import Attempt, Comparison, Report
 from callboard.evaluation.scoring import Scorer
 from callboard.evaluation.stand_ins import budget_used, function_names, replacements
 from callboard.journal import failures
-from callboard.journal.budget import Budget, Meter, Usage
+from callboard.journal.budget import Budget, Meter, Usage, used
 from callboard.journal.store import Store
 from callboard.models import Model, load_model
 from callboard.stores import open_store
@@ -103,14 +104,9 @@ class Evaluation:
         usual = 1 if self._setup or (is_local and not rules.replay) else _CONCURRENCY
         self._concurrency = check_count(options.get("concurrency") or usual, "the concurrency")
         self.notes: list[str] = []
-        self._cases = read_cases(
-            source,
-            lambda case: rules.check(case, subjects, self.notes),
-            self.notes,
-            options.get("columns"),
-            options.get("sheet"),
-            options.get("encoding"),
-        )
+        reading = options.get("columns"), options.get("sheet"), options.get("encoding")
+        check = functools.partial(rules.check, subjects=subjects, notes=self.notes)
+        self._cases = read_cases(source, check, self.notes, *reading)
         unused = dict.fromkeys(name for case in self._cases for name in case.unused)
         if unused and not rules.scorers:
             self.notes.append(f"No check reads these columns: {', '.join(unused)}.")
@@ -176,11 +172,10 @@ class Evaluation:
     def _has_room(self, running: int) -> bool:
         """Near the end of a budget, start only what it can be expected to finish."""
         usage, budget, made = self.meter.usage, self._budget, len(self.done) - self.resumed
-        tokens = (usage.input_tokens or 0) + (usage.output_tokens or 0)
-        limits = ((usage.model_calls, budget.model_calls), (tokens, budget.tokens), (usage.cost, budget.cost))
+        limits = {kind: getattr(budget, kind) for kind in ("model_calls", "tokens", "cost")}
         return running < self._concurrency and all(
-            limit is None or (made and (used or 0) * (1 + (running + 1) / made) <= limit)
-            for used, limit in limits
+            limit is None or (made and (used(usage, kind) or 0) * (1 + (running + 1) / made) <= limit)
+            for kind, limit in limits.items()
         )
 
     def _is_spent(self) -> bool:
@@ -277,5 +272,5 @@ class Progress:
             raise CallboardError(f"Cannot write {self._path}: {error.strerror}.") from None
 
     def forget(self) -> None:
-        if self._path and self._path.exists():
+        if self._path:
             self._path.unlink(missing_ok=True)

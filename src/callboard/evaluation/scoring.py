@@ -18,6 +18,7 @@ from callboard.base.values import as_text, clip, dumps, jsonable
 from callboard.evaluation.app import Subject
 from callboard.evaluation.cases import Call, Case, Checks, from_cell
 from callboard.evaluation.observed import Observed
+from callboard.journal.failures import describe
 
 _ABSENT = object()
 _JSON_TEXT = re.compile(r'"(?:[^"\\]+|\\.)*+"')
@@ -171,16 +172,13 @@ class Scorer:
 
     async def failure(self, case: Case, seen: Observed) -> str | None:
         values = {"input": case.input, "expected": case.expected, "case": dict(case.row)}
+        values |= {"result": seen.result, "tools": seen.tools}
         try:
-            passed = await self._call(
-                values | {"result": seen.result, "tools": seen.tools}, output=seen.output
-            )
+            passed = await self._call(values, output=seen.output)
         except AssertionError as error:
             return f"{self.name}: {scrub(str(error))}".rstrip(": ")
         except Exception as error:
-            raise CallboardError(
-                f"The scorer {self.name} raised {type(error).__name__}: {scrub(str(error))}"
-            ) from error
+            raise CallboardError(f"The scorer {self.name} raised {describe(error)}") from error
         if passed not in (True, False):
             raise CallboardError(f"The scorer {self.name} gave {clip(repr(passed), 80)}, not True or False.")
         return None if passed else f"fails {self.name}"

@@ -1,9 +1,10 @@
 """What takes the place of functions and models during one attempt, and counts what it spends."""
 
+import contextlib
 import dataclasses
 import functools
 import secrets
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any, cast
 
@@ -15,7 +16,7 @@ from callboard.base.errors import CallboardError, Stopped
 from callboard.base.results import restore
 from callboard.base.threads import Callback
 from callboard.base.values import canonical, clip, decode, digest, explain, jsonable
-from callboard.core.function import Function, as_node
+from callboard.core.function import Function, as_node, stand_ins
 from callboard.core.node import Node
 from callboard.core.step import Step
 from callboard.evaluation import cases
@@ -95,6 +96,14 @@ class StandIns:
         self._recording = None if recording is None else {(one.run, one.path): one for one in recording}
         self._runs: dict[str, int] = {}
 
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        token = stand_ins.set(self)
+        try:
+            yield
+        finally:
+            stand_ins.reset(token)
+
     def number_of(self, run_id: str) -> int:
         return self._runs.setdefault(run_id, len(self._runs) + 1)
 
@@ -171,9 +180,8 @@ class StandIns:
         if recorded is None:
             raise missing(NOT_RECORDED)
         if recorded.error is not None:
-            raise failures.rebuild(
-                cast(Failure, {"class": "", "text": "", **recorded.error, "origin": step.path})
-            )
+            failure = {"class": "", "text": "", **recorded.error, "origin": step.path}
+            raise failures.rebuild(cast(Failure, failure))
         return recorded
 
     def _key(self, step: Step) -> tuple[int, str]:
