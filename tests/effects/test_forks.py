@@ -205,7 +205,7 @@ async def test_a_fork_is_told_truly_what_its_relatives_have_done(runner_for, ban
     first = await runner.fork(original.run_id, "w/choose")
     assert first.output.startswith("This also waits for a decision elsewhere.")
     (request,) = (await runner.run("yes", session=first.session)).requests
-    assert request.title.startswith("This may become a repeat")
+    assert request.title.startswith("This is a repeat if both are approved")
     await runner.answer(request.id, True)
     second = await runner.fork(original.run_id, "w/choose")
     assert second.output.startswith("This was already done") and bank.paid == ["A1"]

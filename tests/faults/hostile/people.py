@@ -78,6 +78,9 @@ class People:
             id = "webhook" if self.world.chance(0.5) else None
             times = 1 + self.world.strikes(f"sent twice {'with' if id else 'without'} a key", 0.3)
             await together(*(self.resolve(result.run_id, id) for _ in range(times)))
+        elif result.forked_from and result.status == "stopped" and "has since been undone" in result.reason:
+            assert self.ledger.read("undone"), result
+            await self.runner.cancel(result.run_id)  # it can never go on
         else:
             is_harmless = result.status == "failed" and not self.ledger.read("raised", has_acted=True)
             await self.runner.resume(result.run_id, retry=is_harmless and self.world.chance(0.5))
