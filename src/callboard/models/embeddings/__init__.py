@@ -29,18 +29,18 @@ class Embedder(ABC):
 EmbedderSpec: TypeAlias = str | os.PathLike[str] | Embedder | Callable[[list[str]], Any]
 
 
-class CheckedEmbedder(Embedder):
-    """Checks the texts that go in, and checks and scales the vectors that come out."""
+class _Checked(Embedder):
+    """Checks the texts that go into a function, and checks and scales the vectors that come out."""
 
-    @abstractmethod
-    async def _vectors(self, texts: list[str]) -> Any: ...
+    def __init__(self, name: str, function: Callable[[list[str]], Any]) -> None:
+        self.name, self._function = name, function
 
     async def embed(self, texts: Sequence[str]) -> list[list[float]]:
         if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
             raise CallboardError("embed() takes a list of texts, each a str.")
         if len(texts) == 0:
             return []
-        vectors = await self._vectors(list(texts))
+        vectors = await call(partial(self._function, list(texts)))
         scale = partial(self._unit_vectors, vectors, len(texts))
         return scale() if len(texts) == 1 else list(await in_thread(scale))
 
@@ -58,15 +58,6 @@ class CheckedEmbedder(Embedder):
         return [[value / (length or 1) for value in row] for row, length in zip(rows, lengths, strict=True)]
 
 
-class FunctionEmbedder(CheckedEmbedder):
-    def __init__(self, function: Callable[[list[str]], Any]) -> None:
-        self._function = function
-        self.name = getattr(function, "__qualname__", type(function).__qualname__)
-
-    async def _vectors(self, texts: list[str]) -> Any:
-        return await call(partial(self._function, texts))
-
-
 def load_embedder(spec: EmbedderSpec, **options: Any) -> Embedder:
     """The embedder that `spec` names. Nothing is read or contacted until the first call.
 
@@ -75,21 +66,22 @@ def load_embedder(spec: EmbedderSpec, **options: Any) -> Embedder:
     `Embedder`.
     """
     if isinstance(spec, str) and (hosted := re.fullmatch(r"([a-z-]{2,}):(.*)", spec.strip())):
-        from callboard.models.embeddings.endpoint import EndpointEmbedder
+        from callboard.models.embeddings.endpoint import EmbeddingsEndpoint
 
-        return EndpointEmbedder(hosted[1], hosted[2], options)
+        endpoint = EmbeddingsEndpoint(hosted[1], hosted[2], options)
+        return _Checked(endpoint.name, endpoint.vectors)
     if options:
         raise CallboardError(
             f"Only an embeddings endpoint, such as openai:NAME, takes options like {next(iter(options))}."
         )
     if isinstance(spec, Embedder):
         return spec
-    if isinstance(spec, str | os.PathLike) and str(spec).strip():
-        from callboard.models.embeddings.onnx import OnnxEmbedder
+    if isinstance(spec, str | os.PathLike) and (name := str(spec).strip()):
+        from callboard.models.embeddings.onnx import encode
 
-        return OnnxEmbedder(str(spec).strip())
+        return _Checked(name, partial(encode, name))
     if callable(spec) and not isinstance(spec, type):
-        return FunctionEmbedder(spec)
+        return _Checked(getattr(spec, "__qualname__", type(spec).__qualname__), spec)
     raise CallboardError(
         "An embedder is a Hugging Face name such as 'Xenova/all-MiniLM-L6-v2', an endpoint such as "
         "'openai:text-embedding-3-small', a function from a list of texts to their vectors, or an Embedder."

@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 from callboard.base.errors import CallboardError
-from callboard.models.embeddings import CheckedEmbedder
 from callboard.models.fallback import Delivery
 from callboard.models.hosted import prices
 from callboard.models.hosted.endpoint import Endpoint
@@ -51,30 +50,23 @@ class _EmbeddingsExchange(Exchange):
             self.tokens = openai_tokens(usage, read, "completion_tokens")
 
 
-class _Connection(HostedModel):
-    async def vectors(self, texts: list[str]) -> list[Any]:
-        new_exchange = partial(_EmbeddingsExchange, self._endpoint, texts)
-        check_extra_spending()
-        exchange = await self._with_retries(new_exchange, Delivery(None))
-        if usage := prices.usage_so_far(exchange.tokens, self._endpoint):
-            # Most servers of one's own have no price, which must not make the run's whole cost unknown.
-            spend_extra(replace(usage, cost=usage.cost or 0.0))
-        return exchange.vectors
-
-
-class EndpointEmbedder(CheckedEmbedder):
+class EmbeddingsEndpoint(HostedModel):
     def __init__(self, prefix: str, model: str, options: Mapping[str, Any]) -> None:
         if prefix not in _PREFIXES or not model:
             raise CallboardError(
                 f"Write an embeddings endpoint as PREFIX:NAME, with one of {', '.join(_PREFIXES)}. "
                 "Its address goes in the option base_url."
             )
-        self._connection = _Connection(prefix, model, options)
-        self._size = _SMALLER_LIMITS.get(prefix, _TEXTS_A_REQUEST)
-        self.name = self._connection.name
+        super().__init__(prefix, model, options)
 
-    async def _vectors(self, texts: list[str]) -> list[Any]:
-        vectors = []
-        for start in range(0, len(texts), self._size):
-            vectors += await self._connection.vectors(texts[start : start + self._size])
+    async def vectors(self, texts: list[str]) -> list[Any]:
+        vectors, size = [], _SMALLER_LIMITS.get(self._prefix, _TEXTS_A_REQUEST)
+        for start in range(0, len(texts), size):
+            check_extra_spending()
+            new_exchange = partial(_EmbeddingsExchange, self._endpoint, texts[start : start + size])
+            exchange = await self._with_retries(new_exchange, Delivery(None))
+            if usage := prices.usage_so_far(exchange.tokens, self._endpoint):
+                # Most servers of one's own have no price, which must not make the run's whole cost unknown.
+                spend_extra(replace(usage, cost=usage.cost or 0.0))
+            vectors += exchange.vectors
         return vectors

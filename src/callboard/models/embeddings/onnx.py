@@ -5,13 +5,11 @@ import os
 import re
 import sys
 import threading
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from callboard.base.threads import in_thread
 from callboard.models.base import ModelError, require_for_model
-from callboard.models.embeddings import CheckedEmbedder
 from callboard.models.local.source import cache_folder
 
 _EXAMPLE = "Xenova/all-MiniLM-L6-v2"
@@ -23,21 +21,14 @@ _BATCH = 32
 _one_at_a_time = threading.Lock()  # a model already uses every core
 
 
-class OnnxEmbedder(CheckedEmbedder):
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    async def _vectors(self, texts: list[str]) -> Any:
-        return await in_thread(partial(self._encode, texts))
-
-    def _encode(self, texts: list[str]) -> list[list[float]]:
-        vectors: dict[str, list[float]] = {}
-        by_length = sorted(dict.fromkeys(texts), key=len)  # so that a batch needs little padding
-        for start in range(0, len(by_length), _BATCH):
-            batch = by_length[start : start + _BATCH]
-            with _one_at_a_time:
-                vectors.update(zip(batch, _encoder(self.name)(batch), strict=True))
-        return [vectors[text] for text in texts]
+def encode(name: str, texts: list[str]) -> list[list[float]]:
+    vectors: dict[str, list[float]] = {}
+    by_length = sorted(dict.fromkeys(texts), key=len)  # so that a batch needs little padding
+    for start in range(0, len(by_length), _BATCH):
+        batch = by_length[start : start + _BATCH]
+        with _one_at_a_time:
+            vectors.update(zip(batch, _encoder(name)(batch), strict=True))
+    return [vectors[text] for text in texts]
 
 
 class _Encoder:

@@ -50,16 +50,14 @@ def fetch(source: Source) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / "lock")
         try:
-            lock.acquire(blocking=False)
+            held = lock.acquire(blocking=False)
         except Timeout:
             _say(f"Waiting for another process to finish downloading {source.repo}.")
-            lock.acquire()
-        try:
+            held = lock.acquire()
+        with held:
             if not source.path.exists():
                 _publish(_build(source, scratch), source.path)
             shutil.rmtree(scratch, ignore_errors=True)
-        finally:
-            lock.release()
     except ModelError:
         raise
     except Exception as error:  # the hub's client has no common base for network faults

@@ -31,10 +31,7 @@ def main() -> None:
 
             source = fetch_or_stand_in(source)
         server = _start(source, settings)
-        outcome: dict[str, Any] = {
-            "port": int(server.listening_address.rpartition(":")[2]),
-            "repo": source.repo,
-        }
+        outcome = {"port": int(server.listening_address.rpartition(":")[2]), "repo": source.repo}
     except Exception as error:
         outcome = {"error": str(error) if isinstance(error, ModelError) else repr(error)}
     print(json.dumps(outcome), file=report, flush=True)

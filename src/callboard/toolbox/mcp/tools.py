@@ -76,9 +76,8 @@ def mcp_tools(
         approval if callable(approval) else _names(approval, "approval"),
         _names(repeatable, "repeatable"),
     )
-    return McpTools(
-        name, Connection(target, check_seconds(timeout, "The timeout of mcp_tools")), choice, prefix
-    )
+    check_seconds(timeout, "The timeout of mcp_tools")
+    return McpTools(name, Connection(target, timeout), choice, prefix)
 
 
 @dataclasses.dataclass(frozen=True)
