@@ -107,9 +107,8 @@ class Host:
         await check_voter(store, request, by)
         value = await screen_answer(self.services.before_storing, request, value)
         check_answer(request, jsonable(value, "The answer"))
-        value = with_rest(
-            request, zoned(value, "The answer")
-        )  # checked as plain JSON, and stored with its zones
+        # It is checked as plain JSON, and stored with its zones.
+        value = with_rest(request, zoned(value, "The answer"))
         answer = Answer(value, clock(), by, await self.unstored(reason))
         while not await store.answer(request_id, answer):
             await find_open(store, request_id)  # raises, saying who got there first

@@ -1,7 +1,9 @@
 """What goes on the wire."""
 
+import asyncio
 import base64
 import json
+import random
 from dataclasses import replace
 
 import pytest
@@ -336,3 +338,20 @@ def test_a_files_type_comes_from_its_content(tmp_path):
         File.from_path(tmp_path / "notes.pdf")
     with pytest.raises(CallboardError, match="Cannot read"):
         File.from_path(tmp_path / "missing.png")
+
+
+@every_protocol
+async def test_a_request_is_the_same_whatever_was_sent_before_it(server, prefix):
+    kinds = [
+        *called("a", "a"),
+        *called("b"),
+        *(Message(role, text) for role in ("user", "assistant") for text in ("One.", "")),
+    ]
+    model, messages, chance = server.model(f"{prefix}:m", cache=True), (), random.Random(1)
+    for _ in range(20):
+        kept = len(messages) - (chance.random() < 0.2)
+        messages = (*messages[:kept], *chance.choices(kinds, k=chance.randint(1, 2)))
+        server.script(REPLIES[prefix]("Hello"))
+        await model.complete(Prompt(messages=messages))
+        await asyncio.create_task(model.complete(Prompt(messages=messages)))  # which has sent nothing yet
+        assert server.requests[-1].body == server.requests[-2].body

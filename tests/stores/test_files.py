@@ -1,3 +1,5 @@
+import asyncio
+import contextlib
 import os
 import shutil
 import sqlite3
@@ -112,3 +114,25 @@ async def test_pruning_leaves_no_fork_without_its_original(runner_for):
     await runner.run("recent", session=last.session, user="ann")
     assert (await prune_for_good(store, clock() - 86400, None, False)).runs == 0
     assert (await prune_for_good(store, clock() + 1, None, False)).sessions == 3
+
+
+async def test_the_event_loop_goes_on_while_another_program_locks_the_store(tmp_path):
+    async with Runner(desk(), store=(path := tmp_path / "runs.db")) as runner:
+        for _ in range(10):  # so that short writes are done on the loop, if this disk allows
+            await runner.run("Hello")
+        with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            running = asyncio.create_task(runner.run("Hello"))
+            await asyncio.sleep(0.1)
+            assert not running.done()
+        assert (await running).output == "OK"
+
+
+async def test_a_write_that_is_refused_takes_no_other_with_it(tmp_path):
+    async with Runner(desk(), store=tmp_path / "runs.db") as runner:
+        for _ in range(10):
+            await runner.run("Hello")
+        sending = (runner.run("Hello", user=user) for user in ("a", "\ud800", "b"))
+        first, refused, last = await asyncio.gather(*sending, return_exceptions=True)
+        assert (first.output, last.output) == ("OK", "OK")
+        assert "not valid Unicode" in str(refused)

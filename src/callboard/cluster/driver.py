@@ -91,8 +91,7 @@ class TemporalDriver(Driver):
             await self.store.post(run.id, LISTEN)
         if resume:
             await self.make_due(run, budget)
-        if execution := self.live.get(run.id):
-            execution.poke()
+        self.poke(run.id)
         # A child wakes its parent before it does anything, so the parent rests only after the child has.
         parent = await find_run(self.store, run.parent) if run.parent else None
         if self.is_due(await find_run(self.store, run.id)):

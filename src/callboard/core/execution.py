@@ -87,8 +87,6 @@ class Execution:
         self.is_replay = run.seq > 1  # so other code may have written its journal
         self.memo: dict[str, Any] = {}  # for layers
         self.is_latest = True  # no later run has spoken in the session
-        self.poked = asyncio.Event()
-        self._loop = asyncio.get_running_loop()
         self._last_position = 0
         self._announced = run.seq
         self._meters: dict[str, Meter] = {}
@@ -175,10 +173,6 @@ class Execution:
 
     def _set_aside(self, path: str, kind: str) -> float:
         return self.spreader.set_aside(path, kind) if self.spreader else 0
-
-    def poke(self) -> None:
-        """From any thread: something was sent to this run, so its driver should look now."""
-        self._loop.call_soon_threadsafe(self.poked.set)
 
     async def check_inbox(self) -> None:
         """Take in the answers and the cancellation that others have sent since the last look."""

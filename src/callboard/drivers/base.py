@@ -7,7 +7,6 @@ import os
 import secrets
 import socket
 import threading
-import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
@@ -20,6 +19,7 @@ from callboard.base.threads import Forkable
 from callboard.core.advance import advance
 from callboard.core.execution import Execution, Services
 from callboard.core.node import Node
+from callboard.drivers.watching import Watcher
 from callboard.journal.budget import Budget
 from callboard.journal.records import Changes, Lease, Run
 
@@ -56,11 +56,12 @@ class Driver(Forkable, ABC):
         self._changing_live = threading.Lock()
         self._tasks: dict[asyncio.Task[Any], str] = {}
         self._queues: weakref.WeakValueDictionary[Any, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._watchers: dict[asyncio.AbstractEventLoop, Watcher] = {}
         self.mind_forks()
 
     def after_fork_in_child(self) -> None:
         """The runs under way are the parent's."""
-        self.live, self._tasks, self._changing_live = {}, {}, threading.Lock()
+        self.live, self._tasks, self._watchers, self._changing_live = {}, {}, {}, threading.Lock()
 
     @abstractmethod
     def advance(
@@ -176,8 +177,7 @@ class Driver(Forkable, ABC):
         budget: Budget | None = None,
     ) -> bool:
         """Tells whether there was anything to do."""
-        if execution := self.live.get(known.id):
-            execution.poke()
+        self.poke(known.id)
         async with self.lease(known, queue) as lease:
             run = await self.store.run(known.id) if lease else None
             if lease is None or run is None or run.status in ("done", "cancelled"):
@@ -193,15 +193,18 @@ class Driver(Forkable, ABC):
     async def execute(self, execution: Execution, root: Node | None, lease: Lease) -> None:
         with self._changing_live:
             self.live[execution.run.id] = execution
-        watcher = asyncio.create_task(self._watch(execution, lease))
+        if (watcher := self._watchers.get(loop := asyncio.get_running_loop())) is None:
+            watcher = self._watchers[loop] = Watcher(self.store, self.inbox_seconds, self._lease_seconds)
         try:
-            await execution.load(self.root.horizon if self.root else lambda state: 0)
-            await advance(execution, root)
+            with watcher.watching(execution, lease):
+                await execution.load(self.root.horizon if self.root else lambda state: 0)
+                await advance(execution, root)
         except Interrupted:
             message = f"The runner closed before run {execution.run.id} ended. Resume it to go on."
             raise execution.journal.error or Closed(message) from None
         finally:
-            watcher.cancel()
+            if not watcher.runs:
+                del self._watchers[loop]
             with self._changing_live:
                 # Its last commit freed the lease, so another thread may have taken the run up already.
                 if self.live.get(execution.run.id) is execution:
@@ -211,20 +214,10 @@ class Driver(Forkable, ABC):
             for close in execution.on_close:
                 close()
 
-    async def _watch(self, execution: Execution, lease: Lease) -> None:
-        renewed = time.monotonic()
-        while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self.inbox_seconds):
-                    await execution.poked.wait()
-            execution.poked.clear()
-            try:
-                await execution.check_inbox()
-                if time.monotonic() - renewed > self._lease_seconds / 6:
-                    await self.store.renew(lease, self._lease_seconds)
-                    renewed = time.monotonic()
-            except StoreError as error:
-                log.debug("%s", error)  # if it lasts, the run's next commit reports it
+    def poke(self, run_id: str) -> None:
+        """Something was sent to a run. If it is under way here, it should look now."""
+        for watcher in list(self._watchers.values()) if run_id in self.live else ():
+            watcher.poke()
 
 
 class Closed(CallboardError):

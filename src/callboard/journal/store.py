@@ -98,6 +98,9 @@ class Journals(Protocol):
         """A run's inbox counter, and whether it is being cancelled. Zero and False if it is gone."""
 
     @abstractmethod
+    async def inbox_counts(self, run_ids: Sequence[str]) -> dict[str, int]: ...
+
+    @abstractmethod
     async def mail(self, run_id: str) -> list[dict[str, Any]]:
         """All that was posted to a run, in order."""
 

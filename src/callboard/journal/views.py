@@ -65,8 +65,9 @@ async def result_of(store: Store, run: Run, requests: Any = None, effects: Any =
 
 def output_of(run: Run, requests: list[Request]) -> Any:
     """While it waits: its question to the user, or the last thing that they were told in a hand-over."""
-    said = run.facts.get("said", [])[-1:] if any(r.kind == "hand_over" for r in requests) else []
-    return next(iter([*said, *(request.title for request in requests if request.for_user)]), run.output)
+    if (said := run.facts.get("said")) and any(request.kind == "hand_over" for request in requests):
+        return said[-1]
+    return next(iter([request.title for request in requests if request.for_user]), run.output)
 
 
 def event_of(entry: Entry) -> RunEvent | None:

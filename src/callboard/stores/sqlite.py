@@ -24,7 +24,8 @@ T = TypeVar("T")
 _OLDEST_SQLITE = (3, 35)  # for RETURNING
 _QUICK_SYNC_SECONDS = 0.001
 _TRUST_SECONDS = 0.005  # for which a burst of reads shares one check of the files
-_MOST_SLOW_SYNCS = 2  # in a row. One alone may be a checkpoint
+# A slow sync adds the first to a score, and a quick one takes 1 off. One alone may be a checkpoint.
+_SLOW_SYNC, _SLOW_DISK = 5, 8
 _GET_ANOTHER = "Use a Python that has a newer one, such as uv's or conda-forge's"
 
 
@@ -134,7 +135,7 @@ class Worker(Forkable):
         self._files: dict[str, os.stat_result] = {}  # those that the connection writes to
         self._trusted_until = 0.0
         self._is_a_copy = False
-        self._slow_syncs = _MOST_SLOW_SYNCS  # until the thread has seen a quick one
+        self._slowness = _SLOW_DISK  # until the thread has seen a quick sync
         self._begin()
         self.mind_forks()
 
@@ -178,7 +179,7 @@ class Worker(Forkable):
 
     async def write_here(self, work: Work) -> Any:
         """Do a short write on the caller's loop, as long as the disk syncs quickly."""
-        if self._is_a_copy or self._slow_syncs >= _MOST_SLOW_SYNCS:
+        if self._is_a_copy or self._slowness >= _SLOW_DISK:
             return await self.submit(work, "write")
         loop = asyncio.get_running_loop()
         if loop not in self._gathered:
@@ -206,11 +207,17 @@ class Worker(Forkable):
     async def read_here(self, work: Work) -> Any:
         """Do a short read on the caller's thread, which takes less time than handing it over does."""
         await asyncio.sleep(0)  # a caller that polls must not starve the runs that it waits for
-        with self._reading, contextlib.suppress(Exception):  # the thread waits out a lock, or explains
-            if self._reader is not None:
-                if time.monotonic() > self._trusted_until:
-                    self._check_files()
-                return work(self._reader)
+        is_idle = self._working.acquire(blocking=False)
+        try:
+            with self._reading, contextlib.suppress(Exception):  # the thread waits out a lock, or explains
+                # The writer's own cache is current, and the reader's is emptied by each write.
+                if self._reader is not None and (db := self._db if is_idle else self._reader):
+                    if time.monotonic() > self._trusted_until:
+                        self._check_files()
+                    return work(db)
+        finally:
+            if is_idle:
+                self._working.release()
         return await self.submit(work, "read")
 
     def stop(self) -> None:
@@ -259,8 +266,8 @@ class Worker(Forkable):
 
     def _transaction(self, db: sqlite3.Connection, jobs: list[_Job], begin: str) -> None:
         changes, began = db.total_changes, time.thread_time()
-        db.execute(begin)
         with db:
+            db.execute(begin)
             for job in jobs:
                 job.has_failed = True
                 job.result, job.has_failed = job.work(db), False
@@ -268,7 +275,8 @@ class Worker(Forkable):
             # A large batch may sync for as long as its statements have kept the interpreter anyway.
             quick_until = time.monotonic() + _QUICK_SYNC_SECONDS + time.thread_time() - began
         if db.total_changes != changes:
-            self._slow_syncs = 0 if time.monotonic() < quick_until else self._slow_syncs + 1
+            score = self._slowness + (-1 if time.monotonic() < quick_until else _SLOW_SYNC)
+            self._slowness = min(max(score, 0), 2 * _SLOW_DISK)
 
     @contextlib.contextmanager
     def _patiently(self) -> Iterator[sqlite3.Connection]:

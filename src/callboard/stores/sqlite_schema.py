@@ -133,6 +133,7 @@ MIGRATIONS = [
         WHERE kind != 'event';
     CREATE INDEX requests_for_staff ON requests (number)
         WHERE status = 'open' AND kind != 'event' AND NOT for_user;
+    CREATE INDEX requests_for_users ON requests (run_id) WHERE for_user;
     CREATE INDEX runs_open ON runs (session, app) WHERE status IN ('running', 'waiting');
     CREATE INDEX runs_by_origin ON runs (origin) WHERE origin IS NOT NULL
     """,

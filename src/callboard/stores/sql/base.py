@@ -65,6 +65,10 @@ def marks(values: Collection[Any]) -> str:
     return f"({', '.join('?' * len(values))})"
 
 
+def batches(values: Sequence[T], size: int = 500) -> list[list[T]]:
+    return [list(values[start : start + size]) for start in range(0, len(values), size)]
+
+
 def matching(**columns: str | None) -> tuple[str, list[Any]]:
     given = {name: value for name, value in columns.items() if value is not None}
     return " AND ".join(f'"{name}" = ?' for name in given) or "TRUE", list(given.values())

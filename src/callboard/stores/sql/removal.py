@@ -3,15 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import astuple
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from callboard.base.values import loads
 from callboard.journal.store import Removed
-from callboard.stores.sql.base import Database, column, marks, matching, row
+from callboard.stores.sql.base import Database, batches, column, marks, matching, row
 from callboard.stores.sql.shelves import SQLShelves
 
-T = TypeVar("T")
-_AT_ONCE = 500
 # The key of a batch's row is a digest. It stays, after this prefix, so that the row is not done twice.
 BATCH_ROW, REMOVED = "batch:", "~removed:"
 
@@ -48,7 +46,7 @@ class Removal(SQLShelves):
         removed = [
             await perform(partial(self._prune, name, batch, before, dry_run))
             for name in sessions
-            for batch in _batches(sessions[name])
+            for batch in batches(sessions[name])
         ]
         if not dry_run:  # files whose run never came to be
             orphaned = "at < ? AND NOT EXISTS (SELECT 1 FROM runs WHERE runs.id = run_id)"
@@ -59,7 +57,7 @@ class Removal(SQLShelves):
         where, values = matching(app=app, **{kind: name})
         removed = []
         sessions = column(db, f"SELECT DISTINCT session FROM runs WHERE {where}", *values)
-        for batch in _batches(sorted({*sessions, *_forks(db, app, sessions)})):
+        for batch in batches(sorted({*sessions, *_forks(db, app, sessions)})):
             _hold_leases(db, app, batch)
             sql = f"SELECT number, id, session FROM runs WHERE app = ? AND session IN {marks(batch)}"
             runs = db.execute(f"{sql} /* FOR UPDATE */", (app, *batch)).fetchall()
@@ -102,7 +100,7 @@ class Removal(SQLShelves):
                 db.execute(
                     f"DELETE FROM {table} WHERE app = ? AND session IN {marks(sessions)}", (app, *sessions)
                 )
-            for batch in _batches(runs):
+            for batch in batches(runs):
                 numbers, ids, _ = zip(*batch, strict=True)
                 own = [f"{session}/{run_id}" for _, run_id, session in batch]  # a child run's lease
                 db.execute(f"DELETE FROM leases WHERE app = ? AND session IN {marks(own)}", (app, *own))
@@ -134,7 +132,7 @@ class Removal(SQLShelves):
 
 def _links(db: Database, app: str, sessions: list[str]) -> Iterator[tuple[str, str]]:
     """Each of these sessions, with each session that has a copy of one of its runs."""
-    for batch in _batches(sessions):
+    for batch in batches(sessions):
         sql = (
             "SELECT a.session, a.id, b.session, b.summary FROM runs a "
             "JOIN runs b ON b.origin = coalesce(a.origin, a.id) AND b.session != a.session "
@@ -154,7 +152,7 @@ def _forks(db: Database, app: str, sessions: list[str]) -> list[str]:
 
 
 def _any_in_use(db: Database, app: str, sessions: list[str], before: float) -> bool:
-    for batch in _batches(sessions):
+    for batch in batches(sessions):
         among = f"app = ? AND session IN {marks(batch)}"
         sql = (
             f"SELECT 1 FROM runs WHERE {among} AND NOT ({_IS_OLD}) "
@@ -173,10 +171,6 @@ def _hold_leases(db: Database, app: str, sessions: list[str]) -> None:
         "ON CONFLICT (app, session) DO UPDATE SET owner = leases.owner",
         [value for session in sessions for value in (app, session)],
     )
-
-
-def _batches(items: list[T]) -> Iterator[list[T]]:
-    return (items[start : start + _AT_ONCE] for start in range(0, len(items), _AT_ONCE))
 
 
 def _total(parts: list[Removed]) -> Removed:

@@ -1,15 +1,25 @@
 """What reaches a run from outside: answers to its requests, mail, and cancellation."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from callboard.base.values import as_text, clip, dumps, fields_of
 from callboard.journal.records import Answer, Changes, Request, Run
-from callboard.stores.sql.base import NO_LIMIT, Base, Database, claim_key, column, marks, matching, row
+from callboard.stores.sql.base import (
+    NO_LIMIT,
+    Base,
+    Database,
+    batches,
+    claim_key,
+    column,
+    marks,
+    matching,
+    row,
+)
 from callboard.stores.sql.listing import amount_of, words_of
 
 _POST = "INSERT INTO mail SELECT id, inbox, ? FROM runs WHERE id = ?"
-_AT_ONCE = 500
 _MOST_SAID = 20
 _LONGEST_SAID = 2000
 # It stays late from its first deadline on; but a hand-over has none once staff have written.
@@ -49,7 +59,7 @@ class Requests(Base):
             values.append(after)
         # CROSS JOIN fixes the order: from the few open runs of a session, or else from the open requests.
         if session and not run_id:
-            tables = "runs INDEXED BY runs_open CROSS JOIN requests INDEXED BY requests_by_run"
+            tables = "runs CROSS JOIN requests INDEXED BY requests_by_run"
             where += " AND runs.status IN ('running', 'waiting')"
         elif run_id:
             tables = "runs CROSS JOIN requests INDEXED BY requests_by_run"
@@ -84,7 +94,8 @@ class Requests(Base):
 
     async def answers(self, run_id: str) -> dict[str, Answer]:
         sql = "SELECT id, answer FROM requests WHERE run_id = ? AND status = 'answered' ORDER BY number"
-        return dict(await self._select(sql, run_id, make=lambda key, text: (key, Answer(**json.loads(text)))))
+        found = await self._select(sql, run_id, make=row, brief=True)
+        return {request_id: Answer(**json.loads(text)) for request_id, text in found}
 
     async def post(self, run_id: str, body: dict[str, Any], key: str | None = None) -> bool:
         def work(db: Database) -> bool:
@@ -106,9 +117,16 @@ class Requests(Base):
         count, cancelling = await self._select_one(sql, run_id, make=row) or (0, False)
         return count, bool(cancelling)
 
+    async def inbox_counts(self, run_ids: Sequence[str]) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        for some in batches(run_ids):
+            sql = f"SELECT id, inbox FROM runs WHERE id IN {marks(some)} AND inbox > 0"
+            counts |= await self._select(sql, *some, make=row, brief=True)
+        return counts
+
     async def mail(self, run_id: str) -> list[dict[str, Any]]:
         sql = "SELECT body FROM mail WHERE run_id = ? ORDER BY number"
-        return await self._select(sql, run_id, make=json.loads)
+        return await self._select(sql, run_id, make=json.loads, brief=True)
 
     async def cancel(self, run_id: str, order: dict[str, Any] | None = None) -> None:
         def work(db: Database) -> None:
@@ -147,8 +165,7 @@ def with_said(db: Database, requests: list[Request]) -> list[Request]:
     """A person who decides must know what the user has said meanwhile, in later runs or to questions."""
     ids = list({request.run_id for request in requests if not request.for_user and request.kind != "event"})
     said: dict[str, list[tuple[int, float, str]]] = {}
-    for start in range(0, len(ids), _AT_ONCE):
-        some = ids[start : start + _AT_ONCE]
+    for some in batches(ids):
         beside = (
             "FROM runs asker CROSS JOIN runs other INDEXED BY runs_by_session "
             "ON other.session = asker.session AND other.app = asker.app CROSS JOIN"
@@ -162,12 +179,12 @@ def with_said(db: Database, requests: list[Request]) -> list[Request]:
             if (first := json.loads(data)).get("input") is not None and "by" not in first:
                 said.setdefault(run_id, []).append((later, at, first["input"]))
         sql = (
-            f"SELECT asker.id, other.number - asker.number, request, answer {beside} requests "
-            f"INDEXED BY requests_by_run ON requests.run_id = other.id WHERE asker.id IN {marks(some)} "
-            "AND kind IN ('question', 'confirmation') AND answer IS NOT NULL"
+            f"SELECT asker.id, other.number - asker.number, answer {beside} requests "
+            f"ON requests.run_id = other.id WHERE asker.id IN {marks(some)} "
+            "AND for_user AND answer IS NOT NULL"
         )
-        for run_id, later, request, text in db.execute(sql, some).fetchall():
-            if json.loads(request)["for_user"] and not (answer := json.loads(text))["expired"]:
+        for run_id, later, text in db.execute(sql, some).fetchall():
+            if not (answer := json.loads(text))["expired"]:
                 said.setdefault(run_id, []).append((later, answer["at"], answer["value"]))
     for request in requests if said else ():
         heard = sorted(said.get(request.run_id, ()), key=lambda one: (one[1], one[0]))

@@ -16,6 +16,7 @@ from callboard.stores.sql.base import (
     RUN_COLUMNS,
     Base,
     Database,
+    batches,
     claim_key,
     column,
     marks,
@@ -162,8 +163,7 @@ def _update(db: Database, run: Run) -> list[int]:
 def _append(db: Database, run: Run, number: int, entries: list[Entry]) -> None:
     rows = [(e.seq, e.scope, e.name, e.kind, e.at, quick_dumps(e.data), e.position) for e in entries]
     added = 0
-    for start in range(0, len(rows), _ROWS_AT_ONCE):
-        some = rows[start : start + _ROWS_AT_ONCE]
+    for some in batches(rows, _ROWS_AT_ONCE):
         places = ", ".join(["(?, ?, ?, ?, ?, ?, ?, ?)"] * len(some))
         values = [value for one in some for value in (number, *one)]
         added += db.execute(f"INSERT INTO entries VALUES {places} ON CONFLICT DO NOTHING", values).rowcount

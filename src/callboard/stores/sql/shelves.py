@@ -9,7 +9,7 @@ from typing import Any
 from callboard.base.values import digest
 from callboard.journal.records import Lease
 from callboard.stores.shelves import Passage, Shelf
-from callboard.stores.sql.base import Base, Database, column, marks, row
+from callboard.stores.sql.base import Base, Database, batches, column, marks, row
 from callboard.stores.sql.leases import check_lease
 
 _SHELF = "(SELECT number FROM shelves WHERE app = ? AND kind = ? AND owner = ?)"
@@ -99,8 +99,7 @@ class SQLShelves(Base):
 
     async def passages(self, shelf: Shelf, numbers: Sequence[int]) -> dict[int, Passage]:
         found = []
-        for start in range(0, len(numbers), _AT_ONCE):
-            batch = numbers[start : start + _AT_ONCE]
+        for batch in batches(numbers, _AT_ONCE):
             # The + keeps a database from walking the whole shelf.
             where = f"number IN {marks(batch)} AND +shelf = {_SHELF}"
             sql = f"SELECT number, {_PASSAGE} FROM passages WHERE {where}"
