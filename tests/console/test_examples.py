@@ -83,6 +83,8 @@ def test_a_refund_is_approved_on_a_phone_after_the_server_was_killed(support, pa
 
     expect(page.locator(".message.assistant").last).to_contain_text("I have refunded ¥1899.00")
     expect(page.get_by_text("The server cannot be reached. Trying again")).to_be_hidden()
+    phone.goto(f"{support.url}#/run?id={support.api('runs')['items'][0]['id']}&tab=graph")
+    expect(phone.locator(".node", has_text="front_desk")).to_be_in_viewport(ratio=0.9)
     with contextlib.closing(sqlite3.connect(support.folder / ".callboard/shop.db")) as shop:
         assert shop.execute("SELECT amount FROM refunds WHERE order_id = ?", [LARGE]).fetchall() == [
             ("1899.00",)
@@ -105,6 +107,7 @@ def test_a_research_plan_is_edited_and_the_edit_is_what_runs(serve, page):
     def task(name):
         return page.get_by_role("group", name=name, exact=True)
 
+    expect(task("competitors").get_by_label("A person confirms")).to_be_visible()  # what is set is not folded
     press(task("question_2"), "Remove this task")
     task("question_1").get_by_label("Brief").fill("How fast does the market grow?")
     task("competitors").get_by_label("Name").fill("rivals")

@@ -175,6 +175,7 @@ export function planEditor(schema, plan) {
         ),
       h(
         "details.folded",
+        { open: Boolean(task.expects || task.each || task.when || task.confirm) },
         h("summary", t("More settings")),
         h(
           "div.fields",

@@ -161,7 +161,7 @@ async function graphView(id, signal) {
     ["bad", t("Failed")],
     ["", t("Not visited")],
   ];
-  return h(
+  const canvas = h(
     "div.page.canvas",
     h(
       "div.meta",
@@ -169,6 +169,15 @@ async function graphView(id, signal) {
     ),
     picture,
   );
+  // A graph that is wider than the screen opens where the run stands, or else at its first box.
+  const shown = new ResizeObserver(() => {
+    shown.disconnect();
+    const box = picture.querySelector(".node.warn, .node.bad") ?? picture.querySelector(".node");
+    const [own, view] = [box ?? picture, canvas].map((one) => one.getBoundingClientRect());
+    canvas.scrollLeft += own.x + own.width / 2 - view.x - view.width / 2;
+  });
+  shown.observe(canvas);
+  return canvas;
 }
 
 function resultView({ run, input, children }) {

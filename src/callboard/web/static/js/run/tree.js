@@ -55,7 +55,7 @@ export function stepTree(onChoose) {
 
   function row(node) {
     const [from, to] = span(node);
-    const [turn, name] = node.name.match(/^(turn:\d+\/)?(.*)$/s).slice(1);
+    const [turn, name, aside] = node.name.match(/^(turn:\d+\/)?(.*?)(?:~(question|heard):\w+)?$/s).slice(1);
     const expanded = node.children.length ? !folded.has(node.path) : null;
     const onclick = (event) =>
       event.target.closest(".fold") && expanded !== null ? fold(node, expanded) : choose(node, true);
@@ -76,7 +76,7 @@ export function stepTree(onChoose) {
         { "--depth": node.depth, title: node.path },
         h("span.fold", expanded !== null && icon("next")),
         stepIcon(node.type),
-        h("span.clip", turn && h("span.muted", turn), name),
+        h("span.clip", turn && h("span.muted", turn), name, aside && h("span.muted", ` · ${aside}`)),
       ),
       h("div.track", h("span", { "--from": from, "--to": to })),
       h(
