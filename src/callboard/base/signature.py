@@ -108,17 +108,18 @@ class Signature:
 
     def validate(self, arguments: Mapping[str, Any], context: Any = None) -> dict[str, Any]:
         """The arguments that were given, converted to their types. Raises `ValidationError`."""
+        model = self._model
         parsed = validated(
             dict(arguments),
-            functools.partial(self._model.model_validate, context=context),
-            functools.partial(self._model.model_validate_json, context=context),
+            lambda given: model.model_validate(given, context=context),
+            lambda text: model.model_validate_json(text, context=context),
         )
-        values = {
-            name: getattr(parsed, f"p{index}")
-            for index, (name, parameter) in enumerate(self._parameters.items())
-            if name in arguments or isinstance(parameter.default, FieldInfo)
-        }
-        bound = Arguments(values | (parsed.model_extra or {}))
+        bound = Arguments()
+        for index, (name, parameter) in enumerate(self._parameters.items()):
+            if name in arguments or isinstance(parameter.default, FieldInfo):
+                bound[name] = getattr(parsed, f"p{index}")
+        if self.takes_extra:
+            bound.update(parsed.model_extra or {})
         bound.given = arguments
         if self.generated:
             bound.generated = self.generated.difference(arguments)

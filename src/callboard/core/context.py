@@ -71,11 +71,13 @@ class Context(BaseContext, Generic[Deps]):
         self._unsaid: list[Call[None]] = []
         self._unwinding: BaseException | None = None
         self._note: Callable[[str, Callable[[], Any]], Any] = scope.note if scope else _unrecorded
-        self._state = State(self._execution.state, self._note, step.execution.run.id, step.path)
+        self._state: State | None = None
 
     @property
     def state(self) -> State:
         """The session's state: JSON values, saved together with this step's result."""
+        if self._state is None:
+            self._state = State(self._execution.state, self._note, self.run_id, self._step.path)
         return self._state
 
     @property
@@ -138,10 +140,10 @@ class Context(BaseContext, Generic[Deps]):
 
     def pin(self, fact: str) -> None:
         """Put a fact in every later prompt of the session, whatever is trimmed or summarised."""
-        self._state.apply(PINNED, lambda facts: facts if fact in facts else [*facts, fact], [])
+        self.state.apply(PINNED, lambda facts: facts if fact in facts else [*facts, fact], [])
 
     def unpin(self, fact: str) -> None:
-        self._state.apply(PINNED, lambda facts: [kept for kept in facts if kept != fact], [])
+        self.state.apply(PINNED, lambda facts: [kept for kept in facts if kept != fact], [])
 
     def now(self) -> datetime:
         """The time in UTC. A replay gets the time that the first pass got."""
@@ -296,11 +298,10 @@ class Context(BaseContext, Generic[Deps]):
             raise self._unwinding
 
     def _save_state(self) -> None:
-        if self._state._is_dirty():
-            self._note(
-                "state write", lambda: self._execution.write_state(self._state._merge(), self._step.path)
-            )
-        self._state._mark_saved()
+        if (state := self._state) is not None:
+            if state._is_dirty():
+                self._note("state write", lambda: self._execution.write_state(state._merge(), state._path))
+            state._mark_saved()
 
     def _close(self) -> None:
         """Called when orchestration returns."""

@@ -130,12 +130,15 @@ class Group:
             self._park(index, branch, Parked(parked.requests, parked.wake_at))  # without its frames
         except (Exception, Unwind) as error:
             self._errors[index] = error
+        except BaseException:
+            self._changed.set()
+            raise
         finally:
             del self._running[index]
-            if self._parked or not self._running:
-                self._changed.set()
         # Here and not in `run`, so that the next intent is in time to share a commit with this result.
         self._start_ready()
+        if self._parked or not self._running:
+            self._changed.set()
 
     def _park(self, index: int, branch: Branch, parked: Parked) -> None:
         if self._execution.can_wake(parked):

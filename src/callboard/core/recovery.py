@@ -27,7 +27,8 @@ def diverged(
 
     Any other answer leaves the steps at the paths in `displaces` behind: an equal call takes their results.
     """
-    options = "".join(f"{_shown(choice)} to {meaning}, " for choice, meaning in choices.items())
+    shown = {choice: '{"result": ...}' if choice == "result" else f'"{choice}"' for choice in choices}
+    options = "".join(f"{shown[choice]} to {meaning}, " for choice, meaning in choices.items())
     schema: dict[str, Any] = {"enum": [*(choice for choice in choices if choice != "result"), "fail"]}
     if "result" in choices:
         schema = {"anyOf": [schema, {**RESULT, "properties": {"result": {}}}]}
@@ -42,14 +43,8 @@ def diverged(
     if answer.value == "fail":
         raise RunFault(problem)
     for path in displaces:
-        displace(
-            step.scope, path, next(entry.seq for entry in reversed(step.entries) if entry.kind == "answer")
-        )
+        displace(step.scope, path, max(entry.seq for entry in step.entries if entry.kind == "answer"))
     return answer.value
-
-
-def _shown(choice: str) -> str:
-    return '{"result": ...}' if choice == "result" else f'"{choice}"'
 
 
 def diverged_in(

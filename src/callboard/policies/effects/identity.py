@@ -169,7 +169,8 @@ def function_name(node: Function) -> str:
 
 def variant_of(node: Function, services: Services) -> str:
     """Tells a factory's closures, or objects' methods, apart. Nothing, unless the app has several."""
-    known = services.memo.setdefault("variants", weakref.WeakKeyDictionary())
+    if (known := services.memo.get("variants")) is None:
+        known = services.memo["variants"] = weakref.WeakKeyDictionary()
     if node not in known:
         own = _variant(node)
         others = (*services.functions(), *_tools_named(node.name)) if own else ()  # it walks the whole app

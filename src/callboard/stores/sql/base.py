@@ -86,7 +86,8 @@ def claim_key(db: Database, app: str, key: str | None, run_id: str) -> str | Non
 def summary_of(run: Run) -> str:
     """The fields that nothing is looked up by. As JSON, more can be added without a migration."""
     fields = {name: getattr(run, name) for name in _IN_SUMMARY}
-    return quick_dumps(fields | {"usage": fields_of(run.usage), "budget": fields_of(run.budget)})
+    fields.update(usage=fields_of(run.usage), budget=fields_of(run.budget))
+    return quick_dumps(fields)
 
 
 def to_run(*values: Any) -> Run:
