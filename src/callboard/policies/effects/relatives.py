@@ -61,11 +61,11 @@ class StillDone(Layer):
 class Relatives(Layer):
     """An approver in a fork is shown an equal effect that another run of its family has made, or may."""
 
+    policy = Approval
+
     def covers(self, node: Node, step: Step) -> bool:
-        if not step.execution.run.forked_from:
-            return False
         is_new = step.started is None and "caution" not in step.memo
-        return is_new and Approval in node.policies and node.kind == "tool"
+        return bool(step.execution.run.forked_from) and is_new and node.kind == "tool"
 
     async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
         assert isinstance(node, Function)
@@ -90,9 +90,10 @@ class LeftOpen(Layer):
     Otherwise the call would be pending for good, since a chat client may never show that branch again.
     """
 
+    policy = Confirm
+
     def covers(self, node: Node, step: Step) -> bool:
-        is_new = node.kind == "tool" and not step.entries
-        return is_new and Confirm in node.policies and is_branch(step.execution.run)
+        return node.kind == "tool" and not step.entries and is_branch(step.execution.run)
 
     async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
         assert isinstance(node, Function)

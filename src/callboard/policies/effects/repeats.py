@@ -275,9 +275,7 @@ def _not_made(step: Step, why: str) -> Blocked:
 def repeat_caution(earlier: EffectRecord, is_binding: bool) -> Caution:
     text = f"This is a repeat: {earlier.call} was called at {clock_time(earlier.time)}, and {_fate(earlier)}"
     if earlier.status == "waiting":
-        text = (
-            f"This is a repeat if both are approved: {earlier.call} also awaits a person in another run."
-        )
+        text = f"This is a repeat if both are approved: {earlier.call} also awaits a person in another run."
     return _caution("repeat", text, earlier, is_binding)
 
 
