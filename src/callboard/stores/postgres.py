@@ -230,7 +230,8 @@ def refuse_older(url: str) -> None:
     if 0 < version < len(MIGRATIONS):
         raise StoreError(
             f"The store {address.name} has format {version}, and reading it would migrate it past the "
-            "release that serves it. Restore a backup into another database, and give that as --store."
+            "release that serves it. Restore a backup into another database, migrate that copy with "
+            "`callboard runs --store COPY`, and then give it as --store."
         )
 
 
