@@ -21,6 +21,7 @@ from callboard.evaluation.observed import Observed
 from callboard.journal.failures import describe
 
 _ABSENT = object()
+_PLAIN_QUOTES = str.maketrans("‘’“”", "''\"\"")  # word processors and phones curl them
 _JSON_TEXT = re.compile(r'"(?:[^"\\]+|\\.)*+"')
 
 
@@ -119,7 +120,7 @@ def _spelt(value: Any) -> Any:
 
 
 def _even(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", text).translate(_PLAIN_QUOTES).casefold().split())
 
 
 def _leaves(fields: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
