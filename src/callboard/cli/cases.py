@@ -22,7 +22,7 @@ from callboard.base.values import count, dumps, fields_of
 from callboard.cli.desk import Desk, desk_command, exit_for, store_command
 from callboard.cli.display import age, print_trail, usage
 from callboard.cli.terminal import complain, plain, print_json, print_table, say
-from callboard.cli.typed import read_answer, read_field, read_fields, read_pairs
+from callboard.cli.typed import LEAVING, ask, read_answer, read_field, read_fields, read_line, read_pairs
 from callboard.journal.records import Run
 from callboard.journal.store import Store
 from callboard.journal.views import Result, find_run
@@ -55,32 +55,16 @@ def run_case(
 
 def _ask_for_case(sop: SOP, quiet: bool) -> Any:
     if quiet or not sop._fields:
-        return _typed("" if quiet else f"The fields of a new case of {sop.name}, as JSON: ") or None
+        return ask("" if quiet else f"The fields of a new case of {sop.name}, as JSON: ") or None
     say(f"A new case of {sop.name}. {sop.description}".rstrip(), "bold")
     case: dict[str, Any] = {}
     for name, schema in sop._fields.items():
-        text = _typed(f"{name}{' (optional)' if schema.get('default', 0) is None else ''}: ")
+        text = ask(f"{name}{' (optional)' if schema.get('default', 0) is None else ''}: ")
         if text.startswith("{") and name == next(iter(sop._fields)) and schema.get("type") != "object":
             return text  # the whole case, as JSON
         if text or "default" not in schema:
             case[name] = read_field(text, schema)
     return case
-
-
-def _typed(prompt: str) -> str:
-    if sys.stdin.isatty():
-        return input(prompt).strip()
-    if (line := _read_line()) is None:
-        raise EOFError
-    if prompt:
-        say(prompt + line)
-    return line
-
-
-def _read_line() -> str | None:
-    # Unbuffered, since Python cannot exit while a thread waits inside the buffered reader.
-    line: bytes = sys.stdin.buffer.raw.readline()  # type: ignore[union-attr]
-    return line.decode(sys.stdin.encoding, "replace").strip() if line else None
 
 
 class _Follower:
@@ -101,7 +85,7 @@ class _Follower:
                 line = await asyncio.wait_for(lines.get(), _POLL_SECONDS)
             except TimeoutError:
                 line = ""
-            if line is None or line in ("/exit", "/quit"):
+            if line is None or line in LEAVING:
                 return
             try:
                 await self._during(self._act(line, result) if line else self._catch_up())
@@ -181,7 +165,7 @@ def _lines() -> "asyncio.Queue[str | None]":
 
     def read() -> None:
         with contextlib.suppress(RuntimeError, ValueError):  # the loop or the input has closed
-            for line in iter(_read_line, None):
+            for line in iter(read_line, None):
                 loop.call_soon_threadsafe(lines.put_nowait, line)
             loop.call_soon_threadsafe(lines.put_nowait, None)
 

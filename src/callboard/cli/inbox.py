@@ -15,7 +15,7 @@ from callboard.base.values import as_text, count
 from callboard.cli.desk import Desk, desk_command, exit_for, json_option, model_option, store_option, using
 from callboard.cli.display import describe_requests, minute, show_request
 from callboard.cli.terminal import complain, print_json, say
-from callboard.cli.typed import json_or_text, read_answer
+from callboard.cli.typed import ask, json_or_text, read_answer
 from callboard.journal.records import Request, Run
 from callboard.journal.store import Store
 from callboard.journal.views import find_run
@@ -139,12 +139,12 @@ def _settle(desk: Desk, request: Request, by: str) -> bool:
     can_edit = request.kind in ("approval", "correction") and "anyOf" in request.schema
     is_yes_or_no = can_edit or request.schema.get("type") == "boolean"
     menu = "y approves, n rejects" + ", e edits" * can_edit if is_yes_or_no else expected(request)
-    while typed := _line(f"Answer ({menu}; Enter skips): "):
+    while typed := ask(f"Answer ({menu}; Enter skips): "):
         value = {"edit": _edited(request)} if can_edit and typed == "e" else read_answer(typed, request)
         if is_yes_or_no and isinstance(value, str):  # a slip of the finger must not replace a draft
             complain(f"Type one of these: {menu}.")
             continue
-        reason = _line("Reason: ") if value is False and is_yes_or_no else ""
+        reason = ask("Reason: ") if value is False and is_yes_or_no else ""
         try:
             result = desk.advance(desk.runner.answer(request.id, value, by=by, reason=reason or None))
         except CallboardError as error:
@@ -164,10 +164,10 @@ def _edited(request: Request) -> Any:
     before = next(request.payload[key] for key in PROPOSED if key in request.payload)
     if isinstance(before, dict) and not any(isinstance(value, dict | list) for value in before.values()):
         return {
-            name: _changed(value, _line(f"  {name} [{as_text(value)}]: ")) for name, value in before.items()
+            name: _changed(value, ask(f"  {name} [{as_text(value)}]: ")) for name, value in before.items()
         }
     if not sys.stdin.isatty():
-        return _changed(before, _line("New version: "))
+        return _changed(before, ask("New version: "))
     is_text = isinstance(before, str)
     shown = before if is_text else json.dumps(before, ensure_ascii=False, indent=2)
     return _changed(before, (click.edit(shown, extension=".md" if is_text else ".json") or "").rstrip("\n"))
@@ -177,11 +177,3 @@ def _changed(before: Any, typed: str) -> Any:
     if not typed:
         return before
     return typed if isinstance(before, str) else json_or_text(typed)
-
-
-def _line(prompt: str) -> str:
-    say(prompt, end="")
-    typed = input().strip()
-    if not sys.stdin.isatty():
-        say(typed)
-    return typed

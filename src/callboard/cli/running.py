@@ -16,9 +16,10 @@ from callboard.base.threads import wait_for
 from callboard.cli.cases import run_case
 from callboard.cli.desk import Desk, desk_command, exit_for, store_option
 from callboard.cli.terminal import complain, print_json, say
-from callboard.cli.typed import json_or_text
+from callboard.cli.typed import LEAVING, ask, json_or_text
 from callboard.journal.budget import Budget
 from callboard.journal.views import Result
+from callboard.policies.conversation.hand_over import mail_for
 from callboard.sop import SOP
 
 _LIMITS = {
@@ -159,7 +160,7 @@ def _print_staff(desk: Desk, session: str | None, heard: int) -> int:
     requests = wait_for(desk.store.inbox(app=desk.runner.app, session=session)) if session else []
     if desk.as_json or not (request := next((one for one in requests if one.kind == "hand_over"), None)):
         return 0
-    mail = [body for body in wait_for(desk.store.mail(request.run_id)) if body.get("for") == request.id]
+    mail = wait_for(mail_for(desk.store, request.run_id, request.id))
     for body in reversed(list(itertools.takewhile(lambda body: body["by"], reversed(mail[heard:])))):
         say(f"{body['by']}> ", "bold cyan", end="")
         say(body["text"])
@@ -179,9 +180,7 @@ def _typed_lines(prompt: str) -> Iterator[str]:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (gives input() history and editing)
     with contextlib.suppress(EOFError, KeyboardInterrupt):
-        while (line := input(prompt)).strip() not in ("/exit", "/quit"):
-            if prompt and not sys.stdin.isatty():
-                say(line)
+        while (line := ask(prompt)) not in LEAVING:
             yield line
 
 

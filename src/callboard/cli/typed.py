@@ -1,13 +1,35 @@
 """What people type, as the values that it stands for. An order number stays text, and "yes" approves."""
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from callboard.answers import first_fitting, readings
 from callboard.base.errors import CallboardError
+from callboard.cli.terminal import plain, say
 from callboard.core.requests import schema_problem
 from callboard.journal.records import Request
+
+LEAVING = ("/exit", "/quit")
+
+
+def ask(prompt: str) -> str:
+    """A line that was piped in is shown after its prompt, as a typed one is. Raises `EOFError`."""
+    if sys.stdin.isatty():
+        return input(plain(prompt).plain).strip()
+    say(prompt, end="")
+    if (line := read_line()) is None:
+        raise EOFError
+    if prompt:
+        say(line)
+    return line
+
+
+def read_line() -> str | None:
+    # Unbuffered, since Python cannot exit while a thread waits inside the buffered reader.
+    line: bytes = sys.stdin.buffer.raw.readline()  # type: ignore[union-attr]
+    return line.decode(sys.stdin.encoding, "replace").strip() if line else None
 
 
 def read_answer(text: str, request: Request) -> Any:

@@ -122,10 +122,15 @@ async def _share(step: Step) -> None:
             talk.note(step, f"heard:{number}", data)
 
 
+async def mail_for(store: Store, run_id: str, request_id: str) -> list[dict[str, Any]]:
+    """What each side has written in a hand-over, oldest first."""
+    return [body for body in await store.mail(run_id) if body.get("for") == request_id]
+
+
 async def _record(step: Step, asking: Asking) -> bool:
     """Write down the messages that have come. Gives whether staff have written."""
     execution = step.execution
-    mail = [body for body in await execution.store.mail(execution.run.id) if body.get("for") == asking.id]
+    mail = await mail_for(execution.store, execution.run.id, asking.id)
     step.memo["recorded"] = len(mail)
     for number, body in enumerate(mail, 1):
         data: Note = {"output": body["text"], "exchange": True}

@@ -16,6 +16,7 @@ from callboard.base.values import as_text, digest
 from callboard.intake import Message
 from callboard.journal.records import Request
 from callboard.policies.conversation import consent
+from callboard.sop.cases import requesters_output
 from callboard.web.access import Caller
 from callboard.web.doors import turns
 from callboard.web.doors.turns import Line, Piece, Turn, file_of, squashed
@@ -24,7 +25,6 @@ from callboard.web.service import Service
 from callboard.web.stream import event_stream
 
 _encode = EventEncoder().encode
-_AGAIN = "again"  # stands for the id of the open question, which is repeated unless it was said last
 
 
 async def answer(service: Service, caller: Caller, request: HttpRequest) -> Response:
@@ -53,7 +53,7 @@ async def answer(service: Service, caller: Caller, request: HttpRequest) -> Resp
         if not runs:
             raise Refused(400, "A new thread must end with a message of the user.")
         turn = await Turn.latest(service, await service.whole(runs[0]))
-    events = _events(body, turn, news)
+    events = _events(service, body, turn, news)
     return event_stream(_encode(event) if event else ": ping\n\n" async for event in events)
 
 
@@ -108,19 +108,19 @@ async def _resume(service: Service, entries: list[core.ResumeEntry], session: st
 
 
 async def _events(
-    body: core.RunAgentInput, turn: Turn, news: list[Line]
+    service: Service, body: core.RunAgentInput, turn: Turn, news: list[Line]
 ) -> AsyncIterator[core.BaseEvent | None]:
     thread, run, known = body.thread_id, body.run_id, {message.id for message in body.messages}
     yield core.RunStartedEvent(thread_id=thread, run_id=run, protocol_version=core.PROTOCOL_VERSION)
     writing, failure, shown = "", None, _shown(body.messages)
     try:
         async for piece in _pieces(turn, news):
-            is_shown = piece.id == _AGAIN and squashed(shown).endswith(squashed(piece.text))
+            is_shown = piece.id == turns.AGAIN and squashed(shown).endswith(squashed(piece.text))
             if not piece.text or piece.id in known or is_shown:
                 yield None
                 continue
             shown += piece.text
-            if piece.id == _AGAIN:
+            if piece.id == turns.AGAIN:
                 piece = Piece(f"{turn.run.id}.question{len(known)}", piece.text)
             if piece.id != writing:
                 if writing:
@@ -141,7 +141,8 @@ async def _events(
         outcome = core.RunFinishedInterruptOutcome(interrupts=[_interrupt(question)])
     elif turn.run.cancelling or turn.run.status == "cancelled":
         outcome = core.RunFinishedCancelledOutcome()
-    result = await turn.output()
+    is_done = turn.run.status == "done"
+    result = await requesters_output(service.store, turn.run, turn.run.output) if is_done else None
     metadata = {"run": turn.run.id, "status": turn.run.status}
     yield core.RunFinishedEvent(
         thread_id=thread, run_id=run, outcome=outcome, result=result, metadata=metadata
@@ -154,12 +155,8 @@ async def _pieces(turn: Turn, news: list[Line]) -> AsyncIterator[Piece]:
             yield Piece(line.id, line.text)
     async for piece in turn.pieces(drafts=True):
         yield piece
-    remark = await turn.remark()
-    if turn.has_failed:
-        raise Refused(500, remark)
-    yield Piece(f"{turn.run.id}.remark{turn.run.seq}", remark)
-    if question := await turn.question():
-        yield Piece(_AGAIN, question.title)
+    for piece in await turn.ending():
+        yield piece
 
 
 def _interrupt(question: Request) -> core.Interrupt:

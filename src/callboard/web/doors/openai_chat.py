@@ -131,11 +131,7 @@ class _Reply:
             text = "\n\n" * bool(said and piece.text and piece.id != last_id) + piece.text
             said, last_id = said + text, piece.id if piece.text else last_id
             yield text
-        remark = await turn.remark()
-        if turn.has_failed:  # the SDK would try a 500 again by itself
-            raise Refused(500, remark, headers={"x-should-retry": "false"})
-        question = await turn.question()
-        for text in filter(None, (remark, question.title if question else "")):
-            if not squashed(said).endswith(squashed(text)):
-                yield "\n\n" * bool(said) + text
-                said += text
+        for piece in await turn.ending():
+            if not squashed(said).endswith(squashed(piece.text)):
+                yield "\n\n" * bool(said) + piece.text
+                said += piece.text

@@ -17,7 +17,6 @@ from callboard.journal.entries import Entry
 from callboard.journal.records import Request, Run
 from callboard.journal.views import find_run
 from callboard.policies.conversation import hand_over
-from callboard.sop.cases import requesters_output
 from callboard.web.access import Caller
 from callboard.web.problems import Refused
 from callboard.web.service import Service
@@ -25,6 +24,7 @@ from callboard.web.stream import PING_SECONDS
 from callboard.web.transcript import Transcript
 
 File = tuple[str, bytes]
+AGAIN = "again"  # stands for the id of the open question, which is repeated unless it was said last
 _LATEST_RUNS = 20
 _LONGEST_NAME = 256
 _WORDS = {
@@ -229,16 +229,13 @@ class Turn:
                     yield Piece()
         raise CallboardError("The conversation has been deleted.")
 
-    @property
-    def has_failed(self) -> bool:
-        return not self.is_overtaken and self._service.status(self.run) in ("failed", "stopped")
-
-    async def output(self) -> object:
-        run = self.run
-        return await requesters_output(self._service.store, run, run.output) if run.status == "done" else None
-
-    async def requests(self) -> list[Request]:
-        return [] if self.is_overtaken else await self._service.requests_of(self.run)
+    async def ending(self) -> list[Piece]:
+        """What follows the pieces in a chat: a remark, and the open question. A failure is raised."""
+        remark, question = await self.remark(), await self.question()
+        if not self.is_overtaken and self._service.status(self.run) in ("failed", "stopped"):
+            raise Refused(500, remark, headers={"x-should-retry": "false"})  # as OpenAI's SDK would
+        again = [Piece(AGAIN, question.title)] if question else []
+        return [Piece(f"{self.run.id}.remark{self.run.seq}", remark), *again]
 
     async def question(self) -> Request | None:
         """The one that the user's next message would answer, in whichever run of the session."""
@@ -247,7 +244,8 @@ class Turn:
 
     async def remark(self) -> str:
         """Why there is neither an answer nor a question, if that is so. A reason may quote a prompt."""
-        run, status, requests = self.run, self._service.status(self.run), await self.requests()
+        run, status = self.run, self._service.status(self.run)
+        requests = [] if self.is_overtaken else await self._service.requests_of(run)
         has_reply = self.is_overtaken or status in ("done", "running") or any(r.for_user for r in requests)
         if has_reply and not self.is_replayed:
             return ""
