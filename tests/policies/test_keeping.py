@@ -4,9 +4,11 @@ import asyncio
 import contextvars
 
 import pytest
+from pydantic import BaseModel, model_validator
 
 from callboard import Agent, Budget, Context, node, tool
 from callboard.memory import Window
+from callboard.people import Assign, ask_user
 from callboard.policies import keeping
 from callboard.runner import host_of
 from callboard.testing import FakeClock, ScriptedModel, call
@@ -93,6 +95,98 @@ def test_each_call_may_come_from_a_new_event_loop(runner_for):
     for _ in range(6):
         result = asyncio.run(answer(runner, result))
     assert (result.output, len(shop.paid), shop.entered) == (5, 6, shop.left)
+
+
+def after_a_long_past(step):
+    @node
+    async def flow(ctx: Context):
+        await ctx.map(tool(abs, repeatable=True), range(keeping.LONG))
+        return await step(ctx)
+
+    return flow
+
+
+@pytest.mark.parametrize("how", ["call", "map", "model", "confirm"])
+async def test_a_price_that_has_changed_during_the_wait_is_put_to_a_person_again(runner_for, how):
+    prices, paid = {"kettle": 10}, []
+
+    class Order(BaseModel):
+        item: str
+        price: int = 0
+
+        @model_validator(mode="after")
+        def look_up(self):
+            self.price = prices[self.item]
+            return self
+
+    @tool(**{"confirm": "Buy {order}?"} if how == "confirm" else {"approval": True})
+    async def buy(order: Order) -> None:
+        paid.append(order.price)
+
+    def step(ctx):
+        if how == "model":
+            return ctx.call(Agent("buyer", tools=[buy]), "A kettle")
+        return ctx.map(buy, [order, order]) if how == "map" else ctx.call(buy, order)
+
+    def agree(result):
+        return runner.run("yes", session="s") if how == "confirm" else answer(runner, result)
+
+    order = {"item": "kettle"}
+    runner = runner_for(after_a_long_past(step), model=ScriptedModel([call("buy", order=order), "Done."]))
+    result = await runner.run(session="s")
+    prices["kettle"] = 20
+    result = await agree(result)
+    assert paid == []
+    assert "20" in result.requests[-1].title
+    while result.requests:
+        result = await agree(result)
+    assert (result.status, set(paid)) == ("done", {20})
+
+
+async def test_a_fork_is_asked_again_once_its_original_has_paid(runner_for):
+    paid = []
+    pay = tool(lambda: paid.append(1), name="pay", approval=True)
+    runner = runner_for(after_a_long_past(lambda ctx: ctx.call(pay)))
+    original = await runner.run()
+    fork = await runner.fork(original.run_id, "flow/pay")
+    await answer(runner, original)
+    [request] = (await answer(runner, fork)).requests
+    assert request.title.startswith("This is a repeat: ")
+    assert paid == [1]
+
+
+async def test_its_requests_show_the_votes_and_what_the_user_has_said(runner_for):
+    @node
+    async def later(ctx: Context) -> None:
+        await ctx.sleep("1h")
+        await ctx.ask("Anything else?", for_user=True)
+
+    def step(ctx):
+        return ctx.parallel(ctx.ask("Go on?", bool, assign=Assign(["a", "b", "c"], need=3)), ctx.call(later))
+
+    clock = FakeClock()
+    runner = runner_for(after_a_long_past(step), clock=clock)
+    result = await runner.run(session="s")
+    result = await runner.answer(result.requests[0].id, True, by="a")
+    assert [len(request.votes["cast"]) for request in result.requests] == [1, 1]
+    clock.advance(hours=1)
+    await host_of(runner).driver.run_due(runner.app)  # as `serve` does it, without reading a result
+    result = await runner.run("Call it off", session="s")
+    assert [request.said_since for request in result.requests] == [["Call it off"]] * 2
+
+
+async def test_its_agent_hears_of_a_call_that_was_settled_during_the_wait(runner_for, monkeypatch):
+    async def pay() -> None:
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(keeping, "LONG", 1)
+    model = ScriptedModel([call("pay"), "Unsure.", call("ask_user", question="And?"), "Paid."])
+    runner = runner_for(Agent("desk", tools=[tool(pay, timeout=0.01), ask_user]), model=model)
+    first = await runner.run("Pay", session="s")
+    await runner.run("Well?", session="s")
+    await runner.settle(first.run_id, first.effects[0].path, {"result": None})
+    await runner.run("Was it paid?", session="s")
+    assert "pay() succeeded" in model.prompts[-1].system
 
 
 async def approvals(make):

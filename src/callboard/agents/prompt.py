@@ -50,7 +50,6 @@ class Prompter:
         self._pad: tuple[Any, str] = None, ""  # as last shown, and the shape of the prompt then
         self._instructions_read = 0
         self._unheard: list[tuple[str, str]] = []  # past the guardrails, each with its step's name
-        self._news: list[str] | None = None
 
     async def ask(self, turn: str, member: Member, check: Callable[[], None], last: bool = False) -> Said:
         """One model turn. `check` may stop a new one, and `last` offers no tools."""
@@ -124,14 +123,15 @@ class Prompter:
         instruction = agent._instruction
         if not isinstance(instruction, str):
             instruction = str(await instruction({}, ctx=Context(step)) or "")
-        if self._news is None:
-            self._news = await self._thread.later_news()
+        memo = step.execution.memo  # it does not outlast a wait, in which a person may settle a call
+        if self._thread.shared and "news" not in memo:
+            memo["news"] = await self._thread.later_news()
         return _joined(
             instruction or f"You are {agent.name}. {agent.description}".strip(),
             "" if last else member.guidance,
             # These say what was really done, so they stand where no user can write.
             _listed("Already done in this conversation", self._thread.delegated_effects()),
-            _listed("What has since become of earlier calls", self._news),
+            _listed("What has since become of earlier calls", memo["news"] if self._thread.shared else []),
         )
 
     async def _remembered(self, step: Step, agent: "Agent") -> tuple[str, str]:

@@ -52,6 +52,16 @@ def with_generated(node: Node, input: Any, shown: Any) -> Any:
     return input
 
 
+def validated_again(node: Node, input: Arguments) -> Any:
+    """None if validation now refuses the call, or makes something else of it."""
+    before = complete(node, input)
+    try:
+        again = node.parse(dict(input.given), None)
+    except Exception:
+        return None
+    return again if complete(node, with_generated(node, again, before)) == before else None
+
+
 def as_shown(node: Node, input: Any, shown: Any) -> Any:
     """The input with the values that were shown, whatever validation makes of them now."""
     return _Restoring(by_force=True).call(node, input, shown, shown)

@@ -8,6 +8,7 @@ what a run finds that never let go. Otherwise it is dropped, and the journal is 
 import asyncio
 import contextlib
 import contextvars
+import copy
 import dataclasses
 import functools
 import threading
@@ -267,11 +268,14 @@ class _View:
         self._absorb(await store.function_entries(run) if new is None else new)
         if self._requests:
             closed = [self._requests.pop(key) for key in self._requests.keys() - waits_for.requests]
-            named = (entry.data["id"] for entry in new or () if entry.data.get("id") in waits_for.requests)
-            # If the user may have said anything since, the oldest request shows it.
+            named = [entry.data.get("id") for entry in new or ()]
+            named += [other for request in closed if request.votes for other in request.votes["requests"]]
+            # If the user may have said anything since, the oldest request to staff shows it.
             is_alone = len(await store.runs(app=run.app, session=run.session, limit=2)) == 1
-            is_quiet = is_alone and not any(request.for_user for request in closed)
-            for request_id in dict.fromkeys([*(() if is_quiet else list(self._requests)[:1]), *named]):
+            answered = {entry.data["id"] for entry in new or () if entry.kind == "answer"}
+            is_quiet = is_alone and answered <= {request.id for request in closed if not request.for_user}
+            oldest = () if is_quiet else [key for key, one in self._requests.items() if not one.for_user][:1]
+            for request_id in dict.fromkeys([*oldest, *(key for key in named if key in waits_for.requests)]):
                 request, status = await store.request(request_id) or (None, "")
                 if request is None or status != "open" or request.kind == "event" or request.said_since:
                     self._requests = {}
@@ -292,7 +296,7 @@ class _View:
                 self._unusual.add("")
         for path in dict.fromkeys(entry.path for entry in own):
             record, *again = fold(self._entries[path])
-            self._effects[path] = effect_of(record) if record.is_effect else None
+            self._effects[path] = copy.deepcopy(effect_of(record)) if record.is_effect else None
             # What has been tried and has not succeeded may be settled outside the journal.
             is_open = record.is_effect and record.tries and record.status not in ("done", "declined")
             (self._unusual.add if again or is_open else self._unusual.discard)(path)

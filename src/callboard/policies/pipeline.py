@@ -7,6 +7,7 @@ from callboard.policies.effects import changed_code, making, relatives, repeats,
 
 LAYERS: list[Layer] = [
     rules.InRun(),
+    making.Afresh(),
     relatives.StillDone(),
     hand_over.PassOn(),
     consent.Overtaking(),
