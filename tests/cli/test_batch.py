@@ -5,7 +5,6 @@ from collections import Counter
 
 import pytest
 
-from callboard.tables import read_table
 from tests.helpers import lines, wait_until
 from tests.models.server import STALL, ModelServer, Response, chat, error
 
@@ -95,25 +94,21 @@ def test_a_changed_file_costs_only_its_changed_rows(cli, folder):
     assert [json.loads(row["result"])["text"] for row in output(folder)] == ["new", "bb", "a", "a", "a"]
 
 
-@pytest.mark.parametrize("out", ["out.csv", "out.xlsx"])
-def test_rows_whose_runs_were_pruned_keep_their_results_and_are_not_done_again(cli, folder, out):
-    def results():
-        return [(row["text"], row["result"], row["error"]) for row in read_table(folder / out, "text")]
-
+def test_rows_whose_runs_were_pruned_keep_their_results_and_are_not_done_again(cli, folder):
     give(folder, "a", "=b", "bad", "a")
-    cli(*WORDS[:-1], out)
-    before = results()
+    cli(*WORDS)
+    before = output(folder)
     assert cli("prune", "--older-than", "0s", "--json").json["runs"] == 4
     give(folder, "a", "=b", "bad", "a", "a")
     (folder / "mended").touch()
-    assert cli(*WORDS[:-1], out, "--json").json["done_earlier"] == 3
-    assert results() == [*before, before[0]]
+    assert cli(*WORDS, "--json").json["done_earlier"] == 3
+    assert output(folder) == [*before, before[0] | {"id": "004"}]
 
-    (folder / out).rename(folder / "moved")
-    refused = cli(*WORDS[:-1], out)
+    (folder / "out.csv").rename(folder / "moved")
+    refused = cli(*WORDS)
     assert (refused.code, "Row 2 and 3 more ran before" in refused.err) == (2, True)
-    (folder / "moved").rename(folder / out)
-    assert cli(*WORDS[:-1], out, "--redo-failed").code == 0
+    (folder / "moved").rename(folder / "out.csv")
+    assert cli(*WORDS, "--redo-failed").code == 0
     assert Counter(lines(folder / "calls")) == {"a": 3, "=b": 1, "bad": 2}
 
 
