@@ -1,6 +1,7 @@
 import pytest
 
 from callboard import Blocked, CallboardError, Workflow
+from callboard.guardrails import Block
 from callboard.people import Assign
 from callboard.testing import FakeClock
 from tests.effects.common import LARGE, PAY, desk, lose_the_reply, statuses
@@ -72,6 +73,22 @@ async def test_a_call_that_raised_keeps_it_until_a_person_knows(runner_for, bank
 async def test_code_can_word_the_refusal(runner_for, bank):
     runner = runner_for(desk([bank.tool(once="order", reply="Paid.", blocked="{order} 已退款。")], PAY, PAY))
     assert [(await runner.run("Refund")).output for _ in range(2)] == ["Paid.", "A1 已退款。"]
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"once": "order"}, "It has already been requested."),
+        ({"approval": True}, "It has already been requested."),
+        ({"approval": lambda: Block("We are closed.")}, "We are closed."),
+        ({"allow": lambda: {}["secret"]}, "It could not be checked."),
+    ],
+)
+async def test_a_worded_refusal_has_nothing_that_was_meant_for_the_model(runner_for, bank, options, reason):
+    again = LARGE if "once" in options else PAY  # an equal call would get the first one's result
+    runner = runner_for(desk([bank.tool(reply="Paid.", blocked="No. {result}", **options)], PAY, again))
+    await runner.run("Refund", session="s")
+    assert (await runner.run("Refund", session="s")).output == f"No. {reason}"
 
 
 @pytest.mark.parametrize(

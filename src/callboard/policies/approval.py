@@ -64,6 +64,7 @@ def approval_policy(
     async def need(step: Step, input: Any) -> Need:
         verdict = await predicate(step, input)
         if isinstance(verdict, Block):
+            step.memo["reason"] = verdict.reason
             raise Blocked(f"This call to {owner} was not made. {verdict.reason}".strip())
         if isinstance(verdict, list | tuple) and any(isinstance(one, Assign) for one in verdict):
             raise Blocked(

@@ -63,6 +63,7 @@ def predicate_of(
         except Blocked:
             raise
         except Exception as error:
+            step.memo["reason"] = "It could not be checked."
             raise Blocked(
                 f"The call was not made, because a rule about it failed: {failures.describe(error)}"
             ) from error
@@ -197,6 +198,7 @@ class BlockedReply(Layer):
         try:
             return await next(node, step, input)
         except Blocked as refusal:
+            # The user reads this, so a refusal with advice or an error for the model leaves plainer words.
             reason = step.memo.get("reason") or str(refusal)
             if text := await node.policies[IfBlocked].reply(step, input, reason):
                 step.marks["if_blocked"] = text

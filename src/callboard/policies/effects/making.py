@@ -126,13 +126,18 @@ async def _claim(node: Function, step: Step, input: Any) -> None:
     held = await ledger.claim(wanted) if claims else []
     if once and claims[0] in held:
         what = " and ".join(once.names or ["arguments"])
-        raise Blocked(
-            f"This call to {node.name} was not made: one with the same {what} has been tried, or is pending."
-        )
+        why = f"one with the same {what} has been tried, or is pending."
+        raise as_repeat(step, f"This call to {node.name} was not made: {why}")
     if held:
-        raise Blocked(f"This call to {node.name} was not made: an equal call is under way. Do not repeat it.")
+        why = "an equal call is under way. Do not repeat it."
+        raise as_repeat(step, f"This call to {node.name} was not made: {why}")
     if claims:
         step.intent["claims"] = claims
+
+
+def as_repeat(step: Step, for_model: str) -> Blocked:
+    step.memo["reason"] = "It has already been requested."  # for a `blocked=` template
+    return Blocked(for_model)
 
 
 class Acting(Layer):
@@ -224,7 +229,7 @@ async def _what_became(node: Function, step: Step, input: Any) -> EffectRecord |
         raise error_of(known)
     if step.by_model and not Ledger.of(step).takes_retry(known, step):
         step.marks["earlier"] = ""
-        raise Blocked("This call was not made again. An equal call is under way. Do not repeat it.")
+        raise as_repeat(step, "This call was not made again. An equal call is under way. Do not repeat it.")
     return None
 
 

@@ -17,7 +17,7 @@ from callboard.policies.conversation.consent import Confirm, Unconfirmed, was_pu
 from callboard.policies.effects.doubts import error_of, settle
 from callboard.policies.effects.identity import Free, identity_of, is_guarded, is_same_function, may_act
 from callboard.policies.effects.ledger import Ledger, place_of, questions_about
-from callboard.policies.effects.making import take_result
+from callboard.policies.effects.making import as_repeat, take_result
 from callboard.policies.rules import Vetting
 
 _MOST_AKIN = 20
@@ -269,7 +269,7 @@ def is_branch(run: Run) -> bool:
 
 def _not_made(step: Step, why: str) -> Blocked:
     step.marks["earlier"] = ""
-    return Blocked(f"This call was not made. {why}")
+    return as_repeat(step, f"This call was not made. {why}")
 
 
 def repeat_caution(earlier: EffectRecord, is_binding: bool) -> Caution:
