@@ -2,6 +2,7 @@ import pytest
 
 from callboard import Agent, Blocked, CallboardError, tool
 from callboard.evaluation import evaluate
+from callboard.people import Assign, ask_user, hand_over
 from callboard.testing import ScriptedModel, call
 
 
@@ -64,3 +65,22 @@ async def test_a_customer_without_a_model_is_refused_before_anything_runs():
 
 async def test_a_column_of_customers_names_is_only_a_column():
     assert await failures({"input": "Help", "customer": "Acme", "contains": "Which"}) == [[]]
+
+
+async def test_a_hand_over_counts_as_a_call_once():
+    model = ScriptedModel(lambda seen: "Back." if seen.messages[1:] else call("hand_over", summary="Upset"))
+    desk = Agent("desk", model=model, tools=[hand_over(Assign("support"))])
+    made = [{"tool": "hand_over", "arguments": {"summary": "Upset"}}]
+    cases = [
+        {"input": "A person!", "calls": made, "status": "waiting"},
+        {"input": "A person!", "answers": ["Sorted."], "calls": made, "expected": "Back."},
+        {"input": "A person!", "not_tools": "hand_over"},
+        {"input": "A person!", "answers": ["Sorted."], "calls": made * 2},
+    ]
+    assert [one.passed for one in (await evaluate(desk, cases)).attempts] == [True, True, False, False]
+
+
+async def test_a_question_of_a_ready_made_tool_counts_as_a_call():
+    desk = Agent("desk", model=ScriptedModel(call("ask_user", question="Which?")), tools=[ask_user])
+    (attempt,) = (await evaluate(desk, [{"input": "Help", "not_tools": "ask_user"}])).attempts
+    assert attempt.failures == ["called ask_user"]

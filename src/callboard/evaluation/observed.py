@@ -58,6 +58,8 @@ def calls_in(entries: Sequence[Entry], made: Mapping[tuple[str, str], tuple[str,
         data, place = entry.data, (entry.run_id, entry.path)
         if entry.kind == "failed" and isinstance(failures.rebuild(data["error"]), Blocked):
             del calls.get(place, [])[-1:]
+        elif entry.kind == "request" and data["kind"] == "hand_over":  # which is made by asking
+            calls[place] = [Made([name_of(entry.name)], data["payload"])]
         elif (
             entry.kind == "started"
             and STEP_TYPES[data["type"]].counted
