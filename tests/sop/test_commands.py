@@ -2,6 +2,8 @@
 
 import csv
 import json
+import os
+import pty
 
 import pytest
 
@@ -104,3 +106,29 @@ def test_run_stays_with_a_case_and_fires_its_timers(cli, tmp_path):
     assert "Legal events: user_reply" in err
     assert "It's been on fire since Monday" in out
     assert "RESOLVED → CLOSED  after 72h" in out
+
+
+CLAIM = """
+name: claim
+initial: REVIEW
+case: {amount: float, receipt: file | None, kind: [travel, meals], pay_on: date, centre: str = ops}
+states:
+  REVIEW: {decide: {title: Pay it, assignee: [a, b, c], need: 2, choices: {approve: END, reject: END}}}
+  END: {final: true}
+"""
+
+
+def test_a_form_asks_again_for_a_slip_and_a_migration_warns_of_lost_votes(cli):
+    (cli.folder / "claim.yaml").write_text(CLAIM, encoding="utf-8")
+    ours, theirs = pty.openpty()
+    os.write(ours, b"lots\n12\nfood\nmeals\nsoon\n2031/1/2\n\n\x04")
+    out, err = cli.start("run", "claim.yaml", stdin=theirs).communicate()
+    os.close(ours)
+    os.close(theirs)
+    assert all(f"{name}: '" in err for name in ("amount", "kind", "pay_on"))
+    assert "kind (travel / meals): " in out + err and "centre (default ops): " in out + err
+    assert '"amount":12,"kind":"meals","pay_on":"2031-01-02"' in out
+    assert len({line for line in out.splitlines() if "true --by NAME" in line}) == 3
+
+    (cli.folder / "claim.yaml").write_text(CLAIM.replace("END", "DONE"), encoding="utf-8")
+    assert "votes are dropped" in cli("migrate", "claim.yaml", "--dry-run").out

@@ -18,7 +18,7 @@ from rich.text import Text
 from callboard.base.errors import CallboardError
 from callboard.base.options import seconds
 from callboard.base.threads import wait_for
-from callboard.base.values import count, dumps, fields_of
+from callboard.base.values import as_text, count, dumps, fields_of
 from callboard.cli.desk import Desk, desk_command, exit_for, store_command
 from callboard.cli.display import age, print_trail, usage
 from callboard.cli.terminal import complain, plain, print_json, print_table, say
@@ -28,6 +28,7 @@ from callboard.journal.store import Store
 from callboard.journal.views import Result, find_run
 from callboard.sop import SOP
 from callboard.sop.cases import Case, audit_trail, legal_events, list_cases
+from callboard.sop.fields import core_of, holds_files, misfit, with_iso_dates
 from callboard.sop.stats import Row, Stats, stats_of
 
 _POLL_SECONDS = 0.25
@@ -58,13 +59,28 @@ def _ask_for_case(sop: SOP, quiet: bool) -> Any:
         return ask("" if quiet else f"The fields of a new case of {sop.name}, as JSON: ") or None
     say(f"A new case of {sop.name}. {sop.description}".rstrip(), "bold")
     case: dict[str, Any] = {}
+    form = {"properties": sop._fields, "required": []}
     for name, schema in sop._fields.items():
-        text = ask(f"{name}{' (optional)' if schema.get('default', 0) is None else ''}: ")
-        if text.startswith("{") and name == next(iter(sop._fields)) and schema.get("type") != "object":
-            return text  # the whole case, as JSON
-        if text or "default" not in schema:
-            case[name] = read_field(text, schema)
+        if holds_files(name, schema):
+            say(f"{name} is a file, which --attach gives.", "dim")
+            continue
+        while (text := ask(_prompt(name, schema))) or "default" not in schema:
+            if text.startswith("{") and not case and schema.get("type") != "object":
+                return text  # the whole case, as JSON
+            value = read_field(text, schema)
+            problem = misfit(with_iso_dates({name: value}, form, None), form)
+            if not problem or not sys.stdin.isatty():  # a pipe's next line is meant for the next field
+                case[name] = value
+                break
+            complain(problem)
     return case
+
+
+def _prompt(name: str, schema: dict[str, Any]) -> str:
+    hints = [" / ".join(map(as_text, choices))] if (choices := core_of(schema).get("enum")) else []
+    if "default" in schema:
+        hints.append("optional" if schema["default"] is None else f"default {as_text(schema['default'])}")
+    return f"{name} ({', '.join(hints)}): " if hints else f"{name}: "
 
 
 class _Follower:

@@ -41,6 +41,8 @@ def show_request(request: Request) -> None:
             who = f"{edit['by'] or 'an approver'}, {minute(edit['at'])}"
             say(f"  Edited by {who}: {dumps(edit['changes'])}{why}", "yellow")
         payload = {name: value for name, value in payload.items() if name != "edits"}
+    if request.kind == "hand_over":
+        payload = None  # the title has the summary
     if request.kind == "tie_break":
         for index, candidate in enumerate(payload["candidates"]):
             say(textwrap.indent(f"{index}: {_laid_out(candidate)}", "  "))
@@ -71,7 +73,8 @@ def describe_requests(requests: Sequence[Request], app: str, store: str) -> None
         else:
             show_request(request)
         example = "true" if request.kind in ("approval", "correction") else "VALUE"
-        hint = f"{command_line('answer', app, request.id, example, store=store)}  # {expected(request)}"
+        words = request.id, example, *(("--by", "NAME") if request.votes else ())
+        hint = f"{command_line('answer', app, *words, store=store)}  # {expected(request)}"
         if request.kind == "hand_over":
             hint = f"Staff write with `callboard say {app} SESSION TEXT`, and end with `hand-back`."
         say(f"  {hint}", "dim")

@@ -139,4 +139,7 @@ def _what_follows(definition: Json, at: Snapshot, old: Json, now: float) -> str:
         assignment(state["decide"]["assign"], {}, at)
     times = at.but(timers=at.timers_under(old, state)).times(state, calendar)
     due = [rule for rule, time in times.items() if time <= now]
-    return f"Due at once: {', '.join(due)}." if due else ""
+    notes = [f"Due at once: {', '.join(due)}."] if due else []
+    if "decide" in old and "decide" in state:
+        notes.append("Its decision starts again, so any votes are dropped and the deadline is new.")
+    return " ".join(notes)
