@@ -74,7 +74,8 @@ def test_a_confirmation_and_a_hand_over_across_processes(cli):
     asked = cli("run", "app.py", "-m", "a@b.cn", *whose).out
     assert "Cancel W7?" in asked and "--user ann" in asked
     assert "Cancelled." in cli("run", "app.py", "-m", "好的", *whose).out
-    assert "One moment." in cli("run", "app.py", "-m", "person", *whose).out
+    handed_over = cli("run", "app.py", "-m", "person", *whose).out
+    assert "One moment." in handed_over and "callboard say app.py s TEXT" in handed_over
     assert cli("say", "app.py", "s", "Hello", "--by", "support").code == 0
     assert "support> Hello" in cli("run", "app.py", "-m", "Hi", *whose).out
     assert "Sent a new one" in cli("hand-back", "app.py", "s", "--note", "Sent a new one").out

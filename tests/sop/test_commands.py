@@ -52,6 +52,7 @@ def test_a_case_is_sent_events_killed_listed_and_exported(cli, tmp_path):
     assert lines(tmp_path / "done") == ["asked", "assigned", "surveyed"]
 
     assert "ASSIGNED → RESOLVED  event resolved" in cli("show", case).out
+    assert "needs no app file" in cli("cases", "flow.yaml").err
     assert cli("cases", "--audit", "--out", "audit.csv").code == 0
     rows = list(csv.DictReader((tmp_path / "audit.csv").read_text("utf-8-sig").splitlines()))
     assert list(rows[0])[:8] == ["run_id", "time", "from", "to", "rule", "actor", "reason", "result"]

@@ -236,6 +236,8 @@ async def cases(
 ) -> None:
     """List cases, longest in their state first. With RUN, show that case's audit trail."""
     now, least = time.time(), None if older_than is None else seconds(older_than)
+    if run_id and run_id.lower().endswith((".yaml", ".yml", ".py")):
+        raise click.UsageError("This command needs no app file. Leave it out, or give --app with its name.")
     if stats:
         if run_id or older_than or audit or limit:
             raise click.UsageError("--stats goes only with --app, --state, --all, --out and --json.")

@@ -183,7 +183,7 @@ class Desk:
             say(f"{where} is waiting.{f' Its next timer is in {wait}.' if wait else ''}", "yellow")
         else:
             say(f"{where} is {result.status}.", "green" if result.status == "done" else "yellow")
-        describe_requests(result.requests, self.app, self.location)
+        describe_requests(result.requests, self.app, self.location, result.session)
 
 
 def exit_for(*results: Result) -> None:

@@ -65,7 +65,7 @@ def _laid_out(value: Any) -> str:
     return text if is_short else json.dumps(value, ensure_ascii=False, indent=2)
 
 
-def describe_requests(requests: Sequence[Request], app: str, store: str) -> None:
+def describe_requests(requests: Sequence[Request], app: str, store: str, session: str = "SESSION") -> None:
     """Each with the command that answers it. What several approvers are asked is shown once."""
     for before, request in zip([None, *requests], requests, strict=False):
         if before and before.votes and request.id in before.votes["requests"]:
@@ -76,7 +76,7 @@ def describe_requests(requests: Sequence[Request], app: str, store: str) -> None
         words = request.id, example, *(("--by", "NAME") if request.votes else ())
         hint = f"{command_line('answer', app, *words, store=store)}  # {expected(request)}"
         if request.kind == "hand_over":
-            hint = f"Staff write with `callboard say {app} SESSION TEXT`, and end with `hand-back`."
+            hint = f"{command_line('say', app, session, 'TEXT', store=store)}  # then end with hand-back"
         say(f"  {hint}", "dim")
 
 
@@ -114,7 +114,8 @@ class LiveView:
         output = "" if result.output is None else as_text(jsonable(result.output, "The output"))
         if output.strip() and output.strip() != self._spoken.strip():
             say(output)
-        describe_requests([one for one in result.requests if not one.for_user], self._app, self._store)
+        for_staff = [request for request in result.requests if not request.for_user]
+        describe_requests(for_staff, self._app, self._store, result.session)
         if not self._label_speakers and any(request.for_user for request in result.requests):
             whose = "--session", result.session, *(("--user", self.user) if self.user else ())
             command = command_line("run", self._app, *whose, "-m", "TEXT", store=self._store)

@@ -103,8 +103,8 @@ def inbox(app: str | None, app_name: str | None, assignee: str | None, by: str |
         if common["as_json"]:
             return print_json(requests)
         for request in requests:
-            _heading(request, await find_run(store, request.run_id))
-            describe_requests([request], "APP", common["store"])
+            _heading(request, run := await find_run(store, request.run_id))
+            describe_requests([request], "APP", common["store"], run.session)
             say()
         hint = "To go through them, name the app: callboard inbox APP"
         say(hint if requests else "Nothing is waiting.", "dim")
