@@ -304,6 +304,24 @@ async def test_code_asks_again_if_its_question_has_changed_by_the_time_of_the_ye
     assert (await runner.answer(second.id, True)).output is True
 
 
+@pytest.mark.parametrize("assignee", ["li", ["li", "wang"]])
+async def test_a_reminder_does_not_get_a_yes_for_other_words(runner_for, assignee):
+    payee, clock = "Acme", FakeClock()
+
+    @node
+    async def buy(ctx: Context):
+        assign = Assign(assignee, deadline="1h", then="remind")
+        return await ctx.ask(f"Pay {payee}?", bool, assign=assign) and payee
+
+    runner = runner_for(buy, clock=clock)
+    await runner.run()
+    payee = "Other"
+    clock.advance(hours=1)
+    [reminded] = await runner.run_due()
+    payee, request = "Acme", reminded.requests[0]
+    assert (request.title, (await runner.answer(request.id, True)).output) == ("Pay Acme?", "Acme")
+
+
 async def test_a_number_that_a_validator_would_replace_is_refused_as_an_edit(runner_for):
     class Offer(BaseModel):
         count: int

@@ -52,15 +52,16 @@ class Ask(Node):
         (kind, schema), title = self._form(input), self.title
         for refused in itertools.count():
             key = [step.fingerprint, step.count("retry"), refused]
-            asking = Asking(step, kind, title, schema, input, key, self.for_user)
+            asked = history(step, kind, key) if kind in ("approval", "correction") else []
+            shown = asked[0]["title"] if asked else title  # a reminder must not ask for a yes to other words
+            asking = Asking(step, kind, shown, schema, input, key, self.for_user)
             try:
                 answer = await asking.answer_in_time(self.assign)
             except Expired as silence:
                 if kind != "approval":
                     raise
                 answer = Answer(False, step.execution.now(), reason=str(silence), expired="reject")
-            is_yes = kind in ("approval", "correction") and answer.value is not False
-            if is_yes and gist(title) != gist(history(step, kind, key)[0]["title"]):
+            if answer.value is not False and gist(title) != gist(shown):
                 title = f"This has changed since it was approved. {self.title}"
                 continue
             try:
