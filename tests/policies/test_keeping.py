@@ -2,11 +2,13 @@
 
 import asyncio
 import contextvars
+import gc
+import weakref
 
 import pytest
 from pydantic import BaseModel, model_validator
 
-from callboard import Agent, Budget, Context, node, tool
+from callboard import Agent, Budget, Context, Runner, node, tool
 from callboard.memory import Window
 from callboard.people import Assign, ask_user
 from callboard.policies import keeping
@@ -86,6 +88,19 @@ async def test_only_so_many_are_kept(runner_for, monkeypatch):
     assert shop.entered - shop.left == 2
     assert [(await answer(runner, result, 5)).output for result in results] == [5] * 4
     assert len(shop.paid) == 24
+
+
+async def test_a_runner_that_is_thrown_away_lets_go_of_its_runs_and_its_store(store):
+    shop = Shop()
+    runner = Runner(shop.flow, store=store)
+    await runner.run(0)
+    opened = weakref.ref(host_of(runner).store)
+    del runner
+    async with asyncio.timeout(20):
+        while opened():
+            gc.collect()
+            await asyncio.sleep(0.01)
+    assert (shop.entered, shop.left) == (1, 1)
 
 
 def test_each_call_may_come_from_a_new_event_loop(runner_for):

@@ -12,6 +12,7 @@ import copy
 import dataclasses
 import functools
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, cast
 
@@ -49,6 +50,11 @@ class Keeper(Forkable):
         self._kept: dict[str, _Kept] = {}
         self._lock = threading.Lock()
 
+    def __del__(self) -> None:
+        """Its runner was never closed. A kept run would hold the store's thread and files open."""
+        for kept in self._kept.values():
+            kept.drop_soon()
+
     async def execute(
         self, services: Services, lease: Lease, run: Run, execute: Callable[[Execution], Awaitable[None]]
     ) -> None:
@@ -68,7 +74,7 @@ class Keeper(Forkable):
                 await kept.drop()
 
     def _keep(self, kept: "_Kept") -> None:
-        kept.expiry = kept.loop.call_later(_LONGEST_SECONDS, self._forget, kept)
+        kept.expiry = kept.loop.call_later(_LONGEST_SECONDS, _expire, weakref.ref(self), kept)
         with self._lock:
             self._kept[kept.run.id] = kept
             oldest_first = list(self._kept.values())
@@ -101,6 +107,11 @@ class Keeper(Forkable):
             is_current = (run.status, run.seq, run.inbox) == ("waiting", kept.run.seq, kept.run.inbox)
             known = await kept.view.read(kept) if is_current and self._kept.get(run.id) is kept else None
         return await result_of(services.store, run, *known or ())
+
+
+def _expire(keeper: "weakref.ref[Keeper]", kept: "_Kept") -> None:
+    if found := keeper():
+        found._forget(kept)
 
 
 class _Stretch(asyncio.Future[Any]):
