@@ -3,11 +3,12 @@ import contextlib
 import os
 import shutil
 import sqlite3
+import threading
 
 import pytest
 
-from callboard import Agent, CallboardError, Runner
-from callboard.stores import open_store, prune_for_good
+from callboard import Agent, CallboardError, Context, Runner, node
+from callboard.stores import open_store, prune_for_good, sqlite
 from callboard.testing import FakeClock, ScriptedModel
 
 
@@ -136,3 +137,30 @@ async def test_a_write_that_is_refused_takes_no_other_with_it(tmp_path):
         first, refused, last = await asyncio.gather(*sending, return_exceptions=True)
         assert (first.output, last.output) == ("OK", "OK")
         assert "not valid Unicode" in str(refused)
+
+
+def test_ctrl_c_during_a_write_on_the_callers_loop_leaves_nobody_waiting(monkeypatch):
+    transaction, paid = sqlite.Worker._transaction, []
+
+    def interrupted(worker, *args):
+        transaction(worker, *args)
+        worker._slowness = 0
+        if paid == [1] and threading.current_thread() is threading.main_thread():
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+
+    async def pay(number: int) -> None:
+        paid.append(number)
+
+    @node
+    async def flow(ctx: Context) -> None:
+        await ctx.map(pay, [1, 2], concurrency=1)
+
+    monkeypatch.setattr(sqlite.Worker, "_transaction", interrupted)
+    runner = Runner(flow, store="memory")
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        running = loop.create_task(runner.run())
+        with pytest.raises(KeyboardInterrupt):
+            loop.run_until_complete(running)
+        assert (loop.run_until_complete(asyncio.wait_for(running, 20)).status, paid) == ("done", [1, 2])
+        loop.run_until_complete(runner.close())

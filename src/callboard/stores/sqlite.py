@@ -198,6 +198,11 @@ class Worker(Forkable):
                     return _deliver(jobs)
             except Exception:
                 pass  # the thread waits out a lock, or explains
+            except BaseException:  # Ctrl-C, before or after the commit. Nobody may be left waiting
+                for job in jobs:
+                    job.error = StoreError(f"A write to the store {self._path or 'in memory'} was cut off.")
+                _deliver(jobs)
+                raise
             finally:
                 self._working.release()
         for job in jobs:
