@@ -6,8 +6,8 @@ import json
 from typing import Any
 
 from callboard.base.errors import CallboardError
+from callboard.base.signature import schema_problem
 from callboard.base.values import clip, digest, dumps, spells_too_many
-from callboard.core.requests import schema_problem
 from callboard.drivers.base import Driver
 from callboard.journal.entries import Data, Entry, Terms
 from callboard.journal.records import Changes, Request, Run

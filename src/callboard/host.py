@@ -12,9 +12,10 @@ from typing import Any
 from callboard.agents.agent import check_models
 from callboard.answers import check_answer, check_voter, find_open, reassign, with_rest
 from callboard.base.errors import CallboardError, Conflict
+from callboard.base.fields import sendable
 from callboard.base.options import require
 from callboard.base.results import check_keepable
-from callboard.base.values import as_text, jsonable, refuse_deep, spells_too_many, zoned
+from callboard.base.values import as_text, jsonable, native, refuse_deep, spells_too_many, zoned
 from callboard.core.execution import Services
 from callboard.core.function import Function
 from callboard.core.node import Node
@@ -98,6 +99,7 @@ class Host:
         """Store an answer, and give the run that can now go on."""
         store, clock = self.store, self.now
         refuse_deep(value, "The answer")
+        value = sendable(native(value), "The answer")
         request, run = await self._caught_up(request_id)
         if request.kind == consent.KIND:
             raise CallboardError(
@@ -165,6 +167,7 @@ class Host:
         **details: Any,
     ) -> None:
         """Store an event for a case, with its `id`, `by`, `reason`, `path`, `move` and `sender`."""
+        fields = sendable(fields, "The event's fields")
         attached = attachments.attached(await self._renamed(files) if self.services.before_storing else files)
         if fields and self.services.before_storing:
             fields = await self.unstored(jsonable(fields, "The event's fields"))

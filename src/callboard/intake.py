@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 from callboard.agents.thread import text_and_files
+from callboard.base.annotations import converts
 from callboard.base.errors import CallboardError, Conflict, NotYours
-from callboard.base.values import dumps, jsonable, refuse_deep, same, zoned
+from callboard.base.fields import rewritten, sendable
+from callboard.base.results import beside, is_of_tables, reads_back, revived
+from callboard.base.values import dumps, jsonable, native, refuse_deep, same, zoned
 from callboard.core.node import Node
 from callboard.drivers.base import Driver
 from callboard.journal.budget import Budget
-from callboard.journal.entries import Entry
+from callboard.journal.entries import Data, Entry
 from callboard.journal.records import Answer, Artifact, Request, Run
 from callboard.journal.views import find_run
 from callboard.models import File
@@ -58,7 +61,7 @@ class Intake:
         self._files = attachments.attached(message.files)
         self._named = [artifact for artifact, _ in self._files]
         self._taker = self._root if self._named and isinstance(self._root, TakesFiles) else None
-        self._input, self._rewriters = message.input, list[str]()
+        self._input, self._rewriters = native(message.input), list[str]()
         self._hand_over: Request | None = None
         self._key: str | None = None  # as the store has it
 
@@ -125,7 +128,8 @@ class Intake:
             self._input = attachments.with_mentions(self._input, self._named)
         if guardrails := self._driver.services.before_storing:
             screened, self._rewriters = await screen_unstored(guardrails, jsonable(self._input, "The input"))
-            self._input = screened if self._rewriters else self._input
+            if self._rewriters:
+                self._input = rewritten(self._input, screened, lambda value: jsonable(value, "The input"))
 
     def _as_answer(self) -> Any:
         """None unless it is text, or has files in it."""
@@ -134,11 +138,12 @@ class Intake:
         parts = jsonable(self._input, "The input") if isinstance(self._input, list | tuple | File) else None
         return parts if text_and_files(parts)[1] else None
 
-    def _as_input(self) -> Any:
+    def _as_input(self) -> Data:
         given = self._input
         if self._taker is not None:
             given = self._taker.with_files(self._root.bind((given,), {}), self._named)
-        return storable(self._root, given)
+        # What a model leaves out of its JSON has not passed the guardrails that come before storing.
+        return storable(self._root, given, as_json=bool(self._driver.services.before_storing))
 
     async def _sent_before(self) -> Run | None:
         """The run that has this user's key. Nobody else's counts, and the same key must say the same."""
@@ -167,7 +172,7 @@ class Intake:
         [first] = await self._store.entries(run.id, "", limit=1)
         with contextlib.suppress(CallboardError):
             forms = (
-                [self._as_input()]
+                [self._as_input()["input"]]
                 if self._taker
                 else [form(self._input, "The input") for form in (jsonable, zoned)]
             )
@@ -198,7 +203,7 @@ class Intake:
         message, now, run_id = self._message, self._now, f"run_{secrets.token_hex(7)}"
         session = message.session or f"ses_{secrets.token_hex(7)}"
         run = Run(run_id, self._app, session, self._root.name, now, now, message.user, budget=budget)
-        first = Entry(run_id, 1, "", "", "input", now, {"input": self._as_input()})
+        first = Entry(run_id, 1, "", "", "input", now, self._as_input())
         if self._rewriters:
             first.data["rewritten_by"] = self._rewriters
         if message.by:
@@ -217,16 +222,26 @@ class Intake:
             await self._store.put_artifact(run, artifact, content)
 
 
-def storable(root: Node, input: Any) -> Any:
-    """The JSON form of a new run's input, provided that the root takes it."""
+def storable(root: Node, input: Any, as_json: bool = False) -> Data:
+    """What a new run's first entry has of its input, provided that the root takes it."""
     bound = root.bind((input,), {})
     root.vet(bound)
-    for form in (jsonable, zoned):
-        stored = form(input, "The input")
-        with contextlib.suppress(CallboardError):
+
+    def gives_it(stored: Any) -> bool:
+        with contextlib.suppress(Exception):  # a validator may raise anything on what it has converted
             again = root.bind((stored,), {})
-            if same(bound, again) or same(bound, with_generated(root, again, complete(root, bound))):
-                return stored
+            return same(bound, again) or same(bound, with_generated(root, again, complete(root, bound)))
+        return False
+
+    for form in (jsonable, zoned):
+        if gives_it(stored := form(input, "The input")):
+            return {"input": stored}
+    exact = None if as_json else beside(input, stored)
+    is_table = isinstance(input, dict | list) and is_of_tables(exact)
+    is_wanted = is_table or converts(root.input_types) or not reads_back(input)
+    if is_wanted and gives_it(revived(stored, exact, root.input_types)):
+        return {"input": stored, "exact": exact}
+    sendable(input, "The input")  # it may say more of what is wrong
     raise CallboardError(
         f"The input cannot be stored, because it would not come back the same. Use plain JSON values, "
         f"or give {root.name} a precise type for it, such as a Pydantic model."

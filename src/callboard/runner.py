@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import PydanticUserError, ValidationError
 
 from callboard.base.errors import CallboardError
+from callboard.base.fields import sendable
 from callboard.base.options import Duration, seconds
 from callboard.base.results import restore
 from callboard.base.threads import wait_for
@@ -292,11 +293,17 @@ class Runner:
     ) -> Result:
         """Say what became of an effect that raised or is in doubt, where no request asks."""
         host, run = self._host, await self._host.own(run_id)
+        value = sendable(value, "The answer")
         await settle_from_outside(
             host.services,
             run,
             path,
-            Answer(jsonable(value, "The answer"), host.now(), by, await host.unstored(reason)),
+            Answer(
+                jsonable(sendable(value, "The answer"), "The answer"),
+                host.now(),
+                by,
+                await host.unstored(reason),
+            ),
         )
         return await self._advance(run)
 

@@ -17,7 +17,7 @@ from callboard.agents.toolset import Shape
 from callboard.base.errors import CallboardError
 from callboard.base.options import check_count
 from callboard.base.threads import Callback
-from callboard.base.values import adapter, canonical, digest, explain, jsonable, validated
+from callboard.base.values import adapter, canonical, digest, explain, jsonable, validate
 from callboard.core.function import as_node
 from callboard.core.node import Node, check_name, perform
 from callboard.core.step import Step
@@ -102,6 +102,7 @@ class Agent(Node):
             raise CallboardError(
                 f"The instruction of {self.name} must be text, or a function of the context."
             )
+        vars(self)["input_types"] = self.input_schema
         vars(self)["output_type"] = Any if self.output_schema is None else self.output_schema
         check_tree(self)
         # Worked out now, so that a faulty definition is refused here and not in the middle of a run.
@@ -174,11 +175,10 @@ class Agent(Node):
             )
         if self.input_schema is None:
             return jsonable(value, f"The input of {self.name}")
-        shape = adapter(self.input_schema)
         try:
             if isinstance(value, str) and value.lstrip().startswith("{") and self.input_schema is not str:
-                return shape.validate_json(value)
-            return validated(value, shape.validate_python, shape.validate_json)
+                return adapter(self.input_schema).validate_json(value)
+            return validate(value, self.input_schema)
         except ValidationError as error:
             raise CallboardError(
                 f"The input does not fit the input_schema of {self.name}: {explain(error)}"

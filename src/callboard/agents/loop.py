@@ -25,7 +25,8 @@ from callboard.agents.turn import (
     Turn,
 )
 from callboard.base.errors import CallboardError, Stopped
-from callboard.base.values import adapter, as_text, decode, digest, explain, jsonable
+from callboard.base.results import reads_back, revived
+from callboard.base.values import adapter, as_text, decode, digest, explain, jsonable, validate
 from callboard.core.context import Context
 from callboard.core.node import perform
 from callboard.core.step import Scope, Step
@@ -34,6 +35,7 @@ from callboard.models import Message, ToolCall, TruncationError
 from callboard.policies.conversation.hand_over import HANDED_OVER, wait_for_hand_back
 from callboard.policies.guardrails import guardrails_of, screen_or_stop, screen_output, screen_sent
 from callboard.policies.remedies import Remedies
+from callboard.tools.tool import mark_exact
 
 if TYPE_CHECKING:
     from callboard.agents.agent import Agent
@@ -246,10 +248,15 @@ class Invocation:
         if has_no_result or (len(outcomes) > 1 and not self._step.by_model):
             return None
         try:
-            results = [decode(outcome.content, self._agent.output_type) for outcome in outcomes]
+            results = [self._as_output(outcome) for outcome in outcomes]
         except ValidationError:
             return None
         return _Done(results[0] if len(results) == 1 else results, text)
+
+    def _as_output(self, outcome: Outcome) -> Any:
+        kind = self._agent.output_type
+        value = revived(outcome.content, outcome.exact if isinstance(outcome, Result) else None, kind)
+        return decode(value, kind) if value is outcome.content else validate(value, kind)
 
     async def _ask_user(self, turn: str, question: str, said: bool) -> None:
         """Both halves of the exchange pass all the guardrails above, as if they were the run's own."""
@@ -282,6 +289,8 @@ class Invocation:
         output = reply if reply is not None and agent.output_schema is None else await self._screened(output)
         if reply is not None and self._step.by_model:
             self._step.marks["reply"] = reply
+            if not reads_back(output):
+                mark_exact(self._step, output, agent.output_type)
         elif reply is not None and self._step.is_root:
             await self._tell_user("reply", reply)
         for memory in agent._memories:

@@ -95,8 +95,9 @@ class Outcome:
     is_question: bool  # the wording is one
 
 
+@dataclass(frozen=True)
 class Result(Outcome):
-    pass
+    exact: Any = None  # see `base.results.beside`
 
 
 class Finished(Outcome):
@@ -141,7 +142,7 @@ def _read(entry: Entry) -> Outcome:
         return Transferred(*common, data["to"])
     if "handed_back" in data:
         return HandedBack(*common, entry.name.partition("/")[2].partition("#")[0])
-    return Result(*common)
+    return Result(*common, data.get("exact"))
 
 
 class Turn:

@@ -9,10 +9,11 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from callboard.base.errors import CallboardError
+from callboard.base.values import native
 
 
 def check_count(value: Any, option: str, least: int = 1) -> int:
-    if type(value) is not int or value < least:
+    if type(value := native(value)) is not int or value < least:
         raise CallboardError(f"Give a whole number of {least} or more as {option}, not {value!r}.")
     return value
 
@@ -73,7 +74,7 @@ _PART = r"(\d+(?:\.\d+)?)\s*([dhms])\s*"
 
 def seconds(duration: Duration, *, or_zero: bool = False) -> float:
     """From a number of seconds, a timedelta, or text such as "90s", "72h" or "1d12h"."""
-    length = math.nan
+    length, duration = math.nan, native(duration)
     if isinstance(duration, timedelta):
         length = duration.total_seconds()
     elif isinstance(duration, str):

@@ -4,7 +4,7 @@ import functools
 import inspect
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, ValidationError, create_model
@@ -13,7 +13,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from callboard.base.annotations import admit_typed_dicts
 from callboard.base.errors import CallboardError
-from callboard.base.values import adapter, explain, validated
+from callboard.base.values import adapter, clip, explain, validated
 
 
 class BaseContext:
@@ -34,6 +34,22 @@ def schema_of(annotation: Any) -> dict[str, Any]:
     return schema
 
 
+def schema_problem(value: Any, schema: dict[str, Any]) -> str | None:
+    """What keeps a JSON value from fitting a JSON schema, if anything does."""
+    from jsonschema import Draft202012Validator, FormatChecker
+    from jsonschema.exceptions import best_match
+    from jsonschema.validators import validator_for
+    from referencing import Registry
+
+    # An empty registry: a $ref must never make us fetch a URL.
+    kind = validator_for(schema, Draft202012Validator)
+    error = best_match(kind(schema, registry=Registry(), format_checker=FormatChecker()).iter_errors(value))
+    if error is None:
+        return None
+    place = ".".join(map(str, error.absolute_path))
+    return clip(f"{place}: {error.message}" if place else error.message, 300)
+
+
 class Arguments(dict[str, Any]):
     given: Mapping[str, Any] = types.MappingProxyType({})  # as the caller gave them, before validation
     generated: frozenset[str] = frozenset()  # those that a default factory made, and the caller did not give
@@ -42,18 +58,21 @@ class Arguments(dict[str, Any]):
 class Signature:
     def __init__(self, function: Callable[..., Any]) -> None:
         layers = _layers(function)
-        self._target = layers[-1]
-        names = (getattr(one, "__name__", None) for one in layers)
+        self._function, self._target = function, layers[-1]
+        names = (getattr(one, "__name__", None) for one in (function, *layers))
         self.name: str = next(filter(None, names), type(self._target).__name__)
         self._own_doc = next((one.__doc__ for one in layers[:-1] if vars(one).get("__doc__")), None)
         self.context_name: str | None = None
         self.takes_extra = False
         self._parameters: dict[str, inspect.Parameter] = {}
         self._positional_only: list[str] = []
-        hints = _hints(self._target, self.name)
-        self.returns = hints.get("return", Any)
         fixed = {name for one in layers[:-1] for name in one.keywords}
-        for name, parameter in _parameters(layers).items():
+        parameters = _parameters(layers)
+        hints = _hints(self._target, self.name, {"return", *parameters} - fixed)
+        self.returns = hints.get("return", Any)
+        for name, parameter in parameters.items():
+            if name in fixed:
+                continue
             hint = hints.get(name, Any)
             if parameter.kind is parameter.POSITIONAL_ONLY:
                 self._positional_only.append(name)
@@ -61,9 +80,10 @@ class Signature:
                 self.takes_extra = True
             elif _is_context(hint) or (name == "ctx" and name not in hints):
                 self.context_name = name
-            elif parameter.kind is not parameter.VAR_POSITIONAL and name not in fixed:
+            elif parameter.kind is not parameter.VAR_POSITIONAL:
                 self._parameters[name] = parameter.replace(annotation=hint)
         self.names = list(self._parameters)
+        self.types = {name: parameter.annotation for name, parameter in self._parameters.items()}
         if self.names[:1] == ["self"]:
             raise CallboardError(f"{self.name} is a method. Pass it bound, as in tool(shop.{self.name}).")
         self._required = [name for name, p in self._parameters.items() if p.default is p.empty]
@@ -155,6 +175,13 @@ class Signature:
         except ValidationError as error:
             raise CallboardError(f"Wrong arguments for {self.name}: {explain(error)}") from None
 
+    def trusting(self, names: Iterable[str]) -> "Signature":
+        """One that takes these arguments as they are."""
+        twin = Signature(self._function)
+        for name in twin._parameters.keys() & set(names):
+            twin._parameters[name] = twin._parameters[name].replace(annotation=Any)
+        return twin
+
     def with_defaults(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         return {name: p.default for name, p in self._parameters.items()} | dict(arguments)
 
@@ -167,7 +194,13 @@ class Signature:
 
 def _layers(function: Any) -> list[Any]:
     """Any partials, outermost first, and then the function inside them."""
-    return [function, *(_layers(function.func) if isinstance(function, functools.partial) else ())]
+    inner = inspect.unwrap(function, stop=lambda one: isinstance(one, functools.partial))
+    return [inner, *_layers(inner.func)] if isinstance(inner, functools.partial) else [function]
+
+
+def innermost(function: Any) -> Any:
+    """What is left without partials and decorators."""
+    return inspect.unwrap(_layers(function)[-1])
 
 
 def _parameters(layers: list[Any]) -> Mapping[str, inspect.Parameter]:
@@ -180,12 +213,15 @@ def _parameters(layers: list[Any]) -> Mapping[str, inspect.Parameter]:
         return {"value": inspect.Parameter("value", inspect.Parameter.POSITIONAL_ONLY)}
 
 
-def _hints(target: Any, name: str) -> dict[str, Any]:
+def _hints(target: Any, name: str, wanted: Collection[str]) -> dict[str, Any]:
     if inspect.isclass(target):
-        return _hints(target.__init__, name) | {"return": target}
-    function = inspect.unwrap(target if inspect.isroutine(target) else target.__call__)
+        return _hints(target.__init__, name, wanted) | {"return": target}
+    if not inspect.isroutine(function := inspect.unwrap(target)):
+        function = inspect.unwrap(function.__call__)
     hints: dict[str, Any] = {}
     for parameter, hint in getattr(function, "__annotations__", {}).items():
+        if parameter not in wanted:
+            continue
         # One at a time, so that a Context imported only for type checking is still recognised.
         holder = types.SimpleNamespace(__annotations__={parameter: hint})
         try:

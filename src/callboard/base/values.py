@@ -13,8 +13,8 @@ import math
 import operator
 import re
 import sys
-from collections import deque
-from collections.abc import Callable, Collection
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Iterator
 from datetime import datetime, time, timedelta
 from functools import lru_cache
 from typing import Any, TypeVar, cast
@@ -22,7 +22,7 @@ from typing import Any, TypeVar, cast
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
 
-from callboard.base.annotations import admit_typed_dicts
+from callboard.base.annotations import admit_typed_dicts, has_fields
 from callboard.base.errors import CallboardError
 from callboard.base.scrubbing import scrub
 from callboard.base.watched import Watched
@@ -31,6 +31,7 @@ from callboard.base.zones import ZONED, revalidate, same_moment, with_zones
 T = TypeVar("T")
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False)
 EXACT = "$exact"  # see `base.results`
+MAPPINGS = (Counter, OrderedDict, defaultdict)
 _AS_THEY_ARE = frozenset([str, int, bool, type(None)])
 _SORTING = json.JSONEncoder(sort_keys=True)
 _BARE_QUESTIONS = {"", "ok", "okay", "go on", "go ahead", "proceed", "continue", "approve", "继续吗", "确认"}
@@ -108,7 +109,8 @@ def _cached_adapter(annotation: Any, _spelling: str) -> TypeAdapter[Any]:
 def validated(value: Any, from_python: Callable[[Any], Any], from_json: Callable[[str], Any]) -> Any:
     """A strict model takes text for a date, or a list for a tuple, only where it knows that it reads JSON."""
     try:
-        return from_python(value)
+        with _left_as_they_are(value):
+            return from_python(value)
     except ValidationError as error:
         if any(problem["type"].endswith(("_type", "_instance_of")) for problem in error.errors()):
             with contextlib.suppress(ValueError, TypeError, RecursionError):
@@ -116,6 +118,40 @@ def validated(value: Any, from_python: Callable[[Any], Any], from_json: Callable
         if not same(plain := native(value), value):
             return validated(plain, from_python, from_json)
         return revalidate(error, value, from_python)
+
+
+def validate(value: Any, annotation: Any) -> Any:
+    return validated(value, adapter(annotation).validate_python, adapter(annotation).validate_json)
+
+
+@contextlib.contextmanager
+def _left_as_they_are(value: Any) -> Iterator[None]:
+    """Pydantic runs a model's own validators on an instance again. They may refuse it, but not convert it."""
+    checked = (m for m in models_in(value) if getattr(m, "__pydantic_decorators__", None))
+    saved = []
+    for model in {id(m): m for m in checked if m.__pydantic_decorators__.model_validators}.values():
+        with contextlib.suppress(Exception):  # it has slots, or holds what cannot be copied
+            fields = vars(model)
+            object.__setattr__(model, "__dict__", copy.deepcopy(fields))
+            saved.append((model, fields))
+    try:
+        yield
+    finally:
+        for model, fields in saved:
+            object.__setattr__(model, "__dict__", fields)
+
+
+def models_in(value: Any) -> Iterator[Any]:
+    """The outermost Pydantic models and dataclasses."""
+    seen, waiting = set(), [value]
+    while waiting:
+        if type(part := waiting.pop()) in _SCALARS or id(part) in seen:
+            continue
+        seen.add(id(part))
+        if isinstance(part, dict | list | tuple | set | frozenset | deque):
+            waiting += _parts(part)
+        elif has_fields(type(part)):
+            yield part
 
 
 def native(value: Any) -> Any:
@@ -130,16 +166,31 @@ def _native(value: Any) -> Any:
     if (kind := type(value)) in _SCALARS:
         return value
     if (library := kind.__module__.partition(".")[0]) == "numpy" and hasattr(value, "tolist"):
-        unit = {"M": "datetime64[us]", "m": "timedelta64[us]"}.get(value.dtype.kind)  # finer ones give an int
-        return (value.astype(unit) if unit else value).tolist()
-    if library == "pandas" and kind.__name__ in ("NAType", "NaTType"):
+        if value.dtype.kind in "Mm" and value.dtype.name.endswith("s]"):  # nanoseconds would give an int
+            value = value.astype(value.dtype.kind + "8[us]")
+        return _native(value.tolist()) if value.dtype.kind == "O" else value.tolist()
+    if library != "pandas":
+        return remade(value, _native)
+    if kind.__name__ in ("NAType", "NaTType"):
         return None
-    if library == "pandas" and isinstance(value, datetime | timedelta):
+    if isinstance(value, datetime | timedelta):
         return getattr(value, "to_pydatetime" if isinstance(value, datetime) else "to_pytimedelta")()
-    if kind is dict or kind is Watched:
-        return {_native(key): _native(item) for key, item in value.items()}
+    if kind.__name__ in ("Period", "Interval"):
+        return str(value)
+    # An index or an array; but not a Series, which would lose its labels.
+    return _native(value.tolist()) if hasattr(value, "tolist") and not hasattr(value, "to_dict") else value
+
+
+def remade(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of a container or a model with each part changed, made without validation."""
+    kind = type(value)
+    if kind in (dict, Watched, *MAPPINGS):
+        items = {change(key): change(item) for key, item in value.items()}
+        return items if kind is Watched else as_mapping(kind, items, getattr(value, "default_factory", None))
     if kind in (list, tuple, set, frozenset):
-        return kind(map(_native, value))
+        return kind(map(change, value))
+    if isinstance(value, tuple) and hasattr(kind, "_make"):
+        return kind._make(map(change, value))
     if isinstance(value, BaseModel):
         fields = dict(value)
     elif dataclasses.is_dataclass(kind):
@@ -147,9 +198,17 @@ def _native(value: Any) -> Any:
     else:
         return value
     made = copy.copy(value)
+    extra = getattr(made, "model_extra", None) or {}
     for name, item in fields.items():
-        object.__setattr__(made, name, _native(item))
+        if name in extra:
+            extra[name] = change(item)
+        else:
+            object.__setattr__(made, name, change(item))
     return made
+
+
+def as_mapping(kind: Any, items: dict[Any, Any], default_factory: Any) -> Any:
+    return defaultdict(default_factory, items) if kind is defaultdict else kind(items)
 
 
 def _is_own_json(value: Any, annotation: Any) -> bool:
@@ -219,10 +278,20 @@ def jsonable(value: Any, what: str) -> Any:
         try:
             converted = to_jsonable_python(value)
         except (TypeError, ValueError):
-            converted = to_jsonable_python(native(value))
+            converted = to_jsonable_python(native(value), fallback=_table)
         return json.loads(json.dumps(converted), parse_constant=str)
     except (TypeError, ValueError, RecursionError) as error:
         raise CallboardError(f"{what} has no JSON form ({error}). Use JSON values or a model.") from error
+
+
+def _table(value: Any) -> Any:
+    """A Series as a dict, and a DataFrame as its rows, with their labels unless those only count them."""
+    if type(value).__module__.partition(".")[0] != "pandas" or not hasattr(value, "to_dict"):
+        raise TypeError(f"it holds a {type(value).__name__}")
+    is_counted = value.index.names == [None] and list(value.index) == list(range(len(value)))
+    if value.ndim == 1 and (is_counted or value.index.is_unique):
+        return native(value.tolist() if is_counted else value.to_dict())
+    return native((value if is_counted else value.reset_index()).to_dict("records"))
 
 
 def is_exact(stored: Any) -> bool:
@@ -315,21 +384,6 @@ def gist(title: str) -> list[str]:
     """Its sentences, but for those that only ask for a yes. Any word of the rest may be a name."""
     sentences = (" ".join(part.split()) for part in re.split(r"[?!？！。]|\.(?!\S)", title))
     return [sentence for sentence in sentences if sentence.lower() not in _BARE_QUESTIONS]
-
-
-def decode_edit(edit: Any, before: Any, annotation: Any) -> Any:
-    """As `decode`, but raises `ValueError` if validation replaces a number that a person has typed."""
-    value = decode(edit, annotation)
-
-    def check(typed: Any, old: Any, now: Any) -> None:
-        if isinstance(typed, dict) and isinstance(now, dict):
-            for key in typed.keys() & now.keys():
-                check(typed[key], old.get(key) if isinstance(old, dict) else None, now[key])
-        elif typed != old and {type(typed), type(now)} <= {int, float} and typed != now:
-            raise ValueError(f"validation would make {now} of {typed}")
-
-    check(edit, before, picture(value))
-    return value
 
 
 def explain(error: ValueError) -> str:

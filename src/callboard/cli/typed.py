@@ -7,8 +7,8 @@ from typing import Any
 
 from callboard.answers import first_fitting, readings
 from callboard.base.errors import CallboardError
+from callboard.base.signature import schema_problem
 from callboard.cli.terminal import plain, say
-from callboard.core.requests import schema_problem
 from callboard.journal.records import Request
 
 LEAVING = ("/exit", "/quit")

@@ -5,6 +5,7 @@ import dataclasses
 from typing import Any
 
 from callboard.base.errors import Interrupted, Parked, Restart, Stopped
+from callboard.base.results import revived
 from callboard.base.values import canonical
 from callboard.core.execution import Execution
 from callboard.core.node import Node, perform
@@ -82,7 +83,8 @@ async def _call_root(execution: Execution, root: Node) -> tuple[Status, Any, str
     if execution.resumed_at and step.outcome is not None and step.outcome.kind == "failed":
         execution.fault_path = step.outcome.data["error"]["origin"]
     try:
-        await perform(root, step, root.bind((first.data["input"],), {}))
+        input = revived(first.data["input"], first.data.get("exact"), root.input_types)
+        await perform(root, step, root.bind((input,), {}))
     except Exception as error:
         failure = step.outcome and step.outcome.data.get("error")
         return "failed", execution.partial_output, failure["text"] if failure else str(error)

@@ -9,9 +9,10 @@ from typing import Any, Generic, Literal, NoReturn, Protocol
 from typing_extensions import TypeVar
 
 from callboard.base.errors import CallboardError, Unwind
+from callboard.base.fields import Proposal
 from callboard.base.options import Duration, seconds
 from callboard.base.signature import BaseContext
-from callboard.base.values import encode, jsonable
+from callboard.base.values import jsonable, native
 from callboard.core import artifacts, recovery
 from callboard.core.node import Node, perform
 from callboard.core.parallel import Map, OnError, Parallel
@@ -195,7 +196,7 @@ class Context(BaseContext, Generic[Deps]):
         """
         self._orchestrating("ask")
         if choices is not None:
-            answer_type = Literal[tuple(_listed(choices, "choices"))]
+            answer_type = Literal[tuple(native(_listed(choices, "choices")))]
         if for_user and answer_type is not str:
             raise CallboardError("A user's message is text, so ctx.ask(for_user=True) can only ask for str.")
         question = Ask(str(title), answer_type, assign, for_user)
@@ -206,17 +207,16 @@ class Context(BaseContext, Generic[Deps]):
     ) -> Call[Decision]:
         """Wait for a person to approve, edit or reject a proposal. An edit must fit its type."""
         self._orchestrating("approve")
-        kind = proposal_type or _type_of(proposal)
-        payload = {"proposal": encode(proposal, kind, "The proposal")}
-        return Call(self, Approve(str(title), kind, assign), payload)
+        given = Proposal(proposal, proposal_type, "The proposal")
+        return Call(self, Approve(str(title), given, assign), {"proposal": given.shown})
 
     def correct(
         self, title: str, draft: T, draft_type: Any = None, *, assign: Assign | None = None
     ) -> Call[T]:
         """Wait for a person's version of a draft. Raises `Rejected` if they throw it out."""
         self._orchestrating("correct")
-        kind = draft_type or _type_of(draft)
-        return Call(self, Correct(str(title), kind, assign), {"draft": encode(draft, kind, "The draft")})
+        given = Proposal(draft, draft_type, "The draft")
+        return Call(self, Correct(str(title), given, assign), {"draft": given.shown})
 
     def break_tie(self, title: str, candidates: Iterable[T], *, assign: Assign | None = None) -> Call[T]:
         """Wait for a person to pick one of several conflicting answers."""
@@ -329,10 +329,6 @@ def _listed(options: Iterable[T], what: str) -> list[T]:
     if isinstance(options, str | set | frozenset) or not (listed := list(options)):
         raise CallboardError(f"The {what} must be a list that is not empty, not {options!r}.")
     return listed
-
-
-def _type_of(value: Any) -> Any:
-    return Any if value is None else type(value)
 
 
 def _surroundings(wanted: str) -> Surroundings:

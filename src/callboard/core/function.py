@@ -12,7 +12,7 @@ from typing import Any, Protocol, get_args
 
 from callboard.base.errors import CallboardError, Stopped, Unrecorded
 from callboard.base.options import check_seconds
-from callboard.base.signature import Signature
+from callboard.base.signature import Signature, innermost
 from callboard.base.threads import call
 from callboard.base.values import picture
 from callboard.core.context import Context
@@ -44,13 +44,15 @@ class FromFunction(Node):
     def __init__(self, function: Callable[..., Any], name: str | None, description: str | None) -> None:
         if isinstance(function, Node) or not callable(function):
             raise CallboardError(f"Expected a function, but got {function!r}.")
+        if isinstance(inner := innermost(function), Node):
+            raise CallboardError(f"Wrapping {inner!r} loses its options. Wrap its function instead.")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise CallboardError(f"{function.__name__} is a generator. Return its values as a list instead.")
+            raise CallboardError(f"{inner.__name__} is a generator. Return its values as a list instead.")
         self._function = function
         self._signature = Signature(function)
         self._description = description
         self.name = check_name(self._signature.name if name is None else name)
-        self.output_type = self._signature.returns
+        self.input_types, self.output_type = list(self._signature.types.values()), self._signature.returns
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name}>"

@@ -30,6 +30,7 @@ class Node(ABC):
 
     name: str
     description: str = ""
+    input_types: Any = Any  # all that its input may hold
     output_type: Any = Any
     kind: StepType  # what traces and events call its steps
     repeatable: bool = False  # doing it twice does no harm

@@ -6,8 +6,10 @@ from typing import Any, Literal, cast
 
 from callboard.base.calendars import CLOCK_SLACK, Calendar, end_of, period_of
 from callboard.base.errors import CallboardError, Parked, Rejected
+from callboard.base.fields import sendable
 from callboard.base.options import Duration, seats_of
-from callboard.base.values import clip, digest, jsonable
+from callboard.base.signature import schema_problem
+from callboard.base.values import digest, jsonable
 from callboard.core.step import Step
 from callboard.journal.entries import Data, Terms
 from callboard.journal.records import Answer, Request
@@ -56,7 +58,7 @@ def terms_of(assign: Assign, calendar: Calendar | None = None) -> Terms:
     if isinstance(then, Assign):
         then = {"escalate": terms_of(then, assign.calendar or calendar)}
     elif isinstance(then, Default):
-        then = {"default": jsonable(then.value, "The default answer")}
+        then = {"default": jsonable(sendable(then.value, "The default answer"), "The default answer")}
     period = period_of(assign.deadline, assign.calendar or calendar)
     return cast(Terms, seats_of(assign.assignee, assign.need, then) | period | {"then": then})
 
@@ -209,22 +211,6 @@ def _checked(terms: Terms, schema: dict[str, Any]) -> Terms:
     elif isinstance(then, dict) and (problem := schema_problem(then["default"], schema)):
         raise CallboardError(f"The default does not fit the request that it would answer: {problem}.")
     return terms
-
-
-def schema_problem(value: Any, schema: dict[str, Any]) -> str | None:
-    """What keeps a JSON value from fitting a JSON schema, if anything does."""
-    from jsonschema import Draft202012Validator, FormatChecker
-    from jsonschema.exceptions import best_match
-    from jsonschema.validators import validator_for
-    from referencing import Registry
-
-    # An empty registry: a $ref must never make us fetch a URL.
-    kind = validator_for(schema, Draft202012Validator)
-    error = best_match(kind(schema, registry=Registry(), format_checker=FormatChecker()).iter_errors(value))
-    if error is None:
-        return None
-    place = ".".join(map(str, error.absolute_path))
-    return clip(f"{place}: {error.message}" if place else error.message, 300)
 
 
 def with_edit(schema: dict[str, Any], *, bare: bool = False) -> dict[str, Any]:

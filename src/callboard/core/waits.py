@@ -3,13 +3,14 @@
 import asyncio
 import itertools
 from dataclasses import dataclass
-from typing import Any, Generic, Literal
+from typing import Any, Generic, Literal, cast
 
 from typing_extensions import TypeVar
 
 from callboard.base.calendars import CLOCK_SLACK
 from callboard.base.errors import Parked, Rejected
-from callboard.base.values import adapter, decode, decode_edit, explain, gist
+from callboard.base.fields import Proposal
+from callboard.base.values import adapter, decode, explain, gist, same
 from callboard.core.node import Node
 from callboard.core.requests import Asking, Assign, Expired, asked_again, history, with_edit
 from callboard.core.step import Step
@@ -78,24 +79,28 @@ class Ask(Node):
 
 
 class Approve(Ask):
-    def __init__(self, title: str, proposal_type: Any, assign: Assign | None) -> None:
-        super().__init__(title, Decision[proposal_type], assign)
-        self._type = proposal_type
+    def __init__(self, title: str, proposal: Proposal, assign: Assign | None) -> None:
+        super().__init__(title, cast(Any, Decision)[proposal.kind], assign)
+        self._proposal = proposal
 
     def _form(self, payload: Any) -> tuple[str, dict[str, Any]]:
         if payload["proposal"] is None:
             return "approval", {"type": "boolean"}
-        return "approval", with_edit(adapter(self._type).json_schema())
+        return "approval", with_edit(adapter(self._proposal.kind).json_schema())
 
     def _read(self, answer: Answer, payload: Any) -> Any:
-        stored = answer.value["edit"] if isinstance(answer.value, dict) else payload["proposal"]
-        value = decode_edit(stored, payload["proposal"], self._type)
-        proposal = decode(payload["proposal"], self._type)
+        proposal = self._proposal.value
+        value = self._proposal.edited(answer.value["edit"]) if isinstance(answer.value, dict) else proposal
         approved, expired = answer.value is not False, answer.expired is not None
-        return Decision(approved, value, value != proposal, answer.by, answer.reason, expired)
+        is_edited = not same(value, proposal) and value != proposal
+        return Decision(approved, value, is_edited, answer.by, answer.reason, expired)
 
 
 class Correct(Ask):
+    def __init__(self, title: str, draft: Proposal, assign: Assign | None) -> None:
+        super().__init__(title, draft.kind, assign)
+        self._draft = draft
+
     def _form(self, payload: Any) -> tuple[str, dict[str, Any]]:
         return "correction", with_edit(adapter(self.output_type).json_schema(), bare=True)
 
@@ -104,8 +109,8 @@ class Correct(Ask):
         if value is False:
             raise Rejected(f"A person rejected the draft. {answer.reason or ''}".strip())
         if isinstance(value, dict) and value.keys() == {"edit"}:
-            return decode_edit(value["edit"], payload["draft"], self.output_type)
-        return decode(payload["draft"] if value is True else value, self.output_type)
+            return self._draft.edited(value["edit"])
+        return self._draft.value if value is True else self._draft.replaced(value)
 
 
 class BreakTie(Ask):

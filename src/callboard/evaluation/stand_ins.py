@@ -13,9 +13,9 @@ from pydantic import PydanticUserError, ValidationError
 from callboard.agents.model_call import check_priced
 from callboard.agents.thread import load_message
 from callboard.base.errors import CallboardError, Stopped
-from callboard.base.results import restore
+from callboard.base.results import reads_back, restore
 from callboard.base.threads import Callback
-from callboard.base.values import canonical, clip, decode, digest, explain, jsonable
+from callboard.base.values import canonical, clip, decode, digest, explain, jsonable, validate
 from callboard.core.function import Function, as_node, stand_ins
 from callboard.core.node import Node
 from callboard.core.step import Step
@@ -214,6 +214,8 @@ def _typed(value: Any, node: Function) -> Any:
     """As the real function would return it, since templates and later steps rely on its type."""
     what = f"The replacement for {node.name}"
     try:
+        if not reads_back(value):
+            return validate(value, node.output_type)
         return decode(jsonable(value, what), node.output_type)
     except PydanticUserError:
         return value

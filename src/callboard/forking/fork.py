@@ -11,6 +11,7 @@ from typing import Any
 
 from callboard.agents.toolset import SPEAKER
 from callboard.base.errors import CallboardError, Conflict
+from callboard.base.fields import sendable
 from callboard.base.values import digest, dumps, jsonable
 from callboard.core.execution import Services
 from callboard.core.node import Node
@@ -55,7 +56,7 @@ async def fork(
     if key is not None and not (isinstance(key, str) and key):
         raise CallboardError(f"The key must be text that is not empty, not {key!r}.")
     store, now = services.store, services.clock()
-    edit = await _unstored(services, run, path, jsonable(edit, "The edit"))
+    edit = await _unstored(services, run, path, jsonable(sendable(edit, "The edit"), "The edit"))
     prefix = await prefix_of(store, root, run, path, edit, by=by, now=now)
     told = {"run_id": run.id, "path": path, "edit": edit, "by": by}
     record = told | {"at": now, "seq": prefix.entries[-1].seq}

@@ -5,9 +5,10 @@ import functools
 from typing import Any, Unpack, cast
 
 from callboard.base.errors import CallboardError
+from callboard.base.results import revived
+from callboard.base.signature import schema_problem
 from callboard.base.values import as_text, jsonable
 from callboard.core.node import Node
-from callboard.core.requests import schema_problem
 from callboard.journal.effects import is_under
 from callboard.journal.entries import PLACING_KEYS, STEP_TYPES, Data, Entry
 from callboard.journal.records import EffectRecord, Run
@@ -92,7 +93,8 @@ async def prefix_of(
     if span.type == "move" and span.name == "0:start":  # a case cannot be without its first state
         path = path.rpartition("/")[0]
     if path == run.root:
-        root.vet(root.bind((value if edit else entries[0].data["input"],), {}))
+        given = value if edit else entries[0].data["input"]
+        root.vet(root.bind((revived(given, entries[0].data.get("exact"), root.input_types),), {}))
         return Prefix([with_data(entries[0], input=value) if edit else entries[0]], entries[0].seq, entries)
     own = [entry for entry in entries if entry.path == path]
     if "answer" in edit:

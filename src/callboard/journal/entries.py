@@ -54,6 +54,7 @@ class Input(TypedDict, total=False):
     """A run's first entry."""
 
     input: Any
+    exact: Annotated[Any, _INTERNAL]  # see `base.results.beside`
     by: str | None  # a member of staff, who wrote it in the user's session
     rewritten_by: list[str]  # the guardrails that changed it before it was stored
     forked_from: dict[str, str]  # run_id and path
@@ -95,6 +96,7 @@ class Started(Fingerprinted, total=False):
     follows: Annotated[bool, _INTERNAL]  # that call may have taken effect
     claims: Annotated[list[str], _INTERNAL]  # digests of the business keys that it holds
     undoable: Annotated[bool, _INTERNAL]
+    exact: Annotated[Any, _INTERNAL]  # each argument as it was, for an undo
     until: float  # of a sleep
     agent: str
     model: str
@@ -121,6 +123,7 @@ class Marks(TypedDict, total=False):
     call: Annotated[int, _INTERNAL, _PLACING]  # which of its turn's calls this is the result of
     inner: Annotated[bool, _INTERNAL, _PLACING]  # in the conversation, but not for the user's eyes
     reply: str | None  # text for the user that code has worded
+    exact: Annotated[Any, _INTERNAL]  # a result for a model, as it was, where code may want it too
     if_rejected: str  # the same, should a person reject the call
     if_blocked: str  # the same, for a call that was refused
     rule: str  # the one of its `allow` rules that refused it

@@ -15,15 +15,16 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, get_origin
 
 from pydantic import ValidationError
 
 from callboard.agents.agent import Agent
 from callboard.agents.toolset import Shape
+from callboard.base.annotations import converts
 from callboard.base.errors import CallboardError
 from callboard.base.signature import _namespace, names_in
-from callboard.base.values import adapter, explain
+from callboard.base.values import explain, validate
 from callboard.core.function import FromFunction, Orchestration, as_node
 from callboard.core.node import Node, check_name
 from callboard.outline.types import IGNORED, Label
@@ -62,7 +63,7 @@ class Composite(Node):
     def __init__(self, name: str, description: str, input_type: Any, output_type: Any) -> None:
         self.name = check_name(name)
         self.description = description
-        self.input_type = input_type
+        self.input_type = self.input_types = input_type
         self.output_type = output_type
 
     def __repr__(self) -> str:
@@ -81,16 +82,31 @@ class Composite(Node):
         return {"type": "object", "properties": {}} if self.input_type == IGNORED else self._shape.schema
 
     def parse(self, arguments: dict[str, Any], context: Any) -> Any:
-        return None if self.input_type == IGNORED else self._shape.parse(arguments, context)
+        if self.input_type == IGNORED:
+            return None
+        return (self._shape.checked if self._only_checks else self._shape.parse)(arguments, context)
 
     def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         if len(args) + bool(kwargs) > 1:
             raise CallboardError(f"{self.name} takes one input: a value, or its fields as keywords.")
         value = args[0] if args else dict(kwargs) or None
+        if isinstance(value, set | frozenset) and get_origin(self.input_type) is list:
+            raise CallboardError(
+                f"Wrong input for {self.name}: a set has no fixed order, so use sorted(items)"
+            )
         try:
-            return value if self.input_type is Any else adapter(self.input_type).validate_python(value)
+            converted = self.converted(value)
         except ValidationError as error:
             raise CallboardError(f"Wrong input for {self.name}: {explain(error)}") from None
+        return value if self._only_checks else converted
+
+    def converted(self, value: Any) -> Any:
+        return value if self.input_type is Any else validate(value, self.input_type)
+
+    @cached_property
+    def _only_checks(self) -> bool:
+        """The step that takes the input converts it, which must happen only once."""
+        return converts(self.input_type)
 
 
 def _called(node: Orchestration, calls: list[ast.Call]) -> Iterator[tuple[Node | None, ast.Call]]:

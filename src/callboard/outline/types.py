@@ -17,8 +17,9 @@ from typing_extensions import TypedDict, TypeVar, is_typeddict
 
 from callboard.agents.agent import Agent
 from callboard.base.errors import CallboardError
+from callboard.base.results import check_keepable
 from callboard.base.text import loosely
-from callboard.base.values import adapter, decode, encode, same
+from callboard.base.values import adapter, decode, encode, native, same
 from callboard.core.function import FromFunction
 from callboard.core.node import Node
 
@@ -65,7 +66,7 @@ class Failure:
 
 
 def as_label(route: Any) -> Label:
-    label = route.value if isinstance(route, enum.Enum) else route
+    label = route.value if isinstance(route, enum.Enum) else native(route)
     if not isinstance(label, Label):
         raise CallboardError(f"A route must be text, a whole number, True, False or an Enum, not {route!r}.")
     return label
@@ -250,6 +251,7 @@ class KnownTypes:
 
     def lend_to(self, node: Node) -> Node:
         """The node, able to store an `Event` or a known type even where it has no annotation for it."""
+        check_keepable(node.output_type, node.name)
         declared = members(node.output_type)
         if not isinstance(node, FromFunction) or not (declared == [Any] or any(map(is_event, declared))):
             return node

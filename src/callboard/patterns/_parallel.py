@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Annotated, Any, Union
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from callboard.base.errors import CallboardError
 from callboard.base.options import check_count
@@ -117,7 +117,7 @@ def fan_out(
 
     unit = "each item" if batch_size is None else f"each {batch_size} items"
     arrows = [(START, "each", f"{unit}, {concurrency} at once"), ("each", END, "in order")]
-    takes, outline = Annotated[list_of(item), BeforeValidator(_ordered)], Outline({"each": worker}, arrows)
+    takes, outline = list_of(item), Outline({"each": worker}, arrows)
     return Pattern("fan_out", body, name, description, takes, list_of(result), outline)
 
 
@@ -139,9 +139,3 @@ def _counted(worker: Node) -> Node:
     counted = orchestration.node(batch)
     counted.output_type = worker.output_type
     return counted
-
-
-def _ordered(items: Any) -> Any:
-    if isinstance(items, set | frozenset):
-        raise ValueError("a set has no fixed order, so use sorted(items)")
-    return items

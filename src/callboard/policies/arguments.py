@@ -7,15 +7,14 @@ import contextlib
 import copy
 import dataclasses
 import math
-import typing
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, PydanticUserError, RootModel
-from pydantic.fields import FieldInfo
+from pydantic import BaseModel, PydanticUserError, RootModel
 
 from callboard.base.errors import CallboardError
+from callboard.base.fields import fields_by_key, whole
 from callboard.base.signature import Arguments
 from callboard.base.values import canonical, decode
 from callboard.core.function import FromFunction
@@ -36,8 +35,8 @@ def parameters_of(node: Node) -> Schema | None:
 def complete(node: Node, input: Any) -> Any:
     """As JSON, with every default filled in, and under the names that the node's schema has."""
     if isinstance(node, FromFunction):
-        return _whole(input | {name: value for name, value in node.defaults.items() if name not in input})
-    shown = _whole(input)
+        return whole(input | {name: value for name, value in node.defaults.items() if name not in input})
+    shown = whole(input)
     is_bare = not isinstance(shown, dict) and (parameters := parameters_of(node))
     return dict.fromkeys(parameters["properties"], shown) if is_bare and parameters else shown
 
@@ -84,7 +83,7 @@ def edited(shown: Any, edit: Any, schema: Schema, base: Any = None, root: Schema
     is_object = isinstance(shown, dict) and isinstance(edit, dict)
     if not is_object or (fields := _properties(schema, root or schema, shown, edit)) is None:
         return edit
-    parts = _parts(base)
+    parts = fields_by_key(base)
     given = {key: getattr(base, name) for key, (name, _) in parts.items() if _was_given(base, name)}
     start = dict(base) if isinstance(base, Mapping) else given if parts else shown
     return start | {
@@ -131,39 +130,9 @@ def refuse_non_finite(value: Any, *, but_infinity: bool = False) -> None:
         for item in value.values() if isinstance(value, dict) else value:
             refuse_non_finite(item, but_infinity=but_infinity)
     elif not isinstance(value, str | int):
-        for name, _ in _parts(value).values():
+        for name, _ in fields_by_key(value).values():
             if _was_given(value, name):
                 refuse_non_finite(getattr(value, name), but_infinity=but_infinity)
-
-
-def _whole(value: Any) -> Any:
-    if isinstance(value, RootModel):
-        return _whole(value.root)
-    if parts := _parts(value):
-        own = {key: getattr(value, name, None) for key, (name, _) in parts.items()}
-        return _whole(own | (getattr(value, "model_extra", None) or {}))
-    if isinstance(value, dict):
-        return {str(key): _whole(item) for key, item in value.items()}
-    return [_whole(item) for item in value] if isinstance(value, list | tuple) else canonical(value)
-
-
-def _parts(value: Any) -> dict[str, tuple[str, FieldInfo]]:
-    """Of a model or a dataclass, by the key that a call uses: each field's name and description."""
-    fields: dict[str, FieldInfo] = dict(getattr(type(value), "__pydantic_fields__", {}))
-    if not fields and dataclasses.is_dataclass(value) and not isinstance(value, type):
-        hints: dict[str, Any] = {}
-        with contextlib.suppress(NameError):
-            hints = typing.get_type_hints(type(value))
-        for field in dataclasses.fields(value):
-            factory = None if field.default_factory is dataclasses.MISSING else field.default_factory
-            fields[field.name] = FieldInfo(annotation=hints.get(field.name), default_factory=factory)
-    return {_key(name, field): (name, field) for name, field in fields.items()}
-
-
-def _key(name: str, field: FieldInfo) -> str:
-    alias = field.validation_alias
-    choices = alias.choices if isinstance(alias, AliasChoices) else [alias]
-    return next((choice for choice in choices if isinstance(choice, str)), name)
 
 
 def _was_given(value: Any, name: str) -> bool:
@@ -180,8 +149,12 @@ class _Restoring:
 
     def call(self, node: Node, input: Any, shown: Any, again: Any) -> Any:
         if not isinstance(node, FromFunction):
-            is_bare = not isinstance(_whole(input), dict) and isinstance(shown, dict)
-            return input if is_bare else self._value(input, shown, again, None)
+            if isinstance(now := whole(input), dict) or not isinstance(shown, dict):
+                return self._value(input, shown, again, None)
+            if not (isinstance(now, list) and len(shown) == 1):
+                return input
+            (key,) = shown
+            return self._value(input, shown[key], again.get(key), None)
         restored, fields = copy.copy(input), node._signature.fields
         for name, now in (node.defaults | input).items():
             if name in shown:
@@ -192,11 +165,11 @@ class _Restoring:
         return restored
 
     def _value(self, value: Any, shown: Any, again: Any, kind: Any, is_generated: bool = False) -> Any:
-        now = _whole(value)
+        now = whole(value)
         if now == shown:
             return value
         if not is_generated and type(now) is type(shown) is type(again):
-            if isinstance(now, dict) and _parts(value) and not isinstance(value, RootModel):
+            if isinstance(now, dict) and fields_by_key(value) and not isinstance(value, RootModel):
                 return self._object(value, shown, again)
             if type(value) is dict and value.keys() == shown.keys() == again.keys():
                 return {key: self._value(item, shown[key], again[key], None) for key, item in value.items()}
@@ -212,7 +185,7 @@ class _Restoring:
 
     def _object(self, value: Any, shown: dict[str, Any], again: dict[str, Any]) -> Any:
         restored = copy.copy(value)
-        for key, (name, field) in _parts(value).items():
+        for key, (name, field) in fields_by_key(value).items():
             key = key if key in shown else name  # format 1 showed fields by their names
             if key in shown:
                 is_given = isinstance(value, BaseModel) and name in value.model_fields_set

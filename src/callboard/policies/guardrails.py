@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from callboard.base.errors import Blocked, CallboardError, Stopped, Unwind
+from callboard.base.fields import rewritten
 from callboard.base.threads import Callback
-from callboard.base.values import canonical, decode, digest, jsonable, zoned
+from callboard.base.values import canonical, decode, digest, jsonable, native, zoned
 from callboard.core.context import Context
 from callboard.core.function import Function
 from callboard.core.node import Layer, Next, Node, perform
@@ -94,7 +95,7 @@ class Guardrail(Node):
 def _verdict(given: Any) -> dict[str, Any]:
     if isinstance(given, Rewrite):
         return {"verdict": "rewrite", "value": jsonable(given.value, "A guardrail's rewrite")}
-    allowed = False if isinstance(given, Block) else getattr(given, "allowed", given)
+    allowed = False if isinstance(given, Block) else native(getattr(given, "allowed", given))
     if allowed is None or allowed is True:
         return {"verdict": "allow"}
     if allowed is not False:
@@ -169,7 +170,9 @@ async def screen_output(guardrails: Sequence[Guardrail], node: Node, step: Step,
     screened = await screen_or_stop(guardrails, "output", step, value)
     if screened == value:
         return output
-    return screened if isinstance(output, str) else decode(screened, node.output_type)
+    changed = rewritten(output, screened, lambda value: zoned(value, "The output"))
+    is_json = changed is screened and not isinstance(output, str)
+    return decode(screened, node.output_type) if is_json else changed
 
 
 @dataclass(frozen=True)
@@ -225,7 +228,8 @@ async def check_input(node: Node, step: Step, input: Any) -> Any:
             screened = await screen_sent(guardrails, step, value)
         else:
             screened = await screen_or_stop(guardrails, "input", step, value)
-        input = input if screened == value else node.rebind(input, screened)
+        if screened != value:
+            input = node.rebind(input, rewritten(node.unbind(input), screened, canonical))
     step.memo["checked input"] = input
     return input
 

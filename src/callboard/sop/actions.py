@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import BaseModel, PydanticUserError, RootModel
 
 from callboard.base.errors import CallboardError
+from callboard.base.results import revived
 from callboard.base.values import clip, decode, dumps
 from callboard.core.function import FromFunction, Function, as_node
 from callboard.core.node import Node
@@ -51,8 +52,13 @@ def as_action(given: Any) -> Node:
     return action
 
 
-def input_for(action: Node, case: dict[str, Any], field: str | None) -> Any:
+def input_for(action: Node, case: dict[str, Any], field: str | None, exact: Json) -> Any:
     given = decode(read_by(action, case, field), Any)  # a copy, so that only its result can change the case
+    if field in exact:
+        given = revived(given, exact[field], action.input_types)
+    for name in exact.keys() & given.keys() if field is None else ():
+        wanted = action._signature.types.get(name) if isinstance(action, FromFunction) else action.input_types
+        given[name] = revived(given[name], exact[name], wanted)
     if field is None and isinstance(action, FromFunction):
         return action.bind((), given)
     return action.bind((given,), {})

@@ -76,7 +76,8 @@ async def check_keys(rule: Json, legal: list[str], at: Snapshot, actions: Json, 
         ):
             return
         try:
-            input = input_for(action, at.case | chosen(rule, label) | way.get("set", {}), way.get("input"))
+            case = at.case | chosen(rule, label) | way.get("set", {})
+            input = input_for(action, case, way.get("input"), at.exact)
         except CallboardError:  # it may take the decider's reason
             return
         if not await execution.store.is_claimed(execution.run.app, business_key(action, input)):

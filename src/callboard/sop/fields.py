@@ -12,8 +12,8 @@ from typing import Any
 from callboard.base.calendars import Calendar, read_date, read_moment
 from callboard.base.errors import CallboardError
 from callboard.base.options import closest
+from callboard.base.signature import schema_problem
 from callboard.base.values import TOO_DEEP, as_text, jsonable, refuse_deep
-from callboard.core.requests import schema_problem
 from callboard.journal.records import Artifact
 from callboard.sop.faults import suggest
 

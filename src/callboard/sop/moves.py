@@ -9,6 +9,7 @@ from pydantic import AfterValidator, create_model
 
 from callboard.agents.agent import Agent
 from callboard.base.errors import Blocked, CallboardError, Unrecorded
+from callboard.base.results import beside, reads_back
 from callboard.base.threads import Callback
 from callboard.base.values import dumps, jsonable
 from callboard.core import recovery
@@ -21,7 +22,7 @@ from callboard.policies.effects.doubts import must_try_again
 from callboard.policies.effects.identity import Once
 from callboard.sop.actions import as_action, input_for, kept_to
 from callboard.sop.reading import Json
-from callboard.sop.snapshot import Snapshot
+from callboard.sop.snapshot import Snapshot, changes_of
 
 Work = Callable[[Step, Scope], Awaitable[Json]]
 AFTER_USED_KEY = (
@@ -52,7 +53,7 @@ async def take(way: Json, row: Json, at: Snapshot, actions: dict[str, Any], move
         return taken | {"error": ask_about_missing(name, scope)}
     try:
         action, case = as_action(actions[name]), at.case | taken["fields"]
-        input = input_for(action, case, way.get("input"))
+        input = input_for(action, case, way.get("input"), at.exact)
         action = kept_to(at.still_decided(row, case), action, case, way.get("input"), input)
         result = await attempt(action, name, input, move, scope, "on_error" in way)
     except Exception as error:
@@ -66,7 +67,23 @@ async def take(way: Json, row: Json, at: Snapshot, actions: dict[str, Any], move
         log.warning("%s failed in run %s: %s", name, move.execution.run.id, failed["error"])
         return failed | {"to": row["from"], "stays": True}
     taken["result"] = jsonable(result, f"{name} ran, but its result")
-    return taken | ({"into": way["into"]} if "into" in way else {})
+    taken |= {"into": way["into"]} if "into" in way else {}
+    return taken | ({} if reads_back(result) else {"exact": _exact_fields(result, taken)})
+
+
+def _exact_fields(result: Any, row: Json) -> Json:
+    """Those that hold a model which the next action could not make again from its JSON."""
+    values = result if isinstance(result, dict) else getattr(result, "__dict__", {})
+    pairs = [
+        (name, shown, value)
+        for name, shown in changes_of(row | {"fields": {}}).items()
+        for value in ([result] if "into" in row else values.values())
+    ]
+    return {
+        name: beside(value, shown)
+        for name, shown, value in pairs
+        if not reads_back(value) and jsonable(value, name) == shown
+    }
 
 
 async def attempt(node: Node, name: str, input: Any, move: Step, scope: Scope, has_fallback: bool) -> Any:

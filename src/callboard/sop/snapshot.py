@@ -38,6 +38,7 @@ class Snapshot:
     talk: Json = field(default_factory=dict)  # what `collect` remembers: see `collecting`
     gave_up: bool = False
     decided: Json = field(default_factory=dict)  # by field that deciders saw as it now is, who had that
+    exact: Json = field(default_factory=dict)  # by field: see `base.results.beside`
 
     def but(self, **changes: Any) -> "Snapshot":
         changed = object.__new__(Snapshot)  # each wake makes a dozen, and `replace` is ten times as slow
@@ -98,6 +99,7 @@ class Snapshot:
             move=self.move + 1,
             state=row["to"],
             case=case,
+            exact=self.exact | row.get("exact", {}),
             decided=self.still_decided(row, case),
             version=row.get("version", self.version),
             automatic=self.automatic + 1 if row.get("automatic") else 0,

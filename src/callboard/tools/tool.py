@@ -1,22 +1,24 @@
 """Tools: functions with the options that matter when a model calls them."""
 
+import contextlib
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypedDict, Unpack, overload
 
+from callboard.base.annotations import converts
 from callboard.base.errors import CallboardError
-from callboard.base.signature import Arguments
-from callboard.base.values import canonical, jsonable
+from callboard.base.results import beside, reads_back
+from callboard.base.signature import Arguments, schema_problem
+from callboard.base.values import canonical, jsonable, picture, same
 from callboard.core.context import Context
 from callboard.core.function import Function
 from callboard.core.node import Node
-from callboard.core.requests import schema_problem
 from callboard.core.step import Step
 from callboard.policies.approval import Approval, ApprovalOption, approval_policy
 from callboard.policies.conversation.consent import Confirm
 from callboard.policies.conversation.sign_in import SignsIn
-from callboard.policies.effects.identity import OnceOption, effect_policies
+from callboard.policies.effects.identity import OnceOption, Undo, effect_policies
 from callboard.policies.rules import Allow, AllowOption, IfBlocked, allow_policy, is_in_run
 from callboard.tools.quoted import Quoted, Sources, choices_in, texts_in
 from callboard.tools.wording import Template, Wording, confirm_policy
@@ -123,7 +125,22 @@ class Tool(Function):
             text = await self._reply.render(result, self._signature.with_defaults(input), context)
             if text is not None:
                 step.marks["reply" if self.is_final else "interim"] = text
+        is_wanted = Undo in self.policies or ("reply" in step.marks and not reads_back(result))
+        if step.by_model and is_wanted:
+            mark_exact(step, result, self.output_type)
         return await super().conclude(step, input, result, context)
+
+    async def execute(self, step: Step, input: dict[str, Any]) -> Any:
+        if Undo in self.policies and (converts(self.input_types) or not same(picture(input), dict(input))):
+            step.intent["exact"] = {name: beside(value, picture(value)) for name, value in input.items()}
+        return await super().execute(step, input)
+
+
+def mark_exact(step: Step, result: Any, kind: Any) -> None:
+    """A model is given JSON, from which code may not be able to make the result again."""
+    with contextlib.suppress(CallboardError):
+        if not same(shown := jsonable(result, "The result"), result) or converts(kind):
+            step.marks["exact"] = beside(result, shown)
 
 
 class _SchemaTool(Tool):

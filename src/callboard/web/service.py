@@ -11,8 +11,8 @@ from fastapi import Request as HttpRequest
 from fastapi.security import HTTPBearer
 
 from callboard.answers import Unfit, check_answer, with_rest
+from callboard.base.signature import schema_problem
 from callboard.base.values import jsonable, one_line, refuse_deep, unzoned
-from callboard.core.requests import schema_problem
 from callboard.journal.budget import Usage
 from callboard.journal.effects import effect_of, effects_of, is_inherited
 from callboard.journal.entries import Status

@@ -51,7 +51,8 @@ class Schedule:
         self._results: list[_Token] = []
         self._leftovers: list[_Token] = []  # from steps that lead nowhere
 
-    async def run(self, input: Any) -> Any:
+    async def run(self, input: Any, shown: Any) -> Any:
+        """`shown` is for `ctx.input`."""
         scope = self._scope
         scope.precedes = self._precedes
         if recorded := scope.unvisited:
@@ -59,7 +60,7 @@ class Schedule:
             remaining = {name for name in recorded if recovery.base_of(name) in self._by_old_name}
             added = self._step.memo.get("added", self._nodes)
             recovery.check_skipped(scope, remaining, [n for n in added if scope.known_as(n) not in recorded])
-        self._input = input
+        self._input = shown
         self._send(_Token(START, 1, input, ()), self._graph.leaving[START])
         self._release()
         await self._group.run()

@@ -67,4 +67,5 @@ class Workflow(Composite):
 
     async def execute(self, step: Step, input: Any) -> Any:
         scope = await step.enter(input=preview(input))
-        return await Schedule(self._graph, self._nodes, step, scope).run(input)
+        shown = self.converted(input) if self._only_checks else input
+        return await Schedule(self._graph, self._nodes, step, scope).run(input, shown)

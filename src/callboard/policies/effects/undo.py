@@ -6,13 +6,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from callboard.base.errors import CallboardError, RunFault, Unrecorded
-from callboard.base.values import clip, count
+from callboard.base.results import revived
+from callboard.base.values import as_json, clip, count, decode, is_exact
 from callboard.core import recovery
 from callboard.core.execution import Execution
 from callboard.core.function import Function
 from callboard.core.node import Node, log, perform
 from callboard.core.step import Inherited, Scope, Step
 from callboard.journal.effects import effects_of, is_inherited, is_under
+from callboard.journal.entries import Entry
 from callboard.journal.records import EffectRecord
 from callboard.policies.effects.changed_code import home_of
 from callboard.policies.effects.doubts import settle
@@ -87,7 +89,7 @@ async def _undo(scope: Scope, record: EffectRecord, node: Function | None, undo:
     assert scope.owner is not None and scope.owner.started is not None
     if step.outcome and step.outcome.kind == "failed" and step.outcome.seq < scope.owner.started.seq:
         step.write("retry")  # a person gave it up, and has asked again since
-    if not await _is_carried_out(undo, step, node, record):
+    if not await _is_carried_out(undo, step, node, record, recorded):
         return
     known = await Ledger.of(step).stored(record)
     await _tell_forks(execution, key_of(known))
@@ -106,12 +108,32 @@ async def _tell_forks(execution: Execution, key: str) -> None:
                 await store.put_effects([row])
 
 
-async def _is_carried_out(undo: Function, step: Step, node: Function, record: EffectRecord) -> bool:
-    """One that fails waits for a person, and so do all the older ones."""
-    signature, values = undo._signature, {"result": record.result, **node.defaults, **record.arguments}
+def _input(undo: Function, node: Function, record: EffectRecord, entries: list[Entry]) -> dict[str, Any]:
+    """What the call had or gave is not validated again, unless the undo wants it as another type."""
+    signature, types = undo._signature, {"result": node.output_type, **node._signature.types}
+    values = {"result": as_json(record.result), **node.defaults, **record.arguments}
     given = {key: value for key, value in values.items() if key in signature.names or signature.takes_extra}
+    exact = {"result": record.result} if is_exact(record.result) else {}
+    for entry in entries:
+        if entry.path == record.path and (kept := entry.data.get("exact")):
+            exact |= kept if entry.kind == "started" else {"result": kept}
+    sound = {}
+    for key in given:
+        if key in types and signature.types.get(key, Any) in (Any, types[key]):
+            if (kept := exact.get(key)) and kept["json"] == given[key]:
+                sound[key] = revived(given[key], kept, types[key])
+            elif key == "result":
+                with contextlib.suppress(Exception):  # a person may have given it
+                    sound[key] = decode(given[key], types[key])
+    return signature.trusting(sound).bind((), given | sound)
+
+
+async def _is_carried_out(
+    undo: Function, step: Step, node: Function, record: EffectRecord, entries: list[Entry]
+) -> bool:
+    """One that fails waits for a person, and so do all the older ones."""
     try:
-        input = undo.bind((), given)
+        input = _input(undo, node, record, entries)
     except CallboardError as error:
         _ask_to_leave(step.aside("unfit"), f"{record.path} cannot be undone by this code. {error}")
         return False

@@ -13,10 +13,10 @@ from callboard.agents.toolset import wire_name
 from callboard.base.errors import CallboardError
 from callboard.base.options import require
 from callboard.base.scrubbing import scrub
+from callboard.base.signature import schema_problem
 from callboard.base.values import TOO_WIDE, dumps, explain, jsonable, refuse_deep, spells_too_many
 from callboard.core.function import FromFunction
 from callboard.core.node import Node
-from callboard.core.requests import schema_problem
 from callboard.intake import Message
 from callboard.journal.views import Result
 from callboard.runner import Runner, host_of

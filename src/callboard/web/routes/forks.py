@@ -8,9 +8,8 @@ from fastapi import APIRouter
 from pydantic import PydanticUserError
 
 from callboard.base.errors import CallboardError
-from callboard.base.signature import schema_of
+from callboard.base.signature import schema_of, schema_problem
 from callboard.base.values import canonical, explain, loads
-from callboard.core.requests import schema_problem
 from callboard.forking.family import repeats
 from callboard.forking.fork import fork
 from callboard.forking.prefix import EDITS, editable, is_reply, model_call_of, prefix_of
