@@ -298,12 +298,7 @@ class Runner:
             host.services,
             run,
             path,
-            Answer(
-                jsonable(sendable(value, "The answer"), "The answer"),
-                host.now(),
-                by,
-                await host.unstored(reason),
-            ),
+            Answer(jsonable(value, "The answer"), host.now(), by, await host.unstored(reason)),
         )
         return await self._advance(run)
 

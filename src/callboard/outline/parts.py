@@ -91,9 +91,7 @@ class Composite(Node):
             raise CallboardError(f"{self.name} takes one input: a value, or its fields as keywords.")
         value = args[0] if args else dict(kwargs) or None
         if isinstance(value, set | frozenset) and get_origin(self.input_type) is list:
-            raise CallboardError(
-                f"Wrong input for {self.name}: a set has no fixed order, so use sorted(items)"
-            )
+            raise CallboardError(f"Wrong input for {self.name}: a set has no order, so use sorted(items)")
         try:
             converted = self.converted(value)
         except ValidationError as error:
