@@ -96,6 +96,22 @@ def test_a_word_file_keeps_its_headings_and_merged_cells(folder, read):
     assert read("renamed.bin")["text"] == f"# 售后\n\nRefunds take five <days>.\n\n{rows}"
 
 
+def test_a_word_file_keeps_its_margins_fields_and_annotated_text(folder, read):
+    document = docx.Document()
+    document.sections[0].header.paragraphs[0].text = "Valid until 2030"
+    document.sections[0].footer.paragraphs[0].text = "- 1 -"
+    pay, guide, base = (f"<w:r><w:t>{text}</w:t></w:r>" for text in ("Pay", "tuì", "退"))
+    parts = [
+        f'<w:fldSimple w:instr="MERGEFIELD verb">{pay}</w:fldSimple>',
+        f"<w:r><w:ruby><w:rt>{guide}</w:rt><w:rubyBase>{base}</w:rubyBase></w:ruby></w:r>",
+        "<m:oMathPara><m:oMath><m:r><m:t>x</m:t></m:r></m:oMath></m:oMathPara>",
+    ]
+    names = docx.oxml.ns.nsdecls("w", "m")
+    document.element.body.insert(0, docx.oxml.parse_xml(f"<w:p {names}>{''.join(parts)}</w:p>"))
+    document.save(folder / "a.docx")
+    assert read("a.docx")["text"] == "Valid until 2030\n\nPay退[equation]"
+
+
 def test_a_slide_is_a_page_with_its_groups_tables_charts_and_notes(folder, read):
     deck = pptx.Presentation()
     deck.slides.add_slide(deck.slide_layouts[6])

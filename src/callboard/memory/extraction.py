@@ -3,14 +3,21 @@
 import contextlib
 import io
 import logging
+import re
 import sys
 import unicodedata
 from collections.abc import Iterator
 from html import escape
 from typing import Any
+from xml.etree import ElementTree
+from zipfile import ZipFile
 
 MEMORY = 2 << 30
 _TITLES = "p[style-name='Title'] => h1:fresh"
+# Mammoth drops what these tags hold: a field's value, as in a mail merge, and text that has a phonetic guide.
+_SKIPPED = re.compile(rb"<w:(rt|rubyPr)>.*?</w:\1>|</?w:(fldSimple|ruby|rubyBase)\b[^>]*>", re.DOTALL)
+_EQUATION = re.compile(rb"<m:(oMathPara|oMath)\b(?: [^>]*[^/>])?>.*?</m:\1>", re.DOTALL)
+_NAMED = b"<w:r><w:t>[equation]</w:t></w:r>"
 
 
 def extract(kind: str, data: bytes) -> list[str | None]:
@@ -57,7 +64,16 @@ def _plain(text: str) -> str:
 def _word(file: io.BytesIO) -> Iterator[str]:
     import mammoth
 
-    yield mammoth.convert_to_html(file, style_map=_TITLES, convert_image=lambda _: []).value
+    margins: list[str] = []  # mammoth reads no headers or footers
+    with ZipFile(file) as given, ZipFile(plainer := io.BytesIO(), "w") as made:
+        for name in (name for name in given.namelist() if name.endswith((".xml", ".rels"))):
+            made.writestr(name, xml := _SKIPPED.sub(b"", _EQUATION.sub(_NAMED, given.read(name))))
+            if re.fullmatch(r"word/(header|footer)\d*\.xml", name):
+                paragraphs = ElementTree.fromstring(xml).iterfind(".//{*}p")
+                margins += ("".join(t.text or "" for t in p.iterfind(".//{*}t")) for p in paragraphs)
+    lines = dict.fromkeys(line for line in margins if any(map(str.isalpha, line)))  # and no page number
+    body = mammoth.convert_to_html(plainer, style_map=_TITLES, convert_image=lambda _: []).value
+    yield _paragraphs("\n".join(lines)) + body
 
 
 def _slides(file: io.BytesIO) -> Iterator[str]:
