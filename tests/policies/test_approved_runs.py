@@ -304,6 +304,41 @@ async def test_code_asks_again_if_its_question_has_changed_by_the_time_of_the_ye
     assert (await runner.answer(second.id, True)).output is True
 
 
+async def test_a_node_keeps_to_the_price_that_was_approved(runner_for):
+    price, paid = 10, []
+
+    class Order(BaseModel):
+        price: int = 0
+
+        @model_validator(mode="after")
+        def look_up(self):
+            self.price = price
+            return self
+
+    @node(approval=True)
+    async def buy(ctx: Context, order: Order) -> None:
+        await ctx.ask("In stock?", bool)
+        await ctx.call(lambda amount: paid.append(amount), order.price)
+
+    @node
+    async def flow(ctx: Context) -> None:
+        await ctx.call(buy, order={})
+        await ctx.ask("Ship it?", bool)
+
+    runner, titles = runner_for(flow), []
+    result = await runner.run()
+    for later in (20, 20, 30, 40):
+        price = later
+        titles.append(result.requests[0].title)
+        result = await runner.answer(result.requests[0].id, True)
+    assert titles[1:] == [
+        'This has changed since it was approved. Approve buy(order={"price":20})?',
+        "In stock?",
+        "Ship it?",
+    ]
+    assert (result.status, paid) == ("done", [20])
+
+
 @pytest.mark.parametrize("assignee", ["li", ["li", "wang"]])
 async def test_a_reminder_does_not_get_a_yes_for_other_words(runner_for, assignee):
     payee, clock = "Acme", FakeClock()

@@ -9,6 +9,7 @@ import pytest
 from pydantic import BaseModel, model_validator
 
 from callboard import Agent, Budget, Context, Runner, node, tool
+from callboard.limits import AskPerson, supervised
 from callboard.memory import Window
 from callboard.people import Assign, ask_user
 from callboard.policies import keeping
@@ -156,6 +157,30 @@ async def test_a_price_that_has_changed_during_the_wait_is_put_to_a_person_again
     while result.requests:
         result = await agree(result)
     assert (result.status, set(paid)) == ("done", {20})
+
+
+async def test_validating_again_after_a_wait_converts_nothing_twice(runner_for):
+    tries = []
+
+    class Sum(BaseModel):
+        cents: int
+
+        @model_validator(mode="after")
+        def add_fee(self):
+            self.cents += 1
+            return self
+
+    @tool(once=True, timeout=0.01)
+    async def pay(money: Sum) -> None:
+        tries.append(money.cents)
+        if len(tries) == 1:
+            await asyncio.Event().wait()
+
+    paying = supervised(pay, on_failure=AskPerson())
+    runner = runner_for(after_a_long_past(lambda ctx: ctx.call(paying, Sum(cents=100))))
+    [doubt] = (await runner.run()).requests
+    assert (await runner.answer(doubt.id, "retry")).status == "done"
+    assert tries == tries[:1] * 2
 
 
 async def test_a_fork_is_asked_again_once_its_original_has_paid(runner_for):

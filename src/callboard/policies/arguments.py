@@ -51,14 +51,20 @@ def with_generated(node: Node, input: Any, shown: Any) -> Any:
     return input
 
 
-def validated_again(node: Node, input: Arguments) -> Any:
-    """None if validation now refuses the call, or makes something else of it."""
+def has_changed(node: Node, input: Arguments) -> bool:
+    """Whether validation now refuses the call, or makes something else of it."""
     before = complete(node, input)
     try:
-        again = node.parse(dict(input.given), None)
+        again = node.parse(copy.deepcopy(dict(input.given)), None)  # a validator may work in place
     except Exception:
-        return None
-    return again if complete(node, with_generated(node, again, before)) == before else None
+        return True
+    return bool(complete(node, with_generated(node, again, before)) != before)
+
+
+def as_given(input: Any, validated: Any) -> Any:
+    """The identity of a call that a person is shown. If a validator then changes it, they are asked again."""
+    given = getattr(input, "given", input)
+    return given if canonical(given) != canonical(validated) else validated
 
 
 def as_shown(node: Node, input: Any, shown: Any) -> Any:

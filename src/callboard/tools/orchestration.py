@@ -9,6 +9,7 @@ from callboard.base.errors import CallboardError
 from callboard.core.function import Orchestration
 from callboard.core.node import Node
 from callboard.policies.approval import ApprovalOption, approval_policy
+from callboard.policies.arguments import as_given
 from callboard.policies.rules import AllowOption, allow_policy
 from callboard.tools.wording import Wording, confirm_policy
 
@@ -21,6 +22,13 @@ class Options(TypedDict, total=False):
     allow: AllowOption
     confirm: Wording | None
     approval: ApprovalOption
+
+
+class _Shown(Orchestration):
+    """One whose calls are put to a person. A later price must not reopen a call that they have approved."""
+
+    def identity(self, input: dict[str, Any]) -> Any:
+        return as_given(input, super().identity(input))
 
 
 @overload
@@ -47,7 +55,7 @@ def node(
         return functools.partial(
             node, name=name, description=description, allow=allow, confirm=confirm, approval=approval
         )
-    made = Orchestration(function, name, description)
+    made = (_Shown if confirm or approval else Orchestration)(function, name, description)
     if not inspect.iscoroutinefunction(function):
         raise CallboardError(
             f"@node needs an async function, and {made.name} is not one. "

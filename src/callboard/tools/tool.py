@@ -16,6 +16,7 @@ from callboard.core.function import Function
 from callboard.core.node import Node
 from callboard.core.step import Step
 from callboard.policies.approval import Approval, ApprovalOption, approval_policy
+from callboard.policies.arguments import as_given
 from callboard.policies.conversation.consent import Confirm
 from callboard.policies.conversation.sign_in import SignsIn
 from callboard.policies.effects.identity import OnceOption, Undo, effect_policies
@@ -104,10 +105,8 @@ class Tool(Function):
         return self._function(*args, **kwargs)
 
     def identity(self, input: dict[str, Any]) -> Any:
-        """Where a validator makes something else of the same call, a person is simply asked again."""
         is_shown = Approval in self.policies or Confirm in self.policies
-        validated, given = super().identity(input), getattr(input, "given", input)
-        return given if is_shown and canonical(given) != canonical(validated) else validated
+        return as_given(input, super().identity(input)) if is_shown else super().identity(input)
 
     def _check_quoted(self, input: dict[str, Any], said: list[Any]) -> None:
         """Of a tool that signs in. A choice among fixed values is not the user's to spell."""

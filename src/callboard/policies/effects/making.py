@@ -18,7 +18,7 @@ from callboard.journal.effects import effects_of, in_words, is_under, status_of
 from callboard.journal.entries import Data, node_name
 from callboard.journal.records import EffectRecord
 from callboard.policies.approval import Approval
-from callboard.policies.arguments import validated_again
+from callboard.policies.arguments import has_changed
 from callboard.policies.conversation.consent import AwaitConsent, Confirm
 from callboard.policies.effects.doubts import error_of, settle
 from callboard.policies.effects.identity import (
@@ -46,10 +46,8 @@ class Afresh(Layer):
         return is_guarded(node) or Approval in node.policies or Confirm in node.policies
 
     async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
-        if "waited" in step.memo and isinstance(input, Arguments):
-            input = validated_again(node, input)
-            if input is None:  # its caller has to see that too
-                raise Restart
+        if "waited" in step.memo and isinstance(input, Arguments) and has_changed(node, input):
+            raise Restart  # its caller has to see that too
         before = step.memo | {"waited": True}, step.marks.copy(), step.intent.copy()
         try:
             return await next(node, step, input)
