@@ -11,6 +11,7 @@ from pydantic import BaseModel, model_validator
 from callboard import Agent, Budget, Context, Runner, node, tool
 from callboard.limits import AskPerson, supervised
 from callboard.memory import Window
+from callboard.patterns import chain
 from callboard.people import Assign, ask_user
 from callboard.policies import keeping
 from callboard.runner import host_of
@@ -181,6 +182,29 @@ async def test_validating_again_after_a_wait_converts_nothing_twice(runner_for):
     [doubt] = (await runner.run()).requests
     assert (await runner.answer(doubt.id, "retry")).status == "done"
     assert tries == tries[:1] * 2
+
+
+@pytest.mark.parametrize("how", ["map", "nested map", "chain"])
+async def test_a_branch_that_uses_its_argument_up_is_given_it_whole_again(runner_for, how):
+    paid = []
+
+    async def pay(amount: int) -> None:
+        paid.append(amount)
+
+    @node
+    async def each(ctx: Context, amounts) -> None:
+        while amounts:
+            amount = amounts.pop(0)
+            if await ctx.ask("Go on?", bool):
+                await ctx.call(pay, amount)
+
+    def step(ctx):
+        mapping = ctx.map(chain(each) if how == "chain" else each, [[1, 2, 3], [4, 5]])
+        return ctx.parallel(mapping, ctx.sleep(0)) if how == "nested map" else mapping
+
+    runner = runner_for(after_a_long_past(step))
+    result = await answer(runner, await runner.run(), 5)
+    assert (result.status, sorted(paid)) == ("done", [1, 2, 3, 4, 5])
 
 
 async def test_a_fork_is_asked_again_once_its_original_has_paid(runner_for):

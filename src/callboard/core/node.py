@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from callboard.base.errors import CallboardError, Interrupted, Stopped
+from callboard.base.errors import CallboardError, Interrupted, Restart, Stopped
 from callboard.base.results import check_keepable, keep, restore
 from callboard.base.values import canonical, clip, digest, dumps, explain, jsonable, quick_dumps
 from callboard.core import recovery
@@ -125,6 +125,8 @@ def preview(input: Any) -> Any:
 
 async def perform(node: Node, step: Step, input: Any, before: Callable[[], None] | None = None) -> Any:
     """Return the step's recorded outcome, running the node first if there is none."""
+    if "input is used" in step.memo:  # see `policies.afresh`
+        raise Restart
     if step.entries and "edited_input" in step.entries[0].data:  # a fork begins here
         edited = step.entries[0].data["edited_input"]
         input = node.bind((), edited) if step.kind == "tool" else node.bind((edited,), {})

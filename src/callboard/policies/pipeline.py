@@ -1,13 +1,14 @@
 """The layers round every call, outermost first. A call passes only through those that cover it."""
 
 from callboard.core.node import Layer
-from callboard.policies import approval, budgets, guardrails, polls, remedies, rules
+from callboard.policies import afresh, approval, budgets, guardrails, polls, remedies, rules
 from callboard.policies.conversation import calls, consent, hand_over, sign_in, talk
 from callboard.policies.effects import changed_code, making, relatives, repeats, undo
 
 LAYERS: list[Layer] = [
     rules.InRun(),
-    making.Afresh(),
+    afresh.UsedInput(),
+    afresh.JudgedAgain(),
     relatives.StillDone(),
     hand_over.PassOn(),
     consent.Overtaking(),

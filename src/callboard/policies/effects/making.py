@@ -5,9 +5,8 @@ from typing import Any
 
 from pydantic import PydanticUserError, ValidationError
 
-from callboard.base.errors import Blocked, Parked, Restart
+from callboard.base.errors import Blocked
 from callboard.base.results import restore
-from callboard.base.signature import Arguments
 from callboard.base.values import canonical
 from callboard.core.context import Context
 from callboard.core.function import Function
@@ -17,9 +16,7 @@ from callboard.journal import failures
 from callboard.journal.effects import effects_of, in_words, is_under, status_of
 from callboard.journal.entries import Data, node_name
 from callboard.journal.records import EffectRecord
-from callboard.policies.approval import Approval
-from callboard.policies.arguments import has_changed
-from callboard.policies.conversation.consent import AwaitConsent, Confirm
+from callboard.policies.conversation.consent import AwaitConsent
 from callboard.policies.effects.doubts import error_of, settle
 from callboard.policies.effects.identity import (
     Once,
@@ -34,26 +31,6 @@ from callboard.policies.effects.identity import (
 from callboard.policies.effects.ledger import Ledger
 from callboard.policies.remedies import Remedies
 from callboard.policies.rules import AllowRule, Vetting
-
-
-class Afresh(Layer):
-    """A call that has waited in memory, in a kept run or beside other branches, is judged as in a replay.
-
-    Its arguments are validated again, and what the layers worked out before the wait is forgotten.
-    """
-
-    def covers(self, node: Node, step: Step) -> bool:
-        return is_guarded(node) or Approval in node.policies or Confirm in node.policies
-
-    async def run(self, node: Node, step: Step, input: Any, next: Next) -> Any:
-        if "waited" in step.memo and isinstance(input, Arguments) and has_changed(node, input):
-            raise Restart  # its caller has to see that too
-        before = step.memo | {"waited": True}, step.marks.copy(), step.intent.copy()
-        try:
-            return await next(node, step, input)
-        except Parked:
-            step.memo, step.marks, step.intent = before
-            raise
 
 
 class Reporting(Layer):
