@@ -12,7 +12,7 @@ from callboard.base.annotations import converts
 from callboard.base.errors import CallboardError, Conflict, NotYours
 from callboard.base.fields import rewritten, sendable
 from callboard.base.results import beside, is_of_tables, reads_back, revived
-from callboard.base.values import dumps, jsonable, native, refuse_deep, same, zoned
+from callboard.base.values import dumps, jsonable, models_in, native, refuse_deep, same, zoned
 from callboard.core.node import Node
 from callboard.drivers.base import Driver
 from callboard.journal.budget import Budget
@@ -25,6 +25,8 @@ from callboard.policies.conversation import consent, hand_over
 from callboard.policies.conversation.assent import is_yes
 from callboard.policies.guardrails import screen_unstored
 from callboard.tools import attachments
+
+_UNREAD = object()
 
 
 @runtime_checkable
@@ -227,20 +229,25 @@ def storable(root: Node, input: Any, as_json: bool = False) -> Data:
     bound = root.bind((input,), {})
     root.vet(bound)
 
-    def gives_it(stored: Any) -> bool:
+    def read(stored: Any) -> Any:
         with contextlib.suppress(Exception):  # a validator may raise anything on what it has converted
-            again = root.bind((stored,), {})
-            return same(bound, again) or same(bound, with_generated(root, again, complete(root, bound)))
-        return False
+            return root.bind((stored,), {})
+        return _UNREAD
+
+    def exactly(value: Any) -> Data | None:
+        exact = None if as_json and list(models_in(input)) else beside(value, stored)
+        is_same = exact and same(bound, read(revived(stored, exact, root.input_types)))
+        return {"input": stored, "exact": exact} if is_same else None
 
     for form in (jsonable, zoned):
-        if gives_it(stored := form(input, "The input")):
+        if same(bound, again := read(stored := form(input, "The input"))):
             return {"input": stored}
-    exact = None if as_json else beside(input, stored)
-    is_table = isinstance(input, dict | list) and is_of_tables(exact)
+        if again is not _UNREAD and same(bound, with_generated(root, again, complete(root, bound))):
+            return exactly(root.unbind(bound)) or {"input": stored}  # or each replay would generate them anew
+    is_table = isinstance(input, dict | list) and is_of_tables(beside(input, None))
     is_wanted = is_table or converts(root.input_types) or not reads_back(input)
-    if is_wanted and gives_it(revived(stored, exact, root.input_types)):
-        return {"input": stored, "exact": exact}
+    if is_wanted and (data := exactly(input)):
+        return data
     sendable(input, "The input")  # it may say more of what is wrong
     raise CallboardError(
         f"The input cannot be stored, because it would not come back the same. Use plain JSON values, "

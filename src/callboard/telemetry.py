@@ -16,7 +16,7 @@ from callboard.agents.model_call import prompt_of
 from callboard.agents.thread import load_message
 from callboard.base.errors import CallboardError
 from callboard.base.options import require
-from callboard.base.values import as_text, digest, dumps
+from callboard.base.values import as_text, digest, dumps, readable
 from callboard.core.execution import Execution
 from callboard.journal.entries import STEP_TYPES, Data, Entry, node_name
 from callboard.models import Message
@@ -191,7 +191,7 @@ class _Spans:
         if kind == "tool" and "input" in began.data:
             found["gen_ai.tool.call.arguments"] = dumps(began.data["input"])
         if kind == "tool" and has_output:
-            found["gen_ai.tool.call.result"] = as_text(outcome["output"])
+            found["gen_ai.tool.call.result"] = as_text(readable(outcome["output"]))
         if kind == "model" and began.kind == "started":
             prompt = prompt_of(began, list(self._scopes[began.scope].values()), self._execution.conversation)
             found["gen_ai.system_instructions"] = dumps([{"type": "text", "content": prompt.system}])

@@ -1,6 +1,7 @@
 """A value that has been validated is handed on as it is, wherever it goes next."""
 
 import functools
+import uuid
 from collections import Counter, defaultdict
 from datetime import date, datetime
 from typing import Annotated, Generic, TypedDict, TypeVar
@@ -10,7 +11,7 @@ import pandas as pd
 import pytest
 from pydantic import AfterValidator, BaseModel, Field, SecretStr, model_validator
 
-from callboard import SOP, Agent, CallboardError, Context, Event, Runner, Workflow, node, tool
+from callboard import SOP, Agent, Budget, CallboardError, Context, Event, Runner, Workflow, node, tool
 from callboard.guardrails import Guardrail, Rewrite, redact
 from callboard.patterns import fan_out
 from callboard.testing import ScriptedModel, call
@@ -80,6 +81,31 @@ def day_of(given: Day) -> int:
 )
 async def test_an_input_is_converted_once(runner_for, root, input, expected):
     assert (await runner_for(root, store="memory").run(input)).output == expected
+
+
+async def test_a_generated_default_in_the_input_is_the_same_in_each_replay(runner_for):
+    class Order(BaseModel):
+        id: uuid.UUID = Field(default_factory=uuid.uuid4)
+
+    @node
+    async def flow(ctx: Context, order: Order) -> str:
+        return str((await ctx.approve("Ship?", order)).value.id)
+
+    (request,) = (await runner_for(flow).run({})).requests
+    assert (await runner_for(flow).answer(request.id, True)).output == request.payload["proposal"]["id"]
+
+
+async def test_events_and_work_so_far_show_a_result_as_its_json(runner_for):
+    @node
+    async def flow(ctx: Context) -> None:
+        await ctx.call(Agent("desk", tools=[tool(bill, reply="Done")], output_schema=Bill), "?")
+        await ctx.parallel(ctx.call(bill))
+        await ctx.call(Agent("late"), "?")
+
+    runner = runner_for(flow, model=ScriptedModel([call("bill")]), budget=Budget(model_calls=1))
+    events = [event async for event in runner.stream()]
+    assert events[-1].result.output == [{"total": 700, "note": WRITTEN["note"]}]
+    assert "exact" not in repr([event.data for event in events])
 
 
 async def test_a_model_that_was_changed_is_still_checked(runner_for):

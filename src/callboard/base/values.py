@@ -303,6 +303,15 @@ def as_json(stored: Any) -> Any:
     return stored["json"] if is_exact(stored) else stored
 
 
+def readable(stored: Any) -> Any:
+    """The same, for showing what may hold several results, such as the output of a parallel step."""
+    if isinstance(stored, list):
+        return list(map(readable, stored))
+    if not isinstance(stored, dict) or is_exact(stored):
+        return as_json(stored)
+    return {key: readable(item) for key, item in stored.items()}
+
+
 def zoned(value: Any, what: str) -> Any:
     """As `jsonable`, but with the zone of each datetime, for `decode` or a signature to read."""
     dumped = adapter(Any).dump_python(value, by_alias=True, warnings=False)

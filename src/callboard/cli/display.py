@@ -11,7 +11,7 @@ from rich.tree import Tree
 
 from callboard.agents.thread import load_message
 from callboard.answers import expected
-from callboard.base.values import as_text, count, dumps, jsonable, one_line
+from callboard.base.values import as_text, count, dumps, jsonable, one_line, readable
 from callboard.cli.terminal import command_line, complain, console, plain, say
 from callboard.journal.budget import Usage
 from callboard.journal.entries import STEP_TYPES
@@ -224,7 +224,7 @@ def _details(span: Span, earlier: Prompt | None, brief: bool) -> list[tuple[str,
         details += [("thought", reply.reasoning)] if reply.reasoning else []
         details.append(("reply, cut off" if data.get("truncated") else "reply", _content(reply)))
     elif "output" in data and span.type != "ask":
-        details.append((data["role"] if span.type == "message" else "output", data["output"]))
+        details.append((data["role"] if span.type == "message" else "output", readable(data["output"])))
     return details
 
 

@@ -10,7 +10,7 @@ import click
 
 from callboard.base.errors import CallboardError
 from callboard.base.options import require, seconds
-from callboard.base.values import count, fields_of, one_line
+from callboard.base.values import count, fields_of, one_line, readable
 from callboard.cli.desk import Desk, json_option, store_command, store_option, temporal_option, using
 from callboard.cli.display import (
     STATUS_STYLES,
@@ -44,6 +44,8 @@ from callboard.trace import trace
 async def runs(store: Store, as_json: bool, **wanted: Any) -> None:
     """List runs, newest first."""
     found = await store.runs(**wanted)
+    for run in found:
+        run.output = readable(run.output)
     if as_json:
         fields = ("app", "session", "user", "status", "output", "reason", "usage", "created_at", "updated_at")
         return print_json([{"run_id": r.id, **{name: getattr(r, name) for name in fields}} for r in found])

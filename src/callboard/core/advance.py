@@ -6,7 +6,7 @@ from typing import Any
 
 from callboard.base.errors import Interrupted, Parked, Restart, Stopped
 from callboard.base.results import revived
-from callboard.base.values import canonical
+from callboard.base.values import canonical, readable
 from callboard.core.execution import Execution
 from callboard.core.node import Node, perform
 from callboard.core.step import Inherited, Scope
@@ -43,7 +43,7 @@ async def _advance(execution: Execution, root: Node | None) -> None:
             pass
         except Stopped as stop:
             output = stop.output if execution.partial_output is None else execution.partial_output
-            return await _end(execution, "stopped", canonical(output), stop.reason)
+            return await _end(execution, "stopped", readable(canonical(output)), stop.reason)
         except (asyncio.CancelledError, Interrupted):
             if not run.cancelling:
                 raise

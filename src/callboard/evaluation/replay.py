@@ -9,7 +9,7 @@ from typing import Any
 
 from callboard.base.errors import CallboardError
 from callboard.base.private import make_private
-from callboard.base.values import clip, dumps
+from callboard.base.values import clip, dumps, readable
 from callboard.evaluation.cases import Step
 from callboard.evaluation.observed import calls_in, reached_in
 from callboard.evaluation.reading import YAML_SUFFIXES, as_yaml, read_yaml
@@ -178,7 +178,7 @@ async def _case_of(store: Store, last: Run) -> dict[str, Any]:
 
 
 def _checks(run: Run) -> dict[str, Any]:
-    answer = run.output if run.status == "done" and run.state is None else None
+    answer = readable(run.output) if run.status == "done" and run.state is None else None
     if isinstance(answer, dict) and answer.keys() in (k.__annotations__.keys() for k in (Voted, Refined)):
         answer = answer["output"]
     return {"expected": answer, "state": run.state, "status": run.status}

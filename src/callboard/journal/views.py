@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from callboard.base.errors import CallboardError
+from callboard.base.values import readable
 from callboard.journal.budget import Usage
 from callboard.journal.effects import Effect, effect_of, effects_of, is_inherited
 from callboard.journal.entries import Entry, Status
@@ -74,7 +75,7 @@ def event_of(entry: Entry) -> RunEvent | None:
     """An entry as a stream shows it: without an output that no guardrail has passed yet."""
     if not entry.name or entry.kind in ("note", "settled"):
         return None
-    data: dict[str, Any] = dict(entry.data)
+    data: dict[str, Any] = {key: readable(value) for key, value in entry.data.items() if key != "exact"}
     if data.pop("withheld", False):
         calls = data["output"].get("calls", []) if data["type"] == "model" else None
         data["output"] = calls and {"calls": calls}

@@ -9,7 +9,7 @@ from typing import Any
 
 from callboard.base.errors import Blocked, Rejected, Stopped, Unrecorded
 from callboard.base.threads import call
-from callboard.base.values import canonical, digest, jsonable
+from callboard.base.values import canonical, digest, jsonable, readable
 from callboard.core.function import FromFunction, Function, as_node
 from callboard.core.node import Layer, Next, Node, log, perform
 from callboard.core.step import Step
@@ -210,6 +210,6 @@ async def _fall_back(remedy: Fallback, node: Node, step: Step, input: Any) -> An
 async def _ask_person(remedy: AskPerson, node: Node, step: Step, input: Any, incident: Incident) -> Any:
     answer_type = str if node.output_type is Any else node.output_type
     given = canonical(node.unbind(input))
-    payload = {"input": given, "reason": incident.reason, "work_so_far": incident.output}
+    payload = {"input": given, "reason": incident.reason, "work_so_far": readable(incident.output)}
     ask = Ask(f"{remedy.title} {step.path} {incident.status}: {incident.reason}", answer_type)
     return await perform(ask, step.aside("person", ask.kind), payload)

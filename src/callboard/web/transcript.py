@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from callboard.base.values import as_text, clip, digest
+from callboard.base.values import as_text, clip, digest, readable
 from callboard.journal.entries import STEP_TYPES, Entry, node_name
 from callboard.journal.records import Run
 from callboard.journal.store import Store
@@ -67,7 +67,7 @@ class Transcript:
             said = data["output"]
             return self._from_app(entry, said.get("text", "") if isinstance(said, dict) else said)
         if entry.kind == "finished" and entry.path == self._root:
-            output = data["output"]
+            output = readable(data["output"])
             if data["type"] == "sop" and not self._is_staff:
                 run = await self._store.run(entry.run_id)
                 output = await requesters_output(self._store, run, output) if run and run.state else None
@@ -120,7 +120,7 @@ class Transcript:
         if "input" in data:
             event["input"] = shortened(data["input"], _LONGEST_VALUE)
         if "output" in data and not data.get("withheld"):
-            event["output"] = shortened(data["output"], _LONGEST_VALUE)
+            event["output"] = shortened(readable(data["output"]), _LONGEST_VALUE)
         if "error" in data:
             event["error"] = data["error"]["text"]
         return event

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from callboard.base.errors import Blocked, Rejected
-from callboard.base.values import as_text, clip, digest
+from callboard.base.values import as_text, clip, digest, readable
 from callboard.core.function import Function
 from callboard.core.node import Next, Node
 from callboard.core.step import Step
@@ -291,7 +291,7 @@ def _is_same_turn(one: str, other: str) -> bool:
 
 def _fate(record: EffectRecord) -> str:
     if record.status == "done":
-        return f"gave {clip(as_text(record.result), 300)}."
+        return f"gave {clip(as_text(readable(record.result)), 300)}."
     if record.status != "failed":
         return "may have taken effect."
     return f"raised {clip(record.error['text'] if record.error else 'an error', 300).rstrip('.')}."

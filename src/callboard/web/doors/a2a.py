@@ -20,7 +20,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from callboard.base.errors import CallboardError
-from callboard.base.values import as_text, digest
+from callboard.base.values import as_text, digest, readable
 from callboard.intake import Message
 from callboard.journal.records import Run
 from callboard.policies.conversation import hand_over
@@ -282,7 +282,7 @@ class _Tasks(RequestHandler):
         return task
 
     async def _add_results(self, task: types.Task, run: Run, uploads: set[str]) -> None:
-        if (output := await requesters_output(self._service.store, run, run.output)) is not None:
+        if (output := await requesters_output(self._service.store, run, readable(run.output))) is not None:
             part = {"text": output} if isinstance(output, str) else {"data": output}
             ParseDict({"artifactId": "output", "name": "output", "parts": [part]}, task.artifacts.add())
         for file in await users_files(self._service.store, run):

@@ -12,7 +12,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from callboard.base.errors import CallboardError
-from callboard.base.values import as_text, digest
+from callboard.base.values import as_text, digest, readable
 from callboard.intake import Message
 from callboard.journal.records import Request
 from callboard.policies.conversation import consent
@@ -142,7 +142,7 @@ async def _events(
     elif turn.run.cancelling or turn.run.status == "cancelled":
         outcome = core.RunFinishedCancelledOutcome()
     is_done = turn.run.status == "done"
-    result = await requesters_output(service.store, turn.run, turn.run.output) if is_done else None
+    result = await requesters_output(service.store, turn.run, readable(turn.run.output)) if is_done else None
     metadata = {"run": turn.run.id, "status": turn.run.status}
     yield core.RunFinishedEvent(
         thread_id=thread, run_id=run, outcome=outcome, result=result, metadata=metadata

@@ -7,6 +7,7 @@ from typing import Annotated, Any, cast
 from fastapi import APIRouter, Query
 
 from callboard.agents.thread import load_message
+from callboard.base.values import readable
 from callboard.forking.family import forks_of
 from callboard.forking.prefix import editable
 from callboard.journal.budget import Usage
@@ -86,7 +87,7 @@ async def read_step(path: Name, service: Shared, _: Reader, run: Found) -> Json:
         "model": data.get("model"),
         "usage": usage_view(Usage(**{"model_calls": 1} | data["usage"])) if "usage" in data else None,
         "input": await service.input_of(run) if path == run.root else _input(span),
-        "output": reply.text if reply else data.get("output"),
+        "output": reply.text if reply else readable(data.get("output")),
         "error": data["error"]["text"] if "error" in data else None,
         "rule": data.get("rule") if span.status == "failed" else None,
         "thought": (reply and reply.reasoning) or None,
