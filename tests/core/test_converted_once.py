@@ -216,7 +216,12 @@ def test_a_result_that_holds_a_secret_is_refused_when_the_app_is_built():
 
     def login() -> Login: ...
 
-    for build in (lambda: Runner(login), lambda: Workflow("flow", edges=[("START", login, bill)])):
+    states = {"A": {"next": [{"do": "login", "to": "B"}]}, "B": {"final": True}}
+    for build in (
+        lambda: Runner(login),
+        lambda: Workflow("flow", edges=[("START", login, bill)]),
+        lambda: SOP(name="case", initial="A", states=states, actions=[login]),
+    ):
         with pytest.raises(CallboardError, match="results of login hold a secret"):
             build()
 

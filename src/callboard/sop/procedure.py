@@ -14,6 +14,7 @@ from typing import Any, Self
 from callboard.agents.loop import GivenUp
 from callboard.base.calendars import first_unknown_year, unknown_year
 from callboard.base.errors import CallboardError
+from callboard.base.results import check_keepable
 from callboard.base.values import TOO_WIDE, clip, digest, jsonable, refuse_deep, spells_too_many
 from callboard.core.node import Node
 from callboard.core.step import Step
@@ -101,6 +102,8 @@ class SOP(Composite):
         self._definition, self._version = definition, digest(definition, length=8)
         self._fields = definition["case"] and definition["case"]["properties"]
         self._actions, self._used, self._warnings = reader.actions, reader.used, faults.warnings
+        for action in self._used.values():
+            check_keepable(action.output_type, action.name)
         self._notes: list[str] = []  # what `check` says of the years ahead
         calendar, year = definition.get("calendar", {}), time.gmtime().tm_year
         if unknown := first_unknown_year(calendar, year):

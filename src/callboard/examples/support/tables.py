@@ -53,6 +53,8 @@ def _money(text: str) -> str:
         return figure.replace(",", "")
     if re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", figure) and (exact := Decimal(figure)) == round(exact, 2):
         return f"{exact:.2f}"
+    if re.fullmatch(r"\d+\.\d\d(00+|0{6,}\d+|9{6,}\d+)", figure):  # from a database, or a float
+        return f"{Decimal(figure):.2f}"
     if re.fullmatch(r"\d{1,3}\.\d{3}", figure):
         raise ValueError("its point may mark thousands or decimals. Write an amount like 1899.00")
     raise ValueError("write an amount that is not negative, with two decimals at most, like 1899.00")
