@@ -98,7 +98,7 @@ _CAUSES = {
 }
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class _Job:
     work: Work
     mode: Mode
@@ -106,14 +106,6 @@ class _Job:
     result: Any = None
     has_failed: bool = False  # by itself, and not with its whole transaction
     error: Exception | None = None
-
-    def deliver(self) -> None:
-        if self.future.done():
-            return
-        if self.error is None:
-            self.future.set_result(self.result)
-        else:
-            self.future.set_exception(self.error)
 
 
 class Worker(Forkable):
@@ -144,7 +136,7 @@ class Worker(Forkable):
         self._working, self._reading, self._starting = threading.RLock(), threading.Lock(), threading.Lock()
         self._thread: threading.Thread | None = None
         self._gathered: dict[asyncio.AbstractEventLoop, list[_Job]] = {}
-        self._handed_over: set[_Job] = set()
+        self._handed_over: weakref.WeakSet[_Job] = weakref.WeakSet()  # until they are delivered
 
     def before_fork(self) -> None:
         """A child would believe that it holds this process's locks on the file, and could corrupt it."""
@@ -179,7 +171,7 @@ class Worker(Forkable):
 
     async def write_here(self, work: Work) -> Any:
         """Do a short write on the caller's loop, as long as the disk syncs quickly."""
-        if self._is_a_copy or self._slowness >= _SLOW_DISK:
+        if self._is_a_copy:
             return await self.submit(work, "write")
         loop = asyncio.get_running_loop()
         if loop not in self._gathered:
@@ -190,18 +182,18 @@ class Worker(Forkable):
 
     def _write_gathered(self, loop: asyncio.AbstractEventLoop) -> None:
         jobs = self._gathered.pop(loop, [])
-        # They may not overtake what the thread has yet to do.
-        if not self._handed_over and self._working.acquire(blocking=False):
+        # Callers go on in the order in which they came, so these may not overtake any that the thread has.
+        if self._slowness < _SLOW_DISK and not self._handed_over and self._working.acquire(blocking=False):
             try:
                 if self._db is not None:
                     self._transaction(self._db, jobs, "BEGIN IMMEDIATE")
-                    return _deliver(jobs)
+                    return self._deliver(jobs)
             except Exception:
                 pass  # the thread waits out a lock, or explains
             except BaseException:  # Ctrl-C, before or after the commit. Nobody may be left waiting
                 for job in jobs:
                     job.error = StoreError(f"A write to the store {self._path or 'in memory'} was cut off.")
-                _deliver(jobs)
+                self._deliver(jobs)
                 raise
             finally:
                 self._working.release()
@@ -241,11 +233,21 @@ class Worker(Forkable):
         jobs = [job for job in batch if job is not None]
         with self._working:
             self._do(jobs)
-        self._handed_over.difference_update(jobs)
         for loop in {job.future.get_loop() for job in jobs}:
             with contextlib.suppress(RuntimeError):  # that loop has closed
-                loop.call_soon_threadsafe(_deliver, [job for job in jobs if job.future.get_loop() is loop])
+                own = [job for job in jobs if job.future.get_loop() is loop]
+                loop.call_soon_threadsafe(self._deliver, own)
         return len(jobs) == len(batch)
+
+    def _deliver(self, jobs: list[_Job]) -> None:
+        for job in jobs:
+            self._handed_over.discard(job)
+            if job.future.done():
+                continue
+            if job.error is None:
+                job.future.set_result(job.result)
+            else:
+                job.future.set_exception(job.error)
 
     def _do(self, jobs: list[_Job]) -> None:
         # Writes go first, so that a read always sees what was submitted before it.
@@ -398,8 +400,3 @@ class Worker(Forkable):
 def _code(error: Exception) -> str:
     """SQLITE_IOERR_WRITE gives IOERR."""
     return str(getattr(error, "sqlite_errorname", "_")).split("_")[1]
-
-
-def _deliver(jobs: list[_Job]) -> None:
-    for job in jobs:
-        job.deliver()
