@@ -66,6 +66,10 @@ def day_of(given: Day) -> int:
     return given.day.day
 
 
+def same_row(row) -> dict:
+    return row
+
+
 @pytest.mark.parametrize(
     ("root", "input", "expected"),
     [
@@ -75,7 +79,7 @@ def day_of(given: Day) -> int:
         (Workflow("bare", edges=[("START", cents)]), 7, [700, 700]),
         (fan_out(day_of), [{"day": "2030-01-02"}], [2]),
         (last_day, {"page": {"items": ["2030-01-02"]}, "days": {"items": ["2030-01-01"]}}, date(2030, 1, 2)),
-        (lambda row: row, {"at": pd.Timestamp("2030-01-02")}, {"at": datetime(2030, 1, 2)}),
+        (same_row, {"at": pd.Timestamp("2030-01-02")}, {"at": datetime(2030, 1, 2)}),
     ],
     ids=range(7),
 )

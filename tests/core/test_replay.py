@@ -80,12 +80,17 @@ async def test_values_come_back_as_their_annotated_types(runner_for, annotation,
     assert (await runner_for(flow).answer(waiting.requests[0].id, True)).output == value
 
 
-@pytest.mark.parametrize("value", [{1: "a"}, {"at": date(2030, 1, 1)}, float("nan")])
-async def test_what_tables_give_comes_back_the_same_without_an_annotation(runner_for, value):
-    assert repr((await runner_for(lambda: value).run()).output) == repr(value)
+@pytest.mark.parametrize("value", [{1: "a"}, {"at": date(2030, 1, 1)}, {"mean": float("nan")}])
+async def test_what_tables_give_comes_back_the_same_in_a_dict(runner_for, value):
+    def make() -> dict:
+        return value
+
+    assert repr((await runner_for(make).run()).output) == repr(value)
 
 
-@pytest.mark.parametrize("value", [(1, 2), {1: (2,)}, INVOICE, object()])
+@pytest.mark.parametrize(
+    "value", [(1, 2), {1: "a"}, {"at": date(2030, 1, 1)}, INVOICE, float("nan"), object()]
+)
 async def test_a_value_that_would_come_back_changed_is_refused(runner_for, value):
     def make():
         return value

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from callboard import CallboardError
+from callboard import CallboardError, Workflow, tool
 from callboard.patterns import route
 from callboard.routing import ExampleRouter
 from tests.helpers import ROOT
@@ -152,3 +152,5 @@ async def test_labels_that_differ_only_in_case_or_width_are_one():
     assert (await router.choose("I want to return it")).label == "Refund"
     with pytest.raises(CallboardError, match="'Refund' and 'ｒｅｆｕｎｄ ' are one label"):
         route(router, dict.fromkeys(examples, len))
+    with pytest.raises(CallboardError, match="'A' and 'ａ' are one label"):
+        Workflow("twins", [("START", tool(lambda text: text, name="choose"), {"A": len, "ａ": abs})])

@@ -97,8 +97,8 @@ def keep(value: Any, annotation: Any, what: str) -> Any:
             tree = _taken_apart(plain)
             tags = _tags(tree)
             has_models = any(has_fields(part) and part.__qualname__ in tags for part in parts_of(annotation))
-            takes_any = get_args(annotation)[:1] == (Any,)  # as a workflow's step that has no annotation
-            if (is_table := is_of_tables(tree)) and not (takes_any or converts(annotation)):
+            is_annotated = Any not in (annotation, *get_args(annotation)[:1])  # a workflow wraps the Any
+            if (is_table := is_annotated and is_of_tables(tree)) and not converts(annotation):
                 adapter(annotation).dump_python(plain, warnings="error")
             # Any other value simply does not have its annotated type, which the error says.
             if has_models or is_table or converts(annotation) or not same(plain, value):

@@ -72,6 +72,14 @@ def as_label(route: Any) -> Label:
     return label
 
 
+def twin_labels(labels: Iterable[Label]) -> Iterator[str]:
+    """A fault for each that differs from another only in case or width."""
+    spellings: dict[str, Label] = {}
+    for label in labels:
+        if (twin := spellings.setdefault(loosely(str(label)), label)) != label:
+            yield f"The routes {twin!r} and {label!r} are one label. Keep one of them."
+
+
 def match_label(chosen: Any, labels: Iterable[Label]) -> Label | None:
     """The label that was meant, allowing for the capitals and full stop that a model may add."""
     labels = list(labels)

@@ -9,7 +9,6 @@ from pydantic import Field, create_model
 
 from callboard.agents.agent import Agent
 from callboard.base.errors import CallboardError
-from callboard.base.text import loosely
 from callboard.base.values import canonical, clip
 from callboard.core.context import Context, Target
 from callboard.core.function import Function, as_node
@@ -25,6 +24,7 @@ from callboard.outline.types import (
     match_label,
     one_of,
     shared_input,
+    twin_labels,
 )
 from callboard.patterns._critic import answering, text_of
 from callboard.patterns._pattern import Pattern, check_number, named
@@ -54,10 +54,8 @@ def route(
     given = {as_label(label): node for label, node in named(branches, "The branches of route").items()}
     if DEFAULT in given:
         raise CallboardError(f'route has no "{DEFAULT}" branch. Give that node as fallback=.')
-    spellings: dict[str, Label] = {}
-    for label in given:
-        if (twin := spellings.setdefault(loosely(str(label)), label)) != label:
-            raise CallboardError(f"The branches {twin!r} and {label!r} are one label. Keep one of them.")
+    for fault in twin_labels(given):
+        raise CallboardError(fault)
     check_number(threshold, "the threshold", 0, 1)
     if isinstance(fallback, str) and fallback != ASK:
         raise CallboardError(f'The fallback of route must be a node or "ask", not {fallback!r}.')

@@ -22,6 +22,7 @@ from callboard.outline.types import (
     record_of,
     result_type,
     takes_by_name,
+    twin_labels,
 )
 from callboard.workflow.graph import Graph, Link, Placed, loops_in
 
@@ -122,6 +123,7 @@ def _unbounded_loops(graph: Graph) -> Iterator[str]:
 
 def _route_faults(graph: Graph, name: str) -> Iterator[str]:
     declared, has_default = result_type(graph.steps[name].node), bool(graph.links(name, "default"))
+    yield from twin_labels(graph.labels(name))
     if graph.is_router(name) and not can_route(declared):
         yield f"{name} has routes, but returns neither an Event nor a label."
     elif graph.is_router(name) or all(map(is_event, members(declared))):
