@@ -265,7 +265,7 @@ async def with_attachments(prompt: Prompt, model: Model, execution: Execution) -
                     files.append(file)
         return dataclasses.replace(message, files=tuple(files))
 
-    if not any(message.role == "user" and attachments.mentioned(message.text) for message in prompt.messages):
+    if not any(attachments.mentioned(message.text) for message in prompt.messages if message.role == "user"):
         return prompt
     messages = [await shown(message) if message.role == "user" else message for message in prompt.messages]
     return dataclasses.replace(prompt, messages=tuple(messages))

@@ -116,7 +116,7 @@ def sendable(value: Any, what: str) -> Any:
         return whole(value)
     name = type(value).__name__
     raise CallboardError(
-        f"{what} holds a {name}, which would be validated again and would not come out the same. "
+        f"{what} holds an instance of {name}, which would change if it were validated again. "
         f"Give the JSON that the {name} was made from."
     )
 

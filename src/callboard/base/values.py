@@ -109,6 +109,8 @@ def _cached_adapter(annotation: Any, _spelling: str) -> TypeAdapter[Any]:
 def validated(value: Any, from_python: Callable[[Any], Any], from_json: Callable[[str], Any]) -> Any:
     """A strict model takes text for a date, or a list for a tuple, only where it knows that it reads JSON."""
     try:
+        if type(value) is dict and _SCALARS.issuperset(map(type, value.values())):
+            return from_python(value)
         with _left_as_they_are(value):
             return from_python(value)
     except ValidationError as error:

@@ -14,7 +14,7 @@ LOANS = "~loans"  # in a run's meters: by child run, what it was lent of the bud
 
 def trunk_of(session: str) -> str:
     """Sessions named `chat_TRUNK~BRANCH` share their effects. Any other is its own trunk."""
-    return session.partition("~")[0] if _BRANCH.fullmatch(session) else session
+    return session.partition("~")[0] if "~" in session and _BRANCH.fullmatch(session) else session
 
 
 class Facts(TypedDict, total=False):

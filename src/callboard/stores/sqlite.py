@@ -23,7 +23,7 @@ from callboard.stores.sql.base import Database, column
 T = TypeVar("T")
 _OLDEST_SQLITE = (3, 35)  # for RETURNING
 _QUICK_SYNC_SECONDS = 0.001
-_TRUST_SECONDS = 0.005  # for which a burst of reads shares one check of the files
+_TRUST_SECONDS = 0.05  # for which reads go by the last check of the files. Each write makes its own
 # A slow sync adds the first to a score, and a quick one takes 1 off. One alone may be a checkpoint.
 _SLOW_SYNC, _SLOW_DISK = 5, 8
 _GET_ANOTHER = "Use a Python that has a newer one, such as uv's or conda-forge's"

@@ -24,10 +24,11 @@ class UserTurn:
     results: list[tuple[Part, Message]] = field(default_factory=list)  # each call, and its tool message
     text: str = ""
     files: tuple[File, ...] = ()
+    wire: list[Json] | None = None  # as its protocol wrote it for an earlier request
 
 
 class ModelTurn(list[Part]):
-    wire: Json | None = None  # as its protocol wrote it for an earlier request
+    wire: list[Json] | None = None
 
 
 Turn = UserTurn | ModelTurn

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from callboard.models.base import ContextLengthError, ModelError, RefusalError, UnavailableError
 from callboard.models.hosted.failures import Failure, reported
-from callboard.models.hosted.history import UserTurn
+from callboard.models.hosted.history import ModelTurn, UserTurn
 from callboard.models.hosted.parts import Part, to_wire
 from callboard.models.hosted.protocols.base import (
     CACHE_MARK,
@@ -69,32 +69,30 @@ class ChatExchange(Exchange):
     def _messages(self) -> list[Json]:
         system = self.shaping.system
         messages: list[Json] = [{"role": "system", "content": system}] if system else []
-        needs_reasoning = self.options.needs_reasoning
+        always_reasons = needs_reasoning = self.options.needs_reasoning
         lasting = self.last_lasting_turn() if self.options.cache else None
         for at, turn in enumerate(self.turns):
-            if isinstance(turn, UserTurn):
-                for call, result in turn.results:
-                    messages.append({"role": "tool", "tool_call_id": call.id, "content": result.text})
-                if turn.text or turn.files:
-                    messages.append({"role": "user", "content": _user_content(turn)})
-                continue
-            turn.wire = turn.wire or _assistant(turn)
-            message = dict(turn.wire)
-            if self.options.stale_thinking != "error":  # a gateway to Claude, which has no way to drop it
-                message.pop("reasoning_details", None)
-            if at == lasting:
-                _mark_for_cache(message)
-            needs_reasoning = needs_reasoning or "reasoning_content" in message
-            if self.options.needs_reasoning or (needs_reasoning and "tool_calls" in message):
-                message.setdefault("reasoning_content", "")
-            if "tool_calls" in message and self.endpoint.model.startswith("gemini-"):
-                message["tool_calls"][0].setdefault("extra_content", _UNSIGNED)
-            messages.append(message)
+            turn.wire = turn.wire or (_user(turn) if isinstance(turn, UserTurn) else [self._assistant(turn)])
+            messages += turn.wire
+            if isinstance(turn, ModelTurn):
+                needs_reasoning = needs_reasoning or "reasoning_content" in messages[-1]
+                if always_reasons or (needs_reasoning and "tool_calls" in messages[-1]):
+                    messages[-1].setdefault("reasoning_content", "")
+                if at == lasting:
+                    messages[-1] = _marked_for_cache(messages[-1])
         if self.options.cache and system:
-            _mark_for_cache(messages[0])
+            messages[0] = _marked_for_cache(messages[0])
         if self.options.cache and self.goes_on():
-            _mark_for_cache(messages[-1])
+            messages[-1] = _marked_for_cache(messages[-1])
         return messages
+
+    def _assistant(self, turn: ModelTurn) -> Json:
+        message = _assistant(turn)
+        if self.options.stale_thinking != "error":  # a gateway to Claude, which has no way to drop it
+            message.pop("reasoning_details", None)
+        if "tool_calls" in message and self.endpoint.model.startswith("gemini-"):
+            message["tool_calls"][0].setdefault("extra_content", _UNSIGNED)
+        return message
 
     def read_whole(self, reply: Json) -> None:
         if not reply.get("choices"):
@@ -231,10 +229,20 @@ def _choice(chunk: Json) -> Json:
     return next((each for each in chunk.get("choices") or () if not each.get("index")), {})
 
 
-def _mark_for_cache(message: Json) -> None:
-    if content := message["content"]:
-        *earlier, last = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        message["content"] = [*earlier, last | CACHE_MARK]
+def _marked_for_cache(message: Json) -> Json:
+    """A copy, since the next request has its marks elsewhere."""
+    if not (content := message["content"]):
+        return message
+    *earlier, last = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return message | {"content": [*earlier, last | CACHE_MARK]}
+
+
+def _user(turn: UserTurn) -> list[Json]:
+    results = [{"role": "tool", "tool_call_id": call.id, "content": got.text} for call, got in turn.results]
+    return [
+        *results,
+        *([{"role": "user", "content": _user_content(turn)}] if turn.text or turn.files else ()),
+    ]
 
 
 def _user_content(turn: UserTurn) -> str | list[Json]:
