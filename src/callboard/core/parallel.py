@@ -114,7 +114,7 @@ class Group:
             raise self._waits()
 
     def _waits(self) -> Parked:
-        return Parked.together([parked for _, parked in self._parked.values()])
+        return Parked(frozenset().union(*[wait.requests for _, wait in self._parked.values()]), self._wake_at)
 
     def _start_ready(self) -> None:
         while not self._errors and len(self._running) < self._limit:
@@ -156,7 +156,8 @@ class Group:
             asked = [i for i, (_, wait) in parked.items() if timer_due or not news.isdisjoint(wait.requests)]
             for index in [index for index in asked if execution.can_wake(parked[index][1])]:
                 self._ready.appendleft((index, parked.pop(index)[0]))
-            self._wake_at = min([w.wake_at for _, w in parked.values() if w.wake_at], default=None)
+            if self._wake_at is not None:
+                self._wake_at = min([w.wake_at for _, w in parked.values() if w.wake_at], default=None)
 
 
 def _precedence(item: tuple[int, BaseException]) -> tuple[bool, bool, int]:

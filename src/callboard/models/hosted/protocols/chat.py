@@ -239,10 +239,8 @@ def _marked_for_cache(message: Json) -> Json:
 
 def _user(turn: UserTurn) -> list[Json]:
     results = [{"role": "tool", "tool_call_id": call.id, "content": got.text} for call, got in turn.results]
-    return [
-        *results,
-        *([{"role": "user", "content": _user_content(turn)}] if turn.text or turn.files else ()),
-    ]
+    said = [{"role": "user", "content": _user_content(turn)}] if turn.text or turn.files else []
+    return [*results, *said]
 
 
 def _user_content(turn: UserTurn) -> str | list[Json]:
