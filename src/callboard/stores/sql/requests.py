@@ -59,9 +59,8 @@ class Requests(Base):
             values.append(after)
         # CROSS JOIN fixes the order: from the few open runs of a session, or else from the open requests.
         if session and not run_id:
-            tables = "runs CROSS JOIN requests INDEXED BY requests_by_run"
             where += " AND runs.status IN ('running', 'waiting')"
-        elif run_id:
+        if session or run_id:
             tables = "runs CROSS JOIN requests INDEXED BY requests_by_run"
         else:
             tables = "requests INDEXED BY requests_for_people CROSS JOIN runs"
