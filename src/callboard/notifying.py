@@ -15,6 +15,7 @@ from urllib.parse import urlencode
 from callboard.base.errors import CallboardError
 from callboard.base.options import Duration, check_url, require, seconds
 from callboard.base.signing import sign
+from callboard.base.text import has_chinese
 from callboard.base.threads import call
 from callboard.base.values import as_text, clip, dumps, one_line
 from callboard.core.execution import Execution
@@ -184,8 +185,8 @@ class Notify(Follower):
         name = request.assignee if request.assignee in self._channels else "*"
         if request.for_user or not (channels := self._channels.get(name or "*")):
             return
-        has_chinese = re.search("[\u4e00-\u9fff]", dumps([request.title, request.payload, request.assignee]))
-        words = Wording(self._language or ("zh" if has_chinese else "en"))
+        is_chinese = has_chinese(dumps([request.title, request.payload, request.assignee]))
+        words = Wording(self._language or ("zh" if is_chinese else "en"))
         event = "Closed" if is_closed else _EVENTS.get(notice.event, "Passed on to you")
         kind = _KINDS.get(request.kind, "Request")
         subject = " · ".join(filter(None, [notice.app, words(event), words(kind)]))

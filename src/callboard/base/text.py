@@ -58,6 +58,10 @@ def decode_yaml(data: bytes, encoding: str | None = None) -> str:
     return decode(data, encoding or ("utf-16" if is_wide else "utf-8"))[0]
 
 
+def has_chinese(text: str) -> bool:
+    return re.search("[\u4e00-\u9fff]", text) is not None
+
+
 def loosely(label: str) -> str:
     """The same for labels that differ only in case, in width or in the space round them."""
     return unicodedata.normalize("NFKC", label).casefold().strip()

@@ -24,6 +24,7 @@ from callboard.agents.agent import Agent
 from callboard.agents.loop import GivenUp
 from callboard.agents.team import Team
 from callboard.agents.thread import load_message
+from callboard.base.text import has_chinese
 from callboard.base.values import as_text, dumps
 from callboard.core.execution import Execution
 from callboard.core.node import Node, perform
@@ -263,7 +264,7 @@ async def collect(
         advice = advice or f"{dumps(refused)} was not accepted. Tell the customer so, and ask again."
     if too_late := at.talk.get("too_late"):  # in words of our own, since a model might say that it is done
         values = ", ".join(f"{name}: {as_text(at.case[name])}" for name in too_late)
-        is_chinese = re.search("[一-鿿]", " ".join([opening or "", *messages[: at.talk["messages"]]]))
+        is_chinese = has_chinese(" ".join([opening or "", *messages[: at.talk["messages"]]]))
         question = (_TOO_LATE_IN_CHINESE if is_chinese else _TOO_LATE).format(values)
         await perform(Ask(question, Any, for_user=True), scope.step("ask", "ask"), None)
         advice = f"Only if they want to go on, call finish_task with {values}."

@@ -2,12 +2,12 @@
 
 import itertools
 import json
-import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from callboard.base.errors import Parked, Rejected
+from callboard.base.text import has_chinese
 from callboard.base.values import as_text, canonical, clip, dumps, picture
 from callboard.core.node import Layer, Next, Node
 from callboard.core.requests import Asking, history
@@ -167,7 +167,7 @@ class _Questions:
 def _as_repeat(question: str, earlier: dict[str, Any]) -> str:
     when, result = clock_time(earlier["time"]), earlier["result"]
     shown = "" if result is None else f" ({clip(as_text(result), 200)})"
-    is_done, is_chinese = earlier["status"] == "done", re.search("[\u4e00-\u9fff]", question)
+    is_done, is_chinese = earlier["status"] == "done", has_chinese(question)
     if earlier["status"] == "waiting" and is_chinese:
         return f"这项操作也在别处等待确认，尚未执行；两处都确认就会做两次。{question}"
     if earlier["status"] == "waiting":

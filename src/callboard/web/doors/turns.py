@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from callboard.base.errors import CallboardError, Conflict, NotYours
+from callboard.base.text import has_chinese
 from callboard.base.values import dumps
 from callboard.intake import Message
 from callboard.journal.effects import effects_of
@@ -250,7 +251,7 @@ class Turn:
         if has_reply and not self.is_replayed:
             return ""
         lines = await lines_of(self._service, run)
-        language = int(any(line.is_users and re.search("[\u4e00-\u9fff]", line.text) for line in lines))
+        language = int(any(line.is_users and has_chinese(line.text) for line in lines))
         if self.is_replayed:
             return _WORDS["replayed"][language]
         if any(request.kind == hand_over.KIND for request in requests):
