@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 import signal
 from collections import Counter
 
@@ -110,6 +111,19 @@ def test_rows_whose_runs_were_pruned_keep_their_results_and_are_not_done_again(c
     (folder / "moved").rename(folder / "out.csv")
     assert cli(*WORDS, "--redo-failed").code == 0
     assert Counter(lines(folder / "calls")) == {"a": 3, "=b": 1, "bad": 2}
+
+
+def test_a_batch_whose_app_or_output_has_moved_does_not_run_its_rows_again(cli, folder):
+    give(folder, "a", "b")
+    cli(*WORDS)
+    shutil.copy(folder / "app.py", folder / "renamed.py")
+    shutil.copy(folder / "out.csv", folder / "renamed.csv")
+    for words in (("batch", "renamed.py", *WORDS[2:]), (*WORDS[:-1], "renamed.csv")):
+        refused = cli(*words)
+        assert (refused.code, "was at another path" in refused.err) == (2, True)
+    assert sorted(lines(folder / "calls")) == ["a", "b"]
+    assert cli(*WORDS[:-1], "afresh.csv").code == 0
+    assert sorted(lines(folder / "calls")) == ["a", "a", "b", "b"]
 
 
 def test_jsonl_keeps_types_and_existing_columns(cli, folder):

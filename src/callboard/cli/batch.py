@@ -94,7 +94,25 @@ class Batch:
         await self._for_each(range(len(self.rows)), look_up_row, _LOOKUPS_AT_ONCE)
         if _PRUNED in self.outcomes:
             self._take_over()
+        elif self.counts["not_run"] + self.counts["skipped"] == len(self.rows):
+            await self._refuse_if_moved()
         self.done_earlier, self.left = self.counts["done"], len(self._keys)
+
+    async def _refuse_if_moved(self) -> None:
+        """A batch goes by its paths, so after a move or a renaming all its rows look new."""
+        desk, out, (_, error) = self._desk, self.out, self.added
+        if not (out.exists() and await desk.store.runs(app=desk.runner.app, limit=1)):
+            return
+        try:
+            written = read_table(out, *self._columns, *self.added).rows
+        except CallboardError:  # no batch wrote it
+            return
+        done = {self._as_written(row) for row in written if not row[error]}
+        if any(self._as_written(self.rows[index]) in done for index in self._keys):
+            raise CallboardError(
+                f"{out} has results for these rows, from a batch whose app or output was at another path. "
+                "Nothing was run. Move them back to go on, or give another --out to run every row again."
+            )
 
     def _take_over(self) -> None:
         """A row whose run was pruned is not run again. It keeps its cells in the output file."""
